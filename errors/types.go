@@ -1,0 +1,104 @@
+package errors
+
+import "fmt"
+
+// Detail is what the four error types have in common.
+type Detail struct {
+	Code  Code
+	Class Class
+	Stage Stage
+	Op    string // what was being done, such as "append events"; may be empty
+	Err   error  // the cause; may be nil
+}
+
+// Error gives the operation and the cause, or the code if there is no cause.
+func (d *Detail) Error() string {
+	text := string(d.Code)
+	if d.Err != nil {
+		text = d.Err.Error()
+	}
+	if d.Op == "" {
+		return text
+	}
+	return d.Op + ": " + text
+}
+
+// Unwrap returns the cause.
+func (d *Detail) Unwrap() error { return d.Err }
+
+func (d *Detail) detail() Detail { return *d }
+
+func detailFor(code Code, op string, err error) Detail {
+	return Detail{Code: code, Class: code.class(), Stage: code.stage(), Op: op, Err: err}
+}
+
+// A RepositoryError is a failure to load or store aggregates.
+type RepositoryError struct{ Detail }
+
+// A LockError is a failure to get or keep a lease or an aggregate.
+type LockError struct{ Detail }
+
+// A TransportError is a failure of the message broker.
+type TransportError struct{ Detail }
+
+// A HandlerError is a failure of a command or its handler.
+type HandlerError struct{ Detail }
+
+// Repository returns a [RepositoryError] in the class that its code has.
+func Repository(code Code, op string, cause error) error {
+	return &RepositoryError{detailFor(code, op, cause)}
+}
+
+// Storage returns a [RepositoryError] with the code [CodeStorage].
+func Storage(class Class, op string, cause error) error {
+	d := detailFor(CodeStorage, op, cause)
+	d.Class = class
+	return &RepositoryError{d}
+}
+
+// Lock returns a [LockError] in the class that its code has.
+func Lock(code Code, op string, cause error) error {
+	return &LockError{detailFor(code, op, cause)}
+}
+
+// Transport returns a [TransportError].
+func Transport(class Class, op string, cause error) error {
+	d := detailFor(CodeTransport, op, cause)
+	d.Class = class
+	return &TransportError{d}
+}
+
+// Handler returns a [HandlerError] in the class and stage that its code has.
+func Handler(code Code, cause error) error {
+	return &HandlerError{detailFor(code, "", cause)}
+}
+
+// HandlerAt is [Handler] for a code that can arise at several stages.
+func HandlerAt(stage Stage, code Code, cause error) error {
+	d := detailFor(code, "", cause)
+	d.Stage = stage
+	return &HandlerError{d}
+}
+
+// Rejected refuses a command for a business reason, such as short funds. It is
+// permanent. The arguments are those of [fmt.Errorf], %w included.
+func Rejected(format string, args ...any) error {
+	return Handler(CodeRejected, fmt.Errorf(format, args...))
+}
+
+// Invalid refuses a command whose values could never be right. It is permanent.
+func Invalid(format string, args ...any) error {
+	return Handler(CodeInvalid, fmt.Errorf(format, args...))
+}
+
+// Unauthorized refuses a command that its sender may not give. It is permanent.
+func Unauthorized(format string, args ...any) error {
+	return Handler(CodeUnauthorized, fmt.Errorf(format, args...))
+}
+
+// Unavailable asks to wait for something that the handler depends on. The
+// command is tried again with backoff, for as long as it takes, and spends no
+// attempt. Later commands of the same aggregate wait behind it.
+func Unavailable(format string, args ...any) error {
+	return Handler(CodeUnavailable, fmt.Errorf(format, args...))
+}

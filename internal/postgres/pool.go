@@ -1,0 +1,38 @@
+package postgres
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const (
+	// defaultConns covers a consumer's batches, its heartbeat, and loads and
+	// operators' queries beside them. The URL's pool_max_conns overrides it.
+	defaultConns   = 16
+	connectTimeout = 5 * time.Second
+)
+
+// Open returns a pool for the URL. It connects when first used. Application
+// names the program in pg_stat_activity, unless the URL does.
+func Open(ctx context.Context, url, application string) (*pgxpool.Pool, error) {
+	config, err := pgxpool.ParseConfig(url)
+	if err != nil {
+		return nil, fmt.Errorf("DATABASE_URL: %w", err) // pgx masks the password
+	}
+	if !strings.Contains(url, "pool_max_conns") {
+		config.MaxConns = defaultConns
+	}
+	if config.ConnConfig.ConnectTimeout == 0 {
+		config.ConnConfig.ConnectTimeout = connectTimeout
+	}
+	if config.ConnConfig.RuntimeParams["application_name"] == "" {
+		config.ConnConfig.RuntimeParams["application_name"] = application
+	}
+	config.PingTimeout = time.Second
+	pool, err := pgxpool.NewWithConfig(ctx, config)
+	return pool, Classify("open the pool", err)
+}

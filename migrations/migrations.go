@@ -1,0 +1,160 @@
+// Package migrations creates and upgrades Settle's PostgreSQL schema.
+//
+// The consumer and the relay do this at start. Call [Apply] yourself if you use
+// only the eventstore or outbox packages, or hand [SQL] to whoever provisions
+// your database.
+package migrations
+
+import (
+	"context"
+	"embed"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/postgres"
+)
+
+//go:embed *.sql
+var files embed.FS
+
+// oldestCompatible is the oldest schema version whose builds can still work
+// once every migration here is applied. Migrations that only add leave it alone,
+// so that the previous release keeps running during a rollout.
+const oldestCompatible = 1
+
+const createVersions = `CREATE TABLE settle.schema_versions (
+    version           integer PRIMARY KEY,
+    oldest_compatible integer NOT NULL,
+    applied_at        timestamptz NOT NULL DEFAULT now()
+);
+`
+
+// Apply brings the namespace's schema up to date, in one transaction. Any
+// number of processes may call it at once. A schema that is up to date needs no
+// privilege beyond reading it. The empty namespace means "settle".
+func Apply(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
+	schema, err := postgres.ParseSchema(namespace)
+	if err != nil {
+		return err
+	}
+	err = pgx.BeginTxFunc(ctx, pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(hashtextextended('settle migrations ' || $1, 0))`, schema.Name()); err != nil {
+			return err
+		}
+		found, err := inspect(ctx, tx, schema)
+		if err != nil {
+			return err
+		}
+		if found.version >= len(steps()) {
+			return found.check(schema)
+		}
+		// A simple-protocol query may hold many statements.
+		_, err = tx.Conn().PgConn().Exec(ctx, script(schema, found)).ReadAll()
+		return err
+	})
+	return postgres.Classify("migrate", err)
+}
+
+// Check returns an error that says what to do unless this build can work with
+// the namespace's schema as it is. It changes nothing.
+func Check(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
+	schema, err := postgres.ParseSchema(namespace)
+	if err != nil {
+		return err
+	}
+	found, err := inspect(ctx, pool, schema)
+	if err != nil {
+		return postgres.Classify("read the schema version", err)
+	}
+	return found.check(schema)
+}
+
+// SQL returns the script that [Apply] would run on a schema at the given
+// version, 0 meaning an empty database. Run it in one transaction.
+func SQL(namespace string, from int) (string, error) {
+	schema, err := postgres.ParseSchema(namespace)
+	if err != nil {
+		return "", err
+	}
+	if from < 0 || from > len(steps()) {
+		return "", fmt.Errorf("this build knows schema versions 0 to %d, not %d", len(steps()), from)
+	}
+	return script(schema, installed{exists: from > 0, version: from}), nil
+}
+
+// steps returns the file of each version, from version 1.
+func steps() []string {
+	names, _ := fs.Glob(files, "*.sql") // the pattern is well formed
+	return names
+}
+
+func script(schema postgres.Schema, from installed) string {
+	var sql strings.Builder
+	if !from.exists {
+		fmt.Fprintf(&sql, "CREATE SCHEMA IF NOT EXISTS %s;\n", pgx.Identifier{schema.Name()}.Sanitize())
+	}
+	if from.version == 0 {
+		sql.WriteString(createVersions)
+	}
+	for i, name := range steps()[from.version:] {
+		text, _ := files.ReadFile(name) // the name came from files
+		fmt.Fprintf(&sql, "\n%s\nINSERT INTO settle.schema_versions VALUES (%d, %d);\n", text, from.version+i+1, oldestCompatible)
+	}
+	return schema.SQL(sql.String())
+}
+
+// installed is what a database says about its schema.
+type installed struct {
+	exists           bool
+	version          int
+	oldestCompatible int
+}
+
+func inspect(ctx context.Context, db postgres.Querier, schema postgres.Schema) (installed, error) {
+	var (
+		found     installed
+		versioned bool
+		encoding  string
+	)
+	// The catalog tables are read with this statement's snapshot, so they show
+	// a migration that ended while we waited for the lock.
+	err := db.QueryRow(ctx, `
+		SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1),
+		       EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_versions'),
+		       current_setting('server_encoding')`, schema.Name()).Scan(&found.exists, &versioned, &encoding)
+	if err != nil {
+		return found, err
+	}
+	if encoding != "UTF8" {
+		return found, refuse("the database's encoding is %s: create it with ENCODING 'UTF8'", encoding)
+	}
+	if versioned {
+		err = db.QueryRow(ctx, schema.SQL(`
+			SELECT coalesce(max(version), 0), coalesce(max(oldest_compatible), 0) FROM settle.schema_versions`),
+		).Scan(&found.version, &found.oldestCompatible)
+	}
+	return found, err
+}
+
+func (found installed) check(schema postgres.Schema) error {
+	known := len(steps())
+	switch {
+	case found.version == 0:
+		return refuse("the database has no Settle schema %q: run `consumer migrate`, or check --namespace and DATABASE_URL", schema.Name())
+	case found.version < known:
+		return refuse("schema %q is at version %d and this build needs %d: run `consumer migrate`", schema.Name(), found.version, known)
+	case found.oldestCompatible > known:
+		return refuse("schema %q is at version %d, which needs a build that knows version %d or later, and this one knows %d: deploy a newer build",
+			schema.Name(), found.version, found.oldestCompatible, known)
+	}
+	return nil
+}
+
+func refuse(format string, args ...any) error {
+	return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
+}
