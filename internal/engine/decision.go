@@ -9,12 +9,12 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/eventstore"
+	"github.com/settle/settle/event"
 )
 
 // Input is a command as its handler sees it, and as the journal stores it.
 type Input struct {
-	Stream    eventstore.StreamID
+	Stream    event.StreamID
 	Command   string
 	CommandID string
 	Body      []byte
@@ -26,7 +26,7 @@ type Input struct {
 type Env interface {
 	// State returns an aggregate's state, at version 0 if it has no events.
 	// Decide asks once for each stream.
-	State(ctx context.Context, id eventstore.StreamID) (*State, error)
+	State(ctx context.Context, id event.StreamID) (*State, error)
 
 	// Lookup answers a lookup. A live Env returns fetch(ctx); replay returns
 	// what was recorded. Decide asks once for each name and key.
@@ -42,7 +42,7 @@ type Decision struct {
 
 	// Events are complete and ready to store, grouped by stream in the order
 	// of Reads. Events and Messages are empty if Err is set.
-	Events   []eventstore.Event
+	Events   []event.Record
 	Messages []Message
 
 	// Err is why the command failed. Its Error and Unwrap methods are safe to
@@ -89,9 +89,9 @@ type Message struct {
 	ID string `json:"id,omitempty"` // stable: derived from the command's identity
 
 	// A follow-up command has Stream and Command. Any other message has Topic.
-	Stream  eventstore.StreamID `json:"stream,omitzero"`
-	Command string              `json:"command,omitempty"`
-	Topic   string              `json:"topic,omitempty"`
+	Stream  event.StreamID `json:"stream,omitzero"`
+	Command string         `json:"command,omitempty"`
+	Topic   string         `json:"topic,omitempty"`
 
 	Headers map[string]string `json:"headers,omitempty"`
 	Body    []byte            `json:"body,omitempty"`

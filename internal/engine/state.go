@@ -3,13 +3,13 @@ package engine
 import (
 	"sync/atomic"
 
-	"github.com/settle/settle/eventstore"
+	"github.com/settle/settle/event"
 )
 
 // A State is an aggregate at one version. It never changes, so goroutines,
 // caches and decisions share it freely: handlers and appliers get copies.
 type State struct {
-	Stream  eventstore.StreamID
+	Stream  event.StreamID
 	Version int64 // 0 if the aggregate has no events
 
 	tentative atomic.Bool // made by a decision that has not been committed

@@ -1,15 +1,14 @@
-package eventstore
+// Package event holds the values that the rest of Settle passes around: the id
+// of a stream, and an event as it is stored.
+package event
 
 import (
 	"encoding/json"
-	"fmt"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/google/uuid"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -45,8 +44,8 @@ func (s StreamID) Validate() error {
 	return wire.CheckID("aggregate id", s.ID)
 }
 
-// An Event is one stored fact.
-type Event struct {
+// A Record is one event in its stored form.
+type Record struct {
 	Stream        StreamID        `json:"stream"`
 	Version       int64           `json:"version"` // its place in the stream: 1, 2, 3…
 	ID            uuid.UUID       `json:"id"`
@@ -63,27 +62,4 @@ type Metadata struct {
 	CorrelationID string `json:"correlation_id,omitempty"`
 	CausationID   string `json:"causation_id,omitempty"`
 	Traceparent   string `json:"traceparent,omitempty"`
-}
-
-// validate refuses what PostgreSQL could not store or NATS could not carry.
-func (e *Event) validate(maxBytes int) error {
-	if err := wire.CheckName("event type", e.Type); err != nil {
-		return err
-	}
-	if len(e.Data) > maxBytes {
-		return errors.HandlerAt(errors.StageExecution, errors.CodeTooLarge,
-			fmt.Errorf("event %s is %d bytes, and the limit is %d", e.Type, len(e.Data), maxBytes))
-	}
-	if !utf8.Valid(e.Data) || !json.Valid(e.Data) {
-		return errors.Repository(errors.CodeEncoding, "", fmt.Errorf("the data of event %s is not valid JSON", e.Type))
-	}
-	for _, text := range []string{e.CommandID, e.CorrelationID, e.CausationID, e.Traceparent} {
-		if text == "" {
-			continue
-		}
-		if err := wire.CheckID("event metadata", text); err != nil {
-			return err
-		}
-	}
-	return nil
 }
