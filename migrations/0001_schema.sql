@@ -8,7 +8,7 @@
 -- a head at version 0.
 CREATE TABLE settle.streams (
     stream  text COLLATE "C" PRIMARY KEY,
-    version bigint NOT NULL CHECK (version >= 0)
+    version bigint NOT NULL
 ) WITH (fillfactor = 70);
 
 CREATE TABLE settle.events (

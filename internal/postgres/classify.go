@@ -65,6 +65,10 @@ func IsOutage(err error) bool {
 		server.Code == "0A000" && server.Routine == "RevalidateCachedQuery"
 }
 
+// IsReadOnly reports whether the connection leads to a server that takes no
+// writes, as a former primary does after a failover.
+func IsReadOnly(err error) bool { return sqlState(err) == "25006" }
+
 // IsContention reports whether the server rolled back in favour of another transaction.
 func IsContention(err error) bool {
 	state := sqlState(err)
