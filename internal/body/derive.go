@@ -1,0 +1,188 @@
+package body
+
+import (
+	"encoding"
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/settle/settle/errors"
+)
+
+var (
+	jsonUnmarshaler = reflect.TypeFor[json.Unmarshaler]()
+	textUnmarshaler = reflect.TypeFor[encoding.TextUnmarshaler]()
+	timeType        = reflect.TypeFor[time.Time]()
+	numberType      = reflect.TypeFor[json.Number]()
+	rawType         = reflect.TypeFor[json.RawMessage]()
+)
+
+// For derives the schema of T. See [Of].
+func For[T any]() (*Schema, error) { return Of(reflect.TypeFor[T]()) }
+
+// Of derives the schema of a type. Its error joins one error for each field
+// that JSON cannot fill and each tag that makes no sense.
+func Of(t reflect.Type) (*Schema, error) {
+	d := deriver{known: map[reflect.Type]Schema{}}
+	s := d.schema(t, t.String())
+	// Tags are read last, since a default may be of a type still being derived.
+	for _, f := range d.fields {
+		d.note(f.where, f.constrain())
+	}
+	if len(d.mistakes) == 0 {
+		for _, f := range d.fields {
+			d.note(f.where, f.checkDefault())
+		}
+	}
+	if len(d.mistakes) > 0 {
+		return nil, errors.Join(d.mistakes...)
+	}
+	return &s, nil
+}
+
+type deriver struct {
+	known    map[reflect.Type]Schema
+	fields   []taggedField
+	mistakes []error
+}
+
+func (d *deriver) note(where string, err error) {
+	if err != nil {
+		d.mistakes = append(d.mistakes, fmt.Errorf("%s: %w", where, err))
+	}
+}
+
+func (d *deriver) schema(t reflect.Type, where string) Schema {
+	nullable := false
+	for depth := 0; t.Kind() == reflect.Pointer && depth < MaxDepth; depth++ {
+		t, nullable = t.Elem(), true
+	}
+	s, ok := d.known[t]
+	if !ok {
+		s = d.derive(t, where)
+	}
+	s.Nullable = s.Nullable || nullable
+	return s
+}
+
+// derive enters a container in d.known before it fills its Elem or Fields, which
+// copies share. That is what ends the descent into a recursive type.
+func (d *deriver) derive(t reflect.Type, where string) Schema {
+	s := Schema{Type: t}
+	zero := reflect.Zero(t)
+	switch kind := t.Kind(); {
+	case t == timeType:
+		s.Kind, s.Format = String, DateTime
+	case reflect.PointerTo(t).Implements(jsonUnmarshaler):
+		s.Kind, s.Nullable = Any, t == rawType
+	case reflect.PointerTo(t).Implements(textUnmarshaler):
+		s.Kind, s.Format = String, Text
+	case t == numberType, zero.CanFloat():
+		s.Kind = Number
+	case zero.CanInt(), zero.CanUint():
+		s.Kind = Integer
+	case kind == reflect.String:
+		s.Kind = String
+	case kind == reflect.Bool:
+		s.Kind = Boolean
+	case kind == reflect.Interface && t.NumMethod() == 0:
+		s.Kind, s.Nullable = Any, true
+	case kind == reflect.Slice && t.Elem().Kind() == reflect.Uint8 && !decodesItself(t.Elem()):
+		s.Kind, s.Format = String, Base64
+	case kind == reflect.Slice, kind == reflect.Array, kind == reflect.Map && isKey(t.Key()):
+		s.Kind, s.Elem = Array, new(Schema)
+		if kind == reflect.Map {
+			s.Kind = Map
+		} else if kind == reflect.Array {
+			s.MinLength, s.MaxLength = t.Len(), t.Len()
+		}
+		d.known[t] = s
+		*s.Elem = d.schema(t.Elem(), where)
+	case kind == reflect.Struct:
+		members := d.members(t, where)
+		s.Kind, s.Fields = Object, make([]Field, len(members))
+		d.known[t] = s
+		for i, m := range members {
+			at := where + "." + m.Name
+			s.Fields[i] = Field{Name: m.key, Schema: new(d.schema(m.Type, at)), index: m.Index}
+			d.fields = append(d.fields, taggedField{&s.Fields[i], m.StructField, at})
+		}
+	default:
+		s.Kind = Any
+		d.note(where, fmt.Errorf("JSON cannot hold a %s", t))
+	}
+	return s
+}
+
+func decodesItself(t reflect.Type) bool {
+	p := reflect.PointerTo(t)
+	return p.Implements(jsonUnmarshaler) || p.Implements(textUnmarshaler)
+}
+
+func isKey(t reflect.Type) bool {
+	zero := reflect.Zero(t)
+	return t.Kind() == reflect.String || zero.CanInt() || zero.CanUint() || reflect.PointerTo(t).Implements(textUnmarshaler)
+}
+
+// A member is a struct field that JSON sees, with its whole index path.
+type member struct {
+	reflect.StructField
+	key string
+}
+
+// members flattens embedded structs. An outer field hides an inner one of the
+// same name. Any other clash is a mistake, where encoding/json would silently
+// drop both.
+func (d *deriver) members(t reflect.Type, where string) []member {
+	all := d.flatten(t, nil, []reflect.Type{t}, where)
+	var visible []member
+	for _, m := range all {
+		if slices.ContainsFunc(all, func(o member) bool { return o.key == m.key && len(o.Index) < len(m.Index) }) {
+			continue
+		}
+		if slices.ContainsFunc(visible, func(o member) bool { return strings.EqualFold(o.key, m.key) }) {
+			d.note(where, fmt.Errorf("two fields are named %q, in some letter case", m.key))
+		}
+		visible = append(visible, m)
+	}
+	if len(all) == 0 {
+		for f := range t.Fields() {
+			if !f.IsExported() && !f.Anonymous && f.Name != "_" && f.Tag.Get("json") != "-" {
+				d.note(where, fmt.Errorf("%s has no exported field, so JSON would lose %s", t, f.Name))
+				break
+			}
+		}
+	}
+	return visible
+}
+
+func (d *deriver) flatten(t reflect.Type, prefix []int, outer []reflect.Type, where string) []member {
+	var all []member
+	for f := range t.Fields() {
+		tag := f.Tag.Get("json")
+		key, _, _ := strings.Cut(tag, ",")
+		f.Index = slices.Concat(prefix, f.Index)
+		inner := f.Type
+		if inner.Kind() == reflect.Pointer {
+			inner = inner.Elem()
+		}
+		embedded := f.Anonymous && inner.Kind() == reflect.Struct
+		switch {
+		case tag == "-", !f.IsExported() && !embedded:
+		case !f.IsExported() && inner != f.Type:
+			d.note(where, fmt.Errorf("JSON cannot fill the embedded pointer to the unexported %s", inner))
+		case embedded && key == "":
+			if !slices.Contains(outer, inner) {
+				all = append(all, d.flatten(inner, f.Index, append(slices.Clip(outer), inner), where)...)
+			}
+		case key == "":
+			all = append(all, member{f, f.Name})
+		default:
+			all = append(all, member{f, key})
+		}
+	}
+	return all
+}
