@@ -1,0 +1,138 @@
+// Package devstack runs a private PostgreSQL and a private NATS server on
+// loopback, for the dev command and for tests. No server outlives the process
+// that started it, however that process ends.
+package devstack
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	host = "127.0.0.1"
+
+	// Free ports are picked below the range that kernels give to outgoing
+	// connections, so that a stopped server finds its port free again.
+	firstPort, lastPort = 10000, 32000
+	portAttempts        = 50
+
+	pollInterval = 10 * time.Millisecond
+	stopTimeout  = 30 * time.Second // for a clean shutdown, before force
+	lockTimeout  = 5 * time.Second  // for the last run's processes to be gone
+	logTailLines = 10
+)
+
+// ErrInUse means that a running server has the data directory.
+var ErrInUse = errors.New("in use by a running server")
+
+var errPortTaken = errors.New("the port is taken")
+
+func address(port int) string { return net.JoinHostPort(host, strconv.Itoa(port)) }
+
+// FreePort returns a loopback port on which nothing listened a moment ago.
+func FreePort(ctx context.Context) (int, error) {
+	return onFreePort(ctx, 0, func(int) error { return nil })
+}
+
+// onFreePort calls start with the preferred port, or with others for as long as
+// they turn out to be taken. It returns the port that it tried last.
+func onFreePort(ctx context.Context, preferred int, start func(port int) error) (int, error) {
+	if preferred < 0 || preferred > 65535 {
+		return 0, fmt.Errorf("port %d is not between 0 and 65535", preferred)
+	}
+	for attempt := range portAttempts {
+		port := preferred
+		if attempt > 0 || port == 0 {
+			port = firstPort + rand.IntN(lastPort-firstPort) //nolint:gosec // a port is no secret
+		}
+		if !canListen(ctx, port) {
+			continue
+		}
+		if err := start(port); !errors.Is(err, errPortTaken) {
+			return port, err
+		}
+	}
+	return 0, fmt.Errorf("found no free port on %s in %d attempts", host, portAttempts)
+}
+
+func canListen(ctx context.Context, port int) bool {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address(port))
+	return err == nil && listener.Close() == nil
+}
+
+// poll calls check until it reports that it is done, or fails.
+func poll(ctx context.Context, check func() (done bool, err error)) error {
+	tick := time.NewTicker(pollInterval)
+	defer tick.Stop()
+	for {
+		if done, err := check(); done || err != nil {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-tick.C:
+		}
+	}
+}
+
+// lockDir opens a directory and locks it. The lock lasts until the file is
+// closed, here and in every process that inherited it.
+func lockDir(ctx context.Context, path string) (*os.File, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	deadline := time.Now().Add(lockTimeout)
+	err = poll(ctx, func() (bool, error) {
+		locked, err := tryLock(dir)
+		if !locked && err == nil && time.Now().After(deadline) {
+			err = fmt.Errorf("%s is %w: stop that one, or choose another directory", path, ErrInUse)
+		}
+		return locked, err
+	})
+	if err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+	return dir, nil
+}
+
+// A serverLog is the part of a log file that one run of a server writes.
+type serverLog struct {
+	*os.File
+	start int64
+}
+
+func openLog(path string) (serverLog, error) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
+	if err != nil {
+		return serverLog{}, err
+	}
+	info, err := file.Stat()
+	if err != nil {
+		return serverLog{}, errors.Join(err, file.Close())
+	}
+	return serverLog{File: file, start: info.Size()}, nil
+}
+
+func (l serverLog) text() string {
+	all, _ := os.ReadFile(l.Name()) // an unreadable log says nothing
+	return string(all[min(l.start, int64(len(all))):])
+}
+
+// failure explains, in the server's own words, why it did not start.
+func (l serverLog) failure() error {
+	text := strings.TrimSpace(l.text())
+	if strings.Contains(strings.ToLower(text), "address already in use") {
+		return errPortTaken
+	}
+	lines := strings.Split(text, "\n")
+	return fmt.Errorf("%s ends with:\n%s", l.Name(), strings.Join(lines[max(0, len(lines)-logTailLines):], "\n"))
+}
