@@ -50,7 +50,7 @@ func onFreePort(ctx context.Context, preferred int, start func(port int) error) 
 	for attempt := range portAttempts {
 		port := preferred
 		if attempt > 0 || port == 0 {
-			port = firstPort + rand.IntN(lastPort-firstPort) //nolint:gosec // a port is no secret
+			port = firstPort + rand.IntN(lastPort-firstPort)
 		}
 		if !canListen(ctx, port) {
 			continue
