@@ -22,3 +22,24 @@ func TestEachEnvHasItsOwnSchemaAndStreams(t *testing.T) {
 		}
 	}
 }
+
+func TestOwnServersComeBackWithTheirData(t *testing.T) {
+	t.Parallel()
+	env, neighbour := testenv.New(t, testenv.NATSConfig("max_payload: 4096")), testenv.New(t, testenv.Bare())
+	if got := env.NATS.MaxPayload(); got != 4096 {
+		t.Errorf("max_payload = %d, want 4096", got)
+	}
+	must(t, env.Servers.Postgres.Crash())
+	must(t, env.Servers.NATS.Stop())
+	if env.Pool.Ping(t.Context()) == nil {
+		t.Error("the crashed server answers")
+	}
+	must(t, neighbour.Pool.Ping(t.Context()))
+
+	must(t, env.Servers.Postgres.Restart(t.Context()))
+	must(t, env.Servers.NATS.Restart(t.Context()))
+	testenv.Eventually(t, "the schema and the streams", func() bool {
+		return migrations.Check(t.Context(), env.Pool, string(env.Namespace)) == nil &&
+			wire.Streams{Namespace: env.Namespace}.Check(t.Context(), env.JS) == nil
+	})
+}
