@@ -1,8 +1,12 @@
 package engine
 
 import (
+	"encoding/json"
+	"fmt"
+	"reflect"
 	"sync/atomic"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 )
 
@@ -13,6 +17,9 @@ type State struct {
 	Version int64 // 0 if the aggregate has no events
 
 	tentative atomic.Bool // made by a decision that has not been committed
+
+	aggregate *aggregate // nil if this build does not know it
+	value     any        // a pointer to the application's state
 }
 
 // MarkCommitted records that the decision which made s has been committed.
@@ -23,4 +30,82 @@ func (s *State) MarkCommitted() { s.tentative.Store(false) }
 // back leaves a state whose version will be used again.
 func (s *State) Same(other *State) bool {
 	return s == other || s.Version == other.Version && !s.tentative.Load() && !other.tentative.Load()
+}
+
+// stateOverhead is about what a State and its cache entry take, beside its value.
+const stateOverhead = 192
+
+// Weight estimates the bytes that s keeps alive. It samples large collections,
+// so it takes bounded time.
+func (s *State) Weight() int {
+	return stateOverhead + len(s.Stream.ID) + weigh(reflect.ValueOf(s.value))
+}
+
+// JSON renders the state for people. Unlike a snapshot, it may leave things out.
+func (s *State) JSON() (data json.RawMessage, err error) {
+	defer catch(&err, errors.CodeEncoding)
+	if data, err = marshal(s.value); err != nil {
+		return nil, errors.Repository(errors.CodeEncoding, "encode the state of "+label(s.Stream), err)
+	}
+	return data, nil
+}
+
+// Value returns a pointer to the application's state, which must not be changed.
+func (s *State) Value() any { return s.value }
+
+// Empty returns the state of an aggregate that has no events.
+func (r *Registry) Empty(id event.StreamID) *State {
+	a := r.aggregates[id.Aggregate]
+	if a == nil {
+		return &State{Stream: id}
+	}
+	return &State{Stream: id, aggregate: a, value: a.zero}
+}
+
+// Fold applies committed events to a copy of from, which they must follow without
+// a gap. Any failure is an unreadable_history error.
+func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
+	if len(events) == 0 {
+		return from, nil
+	}
+	to, err := from.after(events)
+	if err != nil {
+		return nil, errors.Repository(errors.CodeUnreadableHistory, "read the history of "+label(from.Stream), err)
+	}
+	return to, nil
+}
+
+// after is the only way from one state to the next, so the state that follows a
+// decision is the one that its stored events will give.
+func (s *State) after(events []event.Record) (_ *State, err error) {
+	a := s.aggregate
+	if a == nil {
+		return nil, unknownAggregate(s.Stream.Aggregate)
+	}
+	next := &State{Stream: s.Stream, Version: s.Version, aggregate: a}
+	record := &events[0]
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("event %d (%.80q): %w", record.Version, record.Type, err)
+		}
+	}()
+	defer catch(&err, errors.CodePanic)
+	next.value = a.Clone(s.value)
+	for i := range events {
+		record = &events[i]
+		if next.Version++; record.Version != next.Version {
+			return nil, fmt.Errorf("expected version %d", next.Version)
+		}
+		e, value, err := a.decode(record)
+		if err != nil {
+			return nil, err
+		}
+		e.Apply(next.value, value)
+	}
+	return next, nil
+}
+
+// label names a stream in an error.
+func label(id event.StreamID) string {
+	return fmt.Sprintf("%s %.256q", printableName(id.Aggregate), id.ID)
 }

@@ -1,0 +1,181 @@
+package engine
+
+import (
+	"reflect"
+	"sync"
+	"time"
+	"unsafe"
+)
+
+// Cloner returns a function that copies an S so deeply that no change to the
+// copy reaches the original. It returns nil if assignment does that already. A
+// method Clone() S takes the place of the copy by reflection.
+func Cloner[S any]() func(*S) S {
+	type cloner interface{ Clone() S }
+	if _, ok := any(new(S)).(cloner); ok {
+		return func(s *S) S {
+			c, _ := any(s).(cloner)
+			return c.Clone()
+		}
+	}
+	if isFlat(reflect.TypeFor[S]()) {
+		return nil
+	}
+	return func(s *S) S {
+		copied := *s
+		new(copier).detach(reflect.ValueOf(&copied).Elem())
+		return copied
+	}
+}
+
+// DeepCopy copies any value by reflection, unexported fields included.
+func DeepCopy(value any) any {
+	new(copier).detach(reflect.ValueOf(&value).Elem())
+	return value
+}
+
+// sharesMemory reports whether two pointers or maps in a value are the same.
+func sharesMemory(value any) bool {
+	var c copier
+	c.detach(reflect.ValueOf(&value).Elem())
+	return c.shared
+}
+
+// A copier makes one deep copy. Pointers and maps that are the same in the
+// original are the same in the copy, which also ends cycles.
+type copier struct {
+	copies map[reference]reflect.Value
+	shared bool
+}
+
+type reference struct {
+	t       reflect.Type
+	address unsafe.Pointer
+}
+
+// detach replaces everything that the addressable v refers to with a copy.
+// Functions and channels cannot be copied, and stay shared.
+func (c *copier) detach(v reflect.Value) {
+	t := v.Type()
+	if isFlat(t) {
+		return
+	}
+	switch t.Kind() {
+	case reflect.Struct:
+		for i := range v.NumField() {
+			c.detach(exposed(v.Field(i)))
+		}
+	case reflect.Array:
+		c.detachItems(v)
+	case reflect.Slice:
+		if !v.IsNil() {
+			copied := reflect.MakeSlice(t, v.Len(), v.Len())
+			reflect.Copy(copied, v)
+			v.Set(copied)
+			c.detachItems(v)
+		}
+	case reflect.Interface:
+		if !v.IsNil() {
+			copied := reflect.New(v.Elem().Type()).Elem()
+			copied.Set(v.Elem())
+			c.detach(copied)
+			v.Set(copied)
+		}
+	case reflect.Pointer, reflect.Map:
+		if !v.IsNil() {
+			v.Set(c.referent(v))
+		}
+	default:
+	}
+}
+
+func (c *copier) detachItems(v reflect.Value) {
+	if !isFlat(v.Type().Elem()) {
+		for i := range v.Len() {
+			c.detach(v.Index(i))
+		}
+	}
+}
+
+// referent returns the copy of a pointer or map, making it on first sight.
+func (c *copier) referent(v reflect.Value) reflect.Value {
+	t := v.Type()
+	ref := reference{t, v.UnsafePointer()}
+	if copied, ok := c.copies[ref]; ok {
+		c.shared = c.shared || t.Kind() == reflect.Map || t.Elem().Size() > 0
+		return copied
+	}
+	if c.copies == nil {
+		c.copies = map[reference]reflect.Value{}
+	}
+	if t.Kind() == reflect.Pointer {
+		copied := reflect.New(t.Elem())
+		c.copies[ref] = copied
+		copied.Elem().Set(v.Elem())
+		c.detach(copied.Elem())
+		return copied
+	}
+	copied := reflect.MakeMapWithSize(t, v.Len())
+	c.copies[ref] = copied
+	key, elem := reflect.New(t.Key()).Elem(), reflect.New(t.Elem()).Elem()
+	flat := isFlat(t.Key()) && isFlat(t.Elem())
+	for entry := v.MapRange(); entry.Next(); {
+		key.SetIterKey(entry)
+		elem.SetIterValue(entry)
+		if !flat {
+			c.detach(key)
+			c.detach(elem)
+		}
+		copied.SetMapIndex(key, elem)
+	}
+	return copied
+}
+
+// exposed lifts reflect's ban on using the addressable v, if it is an unexported field.
+func exposed(v reflect.Value) reflect.Value {
+	if v.CanSet() {
+		return v
+	}
+	return reflect.NewAt(v.Type(), v.Addr().UnsafePointer()).Elem()
+}
+
+// flatTypes caches isFlat for structs. A program has a bounded number of types.
+var flatTypes sync.Map
+
+// isFlat reports whether assignment copies all of a value that can change.
+func isFlat(t reflect.Type) bool {
+	switch t.Kind() {
+	case reflect.Slice, reflect.Map, reflect.Interface:
+		return false
+	case reflect.Pointer:
+		return t.Elem() == locationType || t.Elem().PkgPath() == "reflect"
+	case reflect.Array:
+		return isFlat(t.Elem())
+	case reflect.Struct:
+		if flat, ok := flatTypes.Load(t); ok {
+			return flat == true
+		}
+		flat := true
+		for f := range t.Fields() {
+			flat = flat && isFlat(f.Type)
+		}
+		flat = flat || isImmutable(t)
+		flatTypes.Store(t, flat)
+		return flat
+	default:
+		return true
+	}
+}
+
+var locationType = reflect.TypeFor[time.Location]()
+
+// isImmutable reports whether t is one of the standard library's types whose
+// pointers lead to memory that never changes, and that are compared by address.
+func isImmutable(t reflect.Type) bool {
+	switch t.PkgPath() {
+	case "time", "net/netip", "unique", "reflect":
+		return true
+	default:
+		return false
+	}
+}

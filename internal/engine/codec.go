@@ -1,0 +1,224 @@
+package engine
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"sync"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/body"
+)
+
+// maxPooledBytes keeps one large event from pinning a large buffer.
+const maxPooledBytes = 64 << 10
+
+type encoder struct {
+	buffer bytes.Buffer
+	json   *json.Encoder
+}
+
+var encoders = sync.Pool{New: func() any {
+	e := new(encoder)
+	e.json = json.NewEncoder(&e.buffer)
+	e.json.SetEscapeHTML(false)
+	return e
+}}
+
+// marshal is json.Marshal without the escapes for HTML, which would make text
+// that fits in a command up to six times as long in its event.
+func marshal(value any) ([]byte, error) {
+	e, _ := encoders.Get().(*encoder)
+	e.buffer.Reset()
+	if err := e.json.Encode(value); err != nil {
+		return nil, err
+	}
+	data := bytes.Clone(bytes.TrimSuffix(e.buffer.Bytes(), []byte("\n")))
+	if e.buffer.Cap() <= maxPooledBytes {
+		encoders.Put(e)
+	}
+	return data, nil
+}
+
+// payload takes bytes as they are, and anything else as JSON.
+func payload(value any) ([]byte, error) {
+	switch value := value.(type) {
+	case nil:
+		return []byte("{}"), nil
+	case []byte:
+		return bytes.Clone(value), nil
+	case json.RawMessage:
+		return bytes.Clone(value), nil
+	default:
+		return marshal(addressable(value))
+	}
+}
+
+// addressable returns a pointer to a copy of value, so that encoding/json finds
+// marshalers with pointer receivers, such as big.Int's.
+func addressable(value any) any {
+	v := reflect.ValueOf(value)
+	if !v.IsValid() || v.Kind() == reflect.Pointer {
+		return value
+	}
+	p := reflect.New(v.Type())
+	p.Elem().Set(v)
+	return p.Interface()
+}
+
+// An unmarshaler reads stored JSON. Unlike the decoder of bodies it is lenient,
+// since history must stay readable when a field is added or dropped.
+type unmarshaler func(data []byte, into any) error
+
+func unmarshalerFor(t reflect.Type) unmarshaler {
+	if holdsInterface(t, map[reflect.Type]bool{}) {
+		return unmarshalExact
+	}
+	return json.Unmarshal
+}
+
+// unmarshalExact gives an interface a json.Number, as a float64 would round it.
+func unmarshalExact(data []byte, into any) error {
+	d := json.NewDecoder(bytes.NewReader(data))
+	d.UseNumber()
+	if err := d.Decode(into); err != nil {
+		return err
+	}
+	if len(bytes.TrimSpace(data[d.InputOffset():])) > 0 {
+		return errors.New("text follows the JSON value")
+	}
+	return nil
+}
+
+func holdsInterface(t reflect.Type, seen map[reflect.Type]bool) bool {
+	if seen[t] {
+		return false
+	}
+	seen[t] = true
+	switch t.Kind() {
+	case reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map:
+		return holdsInterface(t.Elem(), seen)
+	case reflect.Struct:
+		for f := range t.Fields() {
+			if holdsInterface(f.Type, seen) {
+				return true
+			}
+		}
+		return false
+	default:
+		return t.Kind() == reflect.Interface
+	}
+}
+
+// decode returns a pointer to the command that a body holds.
+func (c *command) decode(data []byte) (value any, err error) {
+	defer catch(&err, errors.CodePanic)
+	value = reflect.New(c.Type).Interface()
+	return value, c.schema.Decode(data, value)
+}
+
+// check is decode followed by the command's own Validate method, if it has one.
+func (c *command) check(aggregate, name string, data []byte) (any, error) {
+	value, err := c.decode(data)
+	if err != nil {
+		if cause, ok := errors.AsType[*body.Error](err); ok && errors.CodeOf(err) == errors.CodeInvalid {
+			err = errors.HandlerAt(errors.StageSchema, errors.CodeInvalid, &Unknown{Name: commandKey(aggregate, name), Err: cause})
+		}
+		return nil, err
+	}
+	if v, ok := value.(interface{ Validate() error }); ok {
+		if err := v.Validate(); err != nil {
+			// Validate sees only the body, so no retry could change its mind.
+			if err = readable(err); errors.IsRetryable(err) {
+				err = errors.Handler(errors.CodeInvalid, err)
+			}
+			return nil, err
+		}
+	}
+	return value, nil
+}
+
+// Check runs the checks of a command's name and body, as [Registry.Decide] does.
+func (r *Registry) Check(aggregate, command string, data []byte) (err error) {
+	defer catch(&err, errors.CodePanic)
+	c := r.command(aggregate, command)
+	if c == nil {
+		return r.unknownCommand(aggregate, command)
+	}
+	_, err = c.check(aggregate, command, data)
+	return err
+}
+
+// decode returns a pointer to a stored event, in its current version.
+func (a *aggregate) decode(record *event.Record) (*eventType, any, error) {
+	e, version := a.events[record.Type], max(record.SchemaVersion, 1)
+	if e == nil || version > e.version() {
+		return nil, nil, &Unknown{Name: eventKey(a.Name, record.Type, version)}
+	}
+	t, unmarshal := e.Type, e.unmarshal
+	if version < e.version() {
+		t, unmarshal = e.Upcasters[version-1].Old, e.unmarshalOld[version-1]
+	}
+	value := reflect.New(t).Interface()
+	if err := unmarshal(record.Data, value); err != nil {
+		return nil, nil, fmt.Errorf("decode as %s: %w", t, readable(err))
+	}
+	for _, up := range e.Upcasters[version-1:] {
+		value = up.Convert(value)
+	}
+	return e, value, nil
+}
+
+// DecodeEvent returns a stored event's current name, and its value after any
+// upcasting, as the type that was registered. Any failure is unreadable_history.
+func (r *Registry) DecodeEvent(record event.Record) (name string, value any, err error) {
+	defer func() {
+		if err != nil {
+			op := fmt.Sprintf("read event %d of %s", record.Version, label(record.Stream))
+			err = errors.Repository(errors.CodeUnreadableHistory, op, err)
+		}
+	}()
+	defer catch(&err, errors.CodePanic)
+	a := r.aggregates[record.Stream.Aggregate]
+	if a == nil {
+		return "", nil, unknownAggregate(record.Stream.Aggregate)
+	}
+	e, value, err := a.decode(&record)
+	if err != nil {
+		return "", nil, err
+	}
+	return e.Name, reflect.ValueOf(value).Elem().Interface(), nil
+}
+
+// EncodeEvent returns the Stream, Type, SchemaVersion and Data that an event has
+// when stored.
+func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, error) {
+	a := r.aggregates[id.Aggregate]
+	if a == nil {
+		return event.Record{}, errors.Repository(errors.CodeEncoding, "", unknownAggregate(id.Aggregate))
+	}
+	e := a.eventOf[reflect.TypeOf(value)]
+	if e == nil || isNilPointer(value) {
+		cause := fmt.Errorf("%T is nil or not an event of %s; declare events with handlers.On", value, a.Name)
+		return event.Record{}, errors.Repository(errors.CodeEncoding, "", cause)
+	}
+	data, err := marshal(addressable(value))
+	if err != nil {
+		return event.Record{}, errors.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
+	}
+	if len(data) > r.MaxEventBytes {
+		return event.Record{}, tooLarge("the event %s is %d bytes, and the limit is %d", e.Name, len(data), r.MaxEventBytes)
+	}
+	return event.Record{Stream: id, Type: e.Name, SchemaVersion: e.version(), Data: data}, nil
+}
+
+func tooLarge(format string, args ...any) error {
+	return errors.HandlerAt(errors.StageExecution, errors.CodeTooLarge, fmt.Errorf(format, args...))
+}
+
+// misuse is the permanent error of a handler that asks for the impossible.
+func misuse(format string, args ...any) error {
+	return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
+}

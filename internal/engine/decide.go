@@ -1,0 +1,183 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Limits on one decision, so that it always fits in a transaction.
+const (
+	MaxEvents   = 10_000
+	MaxMessages = 10_000
+	MaxReads    = 1_000
+	MaxLookups  = 1_000
+
+	// MaxOutputBytes bounds the events, messages and lookups together.
+	MaxOutputBytes = 64 << 20
+)
+
+// Decide runs one command. It changes nothing outside the Decision, so a caller
+// may abandon it. It survives a panic, but neither times a handler out nor
+// returns from one that calls runtime.Goexit.
+func (r *Registry) Decide(ctx context.Context, in Input, env Env) Decision {
+	run := &Run{ctx: ctx, registry: r, env: env, in: in}
+	run.reads = run.firstRead[:0]
+	events, err := run.decide()
+	d := Decision{Reads: run.reads, Lookups: run.lookups, Handled: run.command != nil}
+	switch {
+	case run.envErr != nil:
+		d.Err = readable(run.envErr)
+		d.Aborted = errors.IsRetryable(d.Err)
+	case err != nil:
+		d.Err = readable(err)
+	default:
+		d.Events, d.Messages = events, run.out.messages
+		return d
+	}
+	for i := range d.Reads {
+		d.Reads[i].After = d.Reads[i].Before
+	}
+	return d
+}
+
+func (run *Run) decide() (_ []event.Record, err error) {
+	defer catch(&err, errors.CodePanic)
+	in := &run.in
+	c := run.registry.command(in.Stream.Aggregate, in.Command)
+	if c == nil {
+		return nil, run.registry.unknownCommand(in.Stream.Aggregate, in.Command)
+	}
+	if run.value, err = c.check(in.Stream.Aggregate, in.Command, in.Body); err != nil {
+		return nil, err
+	}
+	run.command = c
+	if run.registry.chain == nil {
+		err = run.handle()
+	} else {
+		err = run.handleThroughMiddleware()
+	}
+	if run.out.mistake != nil {
+		return nil, run.out.mistake
+	}
+	if err != nil || run.envErr != nil {
+		return nil, err
+	}
+	return run.record()
+}
+
+// handle is what middleware wraps. It may run more than once, and each run
+// starts with no output.
+func (run *Run) handle() (err error) {
+	defer catch(&err, errors.CodePanic)
+	run.out = output{}
+	own, err := run.own()
+	if err != nil {
+		return err
+	}
+	if err := run.admit(own); err != nil {
+		return err
+	}
+	events, err := run.command.Handle(run, own.value, run.value)
+	if err != nil {
+		return readable(err)
+	}
+	run.out.events = events
+	return nil
+}
+
+// admit checks that the aggregate is as the sender and the handler need it.
+func (run *Run) admit(own *State) error {
+	if text, ok := run.in.Headers[wire.HeaderExpectedVersion]; ok {
+		expected, err := strconv.ParseInt(strings.TrimSpace(text), 10, 64)
+		if err != nil || expected < 0 {
+			return errors.Invalid("the header %s must be a whole number from 0, not %.40q", wire.HeaderExpectedVersion, text)
+		}
+		if expected != own.Version {
+			return errors.Handler(errors.CodeVersionMismatch,
+				fmt.Errorf("%s is at version %d, and the sender expected %d", label(own.Stream), own.Version, expected))
+		}
+	}
+	switch needs := run.command.Needs; {
+	case needs == MustNotExist && own.Version > 0:
+		return errors.Rejected("%s already exists", label(own.Stream))
+	case needs == MustExist && own.Version == 0:
+		return notFound(own.Stream)
+	}
+	return nil
+}
+
+func notFound(id event.StreamID) error {
+	return errors.Repository(errors.CodeNotFound, "", fmt.Errorf("%s does not exist", label(id)))
+}
+
+// record turns the handler's events into their stored form, and applies them.
+func (run *Run) record() ([]event.Record, error) {
+	// Middleware may have succeeded without calling the handler.
+	if _, err := run.own(); err != nil {
+		return nil, err
+	}
+	count := len(run.out.events) + len(run.out.appended)
+	if count == 0 {
+		return nil, nil
+	}
+	if count > MaxEvents {
+		return nil, tooLarge("the handler emitted %d events, and the limit is %d", count, MaxEvents)
+	}
+	records := make([]event.Record, 0, count)
+	for i := range run.reads {
+		read, first := &run.reads[i], len(records)
+		for _, value := range run.out.eventsOf(i) {
+			record, err := run.newRecord(read.Before.Stream, read.Before.Version+int64(len(records)-first)+1, value)
+			if err != nil {
+				return nil, err
+			}
+			records = append(records, record)
+		}
+		if len(records) == first {
+			continue
+		}
+		after, err := read.Before.after(records[first:])
+		if err != nil {
+			code := errors.CodeEncoding
+			if _, ok := errors.AsType[*panicError](err); ok {
+				code = errors.CodePanic
+			}
+			op := "apply new events to " + label(read.Before.Stream)
+			return nil, typed(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Op: op, Err: err})
+		}
+		after.tentative.Store(true)
+		read.After = after
+	}
+	return records, nil
+}
+
+func (run *Run) newRecord(id event.StreamID, version int64, value any) (event.Record, error) {
+	record, err := run.registry.EncodeEvent(id, value)
+	if err != nil {
+		return record, err
+	}
+	in := &run.in
+	record.Version, record.Time = version, in.Time
+	record.ID = run.derive("event", id, version)
+	record.Metadata = event.Metadata{
+		CommandID:     in.CommandID,
+		CorrelationID: in.Headers[wire.HeaderCorrelationID],
+		CausationID:   in.Headers[wire.HeaderCausationID],
+		Traceparent:   in.Headers[wire.HeaderTraceparent],
+	}
+	return record, run.spend(len(record.Data))
+}
+
+// spend counts bytes of output against MaxOutputBytes.
+func (run *Run) spend(bytes int) error {
+	if run.out.bytes += bytes; run.out.bytes > MaxOutputBytes {
+		return tooLarge("the events, messages and lookups of one command are over the limit of %d bytes", MaxOutputBytes)
+	}
+	return nil
+}

@@ -1,0 +1,155 @@
+package engine
+
+import (
+	"cmp"
+	"fmt"
+	"reflect"
+	"runtime/debug"
+	"strings"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Limits on the stored form of an error.
+const (
+	maxMessageBytes = 2 << 10
+	maxCauseBytes   = 512
+	maxChain        = 16
+	maxStackBytes   = 8 << 10
+
+	// maxCauses ends the walk over an error that is its own cause.
+	maxCauses = 10_000
+)
+
+// FailureOf gives any error its stored form: bounded, and safe to print. It
+// returns nil for nil.
+func FailureOf(err error) *Failure {
+	if err == nil {
+		return nil
+	}
+	err = readable(err)
+	d := errors.Describe(err)
+	f := &Failure{Code: d.Code, Class: d.Class, Stage: d.Stage, Message: wire.Printable(err.Error(), maxMessageBytes)}
+	walk(err, new(maxCauses), func(link error) {
+		causes := []string{fmt.Sprintf("%T: %s", link, wire.Printable(link.Error(), maxCauseBytes))}
+		switch link := link.(type) { //nolint:errorlint // walk has done the unwrapping.
+		case *panicError:
+			f.Stack = cmp.Or(f.Stack, link.printableStack())
+		case *storedError:
+			causes, f.Stack = link.failure.Chain, cmp.Or(f.Stack, link.failure.Stack)
+		}
+		f.Chain = append(f.Chain, causes[:min(len(causes), maxChain-len(f.Chain))]...)
+	})
+	return f
+}
+
+// Err turns f back into an error with its code, class, stage and text. It
+// returns nil for nil.
+func (f *Failure) Err() error {
+	if f == nil {
+		return nil
+	}
+	return typed(errors.Detail{Code: f.Code, Class: f.Class, Stage: f.Stage, Err: &storedError{*f}})
+}
+
+// typed returns the error type that d's code belongs to.
+func typed(d errors.Detail) error {
+	switch d.Code {
+	case errors.CodeConcurrentWrite, errors.CodeNotFound, errors.CodeStorage, errors.CodeModel, errors.CodeUnreadableHistory,
+		errors.CodeEncoding, errors.CodeInvalidIdentity, errors.CodeInvalidState, errors.CodeDuplicateInBatch:
+		return &errors.RepositoryError{Detail: d}
+	case errors.CodeLockBusy, errors.CodeLockExpired, errors.CodeLockAcquireFailed, errors.CodeLockReleaseFailed, errors.CodeLockPoisoned:
+		return &errors.LockError{Detail: d}
+	case errors.CodeTransport:
+		return &errors.TransportError{Detail: d}
+	default:
+		return &errors.HandlerError{Detail: d}
+	}
+}
+
+type storedError struct{ failure Failure }
+
+func (e *storedError) Error() string { return e.failure.Message }
+
+// readable returns err if it has a text and all its causes can be read, and
+// otherwise a stand-in that says what is wrong with it, in the same class.
+func readable(err error) (safe error) {
+	var detail errors.Detail
+	standIn := func(format string, args ...any) error {
+		detail.Op, detail.Err = "", fmt.Errorf(format, args...)
+		detail.Code, detail.Class = cmp.Or(detail.Code, errors.CodeOther), cmp.Or(detail.Class, errors.Retryable)
+		return typed(detail)
+	}
+	if isNilPointer(err) {
+		return standIn("a nil %T was returned as an error; return a plain nil for success", err)
+	}
+	text := fmt.Sprintf("an error of type %T", err)
+	defer func() {
+		if recover() != nil {
+			safe = standIn("%s (reading it or its cause panics)", text)
+		}
+	}()
+	// Describe and Error would follow a cycle for ever, so look for one first.
+	budget := maxCauses
+	if walk(err, &budget, func(error) {}); budget < 0 {
+		return standIn("%s has more than %d causes, or is its own cause", text, maxCauses)
+	}
+	detail = errors.Describe(err)
+	if text = err.Error(); strings.TrimSpace(text) == "" {
+		return standIn("an error of type %T with no text", err)
+	}
+	walk(err, new(maxCauses), func(link error) { _, _ = link.Error(), errors.Unwrap(link) })
+	return err
+}
+
+// walk visits err and its causes, outermost first, spending one of budget on each.
+func walk(err error, budget *int, visit func(error)) {
+	if err == nil {
+		return
+	}
+	if *budget--; *budget < 0 {
+		return
+	}
+	if visit(err); isNilPointer(err) {
+		return
+	}
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		for _, part := range joined.Unwrap() {
+			walk(part, budget, visit)
+		}
+		return
+	}
+	walk(errors.Unwrap(err), budget, visit)
+}
+
+func isNilPointer(x any) bool {
+	v := reflect.ValueOf(x)
+	return v.Kind() == reflect.Pointer && v.IsNil()
+}
+
+// A panicError keeps a panic's text and not its value, whose methods may panic
+// in turn, and whose class must not count.
+type panicError struct {
+	text  string
+	stack []byte
+}
+
+func (p *panicError) Error() string { return "panic: " + p.text }
+
+func (p *panicError) printableStack() string {
+	lines := strings.Split(strings.ReplaceAll(string(p.stack), "\t", "    "), "\n")
+	for i, line := range lines {
+		lines[i] = wire.Printable(line, maxCauseBytes)
+	}
+	return strings.Join(lines, "\n")
+}
+
+// catch, when deferred, turns a panic in the application's code into an error.
+func catch(err *error, code errors.Code) {
+	if value := recover(); value != nil {
+		stack := debug.Stack()
+		cause := &panicError{text: fmt.Sprint(value), stack: stack[:min(len(stack), maxStackBytes)]}
+		*err = typed(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Err: cause})
+	}
+}

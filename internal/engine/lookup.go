@@ -1,0 +1,94 @@
+package engine
+
+import (
+	"context"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire"
+)
+
+// maxLookupKeyBytes limits the stored key of a lookup.
+const maxLookupKeyBytes = 4 << 10
+
+// LookupKey gives a key its stored form: plain text as it is, other strings
+// quoted, and anything else as JSON.
+func LookupKey(key any) (string, error) {
+	if v := reflect.ValueOf(key); v.Kind() == reflect.String {
+		text := v.String()
+		if strings.HasPrefix(text, `"`) || wire.Printable(text, len(text)) != text {
+			text = strconv.Quote(text)
+		}
+		return text, nil
+	}
+	data, err := marshal(addressable(key))
+	return string(data), err
+}
+
+// Lookup answers a lookup through the Env, and decodes the value into result. The
+// handler gets the value or the error only in its stored form, as it will in replay.
+func (run *Run) Lookup(name string, key, result any, fetch func(context.Context) (any, error)) error {
+	if err := wire.CheckName("lookup name", name); err != nil {
+		return run.fail(err)
+	}
+	text, err := LookupKey(key)
+	if err != nil {
+		return run.fail(errors.Repository(errors.CodeEncoding, "encode the key of the lookup "+name, readable(err)))
+	}
+	if len(text) > maxLookupKeyBytes {
+		return run.fail(tooLarge("the key of the lookup %s is %d bytes, and the limit is %d", name, len(text), maxLookupKeyBytes))
+	}
+	answer, err := run.answer(name, text, fetch)
+	if err != nil {
+		return err
+	}
+	if answer.Failure != nil {
+		return answer.Failure.Err()
+	}
+	if err := unmarshalExact(answer.Value, result); err != nil {
+		return run.fail(errors.Repository(errors.CodeEncoding, "decode the value of the lookup "+name, readable(err)))
+	}
+	return nil
+}
+
+func (run *Run) answer(name, key string, fetch func(context.Context) (any, error)) (Lookup, error) {
+	if i := slices.IndexFunc(run.lookups, func(l Lookup) bool { return l.Name == name && l.Key == key }); i >= 0 {
+		return run.lookups[i], nil
+	}
+	if run.envErr != nil {
+		return Lookup{}, run.envErr
+	}
+	if len(run.lookups) == MaxLookups {
+		return Lookup{}, run.fail(tooLarge("one command may make at most %d lookups", MaxLookups))
+	}
+	limit := run.registry.MaxEventBytes
+	answer, err := run.env.Lookup(run.ctx, name, key, func(ctx context.Context) Lookup {
+		value, err := fetchJSON(ctx, name, limit, fetch)
+		return Lookup{Name: name, Key: key, Value: value, Failure: FailureOf(err)}
+	})
+	if err != nil {
+		run.envErr = err
+		return Lookup{}, err
+	}
+	answer.Name, answer.Key = name, key
+	run.lookups = append(run.lookups, answer)
+	return answer, run.fail(run.spend(len(answer.Value)))
+}
+
+func fetchJSON(ctx context.Context, name string, limit int, fetch func(context.Context) (any, error)) (data []byte, err error) {
+	defer catch(&err, errors.CodePanic)
+	value, err := fetch(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if data, err = marshal(addressable(value)); err != nil {
+		return nil, errors.Repository(errors.CodeEncoding, "encode the value of the lookup "+name, err)
+	}
+	if len(data) > limit {
+		return nil, tooLarge("the value of the lookup %s is %d bytes, and the limit is %d", name, len(data), limit)
+	}
+	return data, nil
+}

@@ -1,0 +1,106 @@
+package engine
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"reflect"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+)
+
+// Shape fingerprints an aggregate's state type and declared version. A snapshot
+// is good only for the shape that it was taken in. It is empty if the aggregate
+// is unknown.
+func (r *Registry) Shape(aggregate string) string {
+	if a := r.aggregates[aggregate]; a != nil {
+		return a.shape
+	}
+	return ""
+}
+
+// Snapshot encodes a state. It returns an encoding error unless
+// [Registry.Restore] would give back exactly the same state.
+func (r *Registry) Snapshot(s *State) (data []byte, err error) {
+	defer catch(&err, errors.CodeEncoding)
+	if data, err = s.JSON(); err != nil {
+		return nil, err
+	}
+	back, err := r.Restore(s.Stream, s.Version, data)
+	if err != nil {
+		return nil, err
+	}
+	var cause error
+	switch {
+	case !reflect.DeepEqual(s.value, back.value):
+		cause = fmt.Errorf("%s does not survive a round trip through JSON", firstDifference(s.value, back.value))
+	case sharesMemory(s.value):
+		cause = errors.New("it refers to one value from two places, which JSON would make two values")
+	default:
+		return data, nil
+	}
+	return nil, errors.Repository(errors.CodeEncoding, "take a snapshot of "+label(s.Stream), cause)
+}
+
+// Restore decodes a snapshot into a committed state.
+func (r *Registry) Restore(id event.StreamID, version int64, data []byte) (_ *State, err error) {
+	defer catch(&err, errors.CodeEncoding)
+	a := r.aggregates[id.Aggregate]
+	if a == nil {
+		return nil, errors.Repository(errors.CodeUnreadableHistory, "restore "+label(id), unknownAggregate(id.Aggregate))
+	}
+	value := reflect.New(a.Type).Interface()
+	if err := unmarshalExact(data, value); err != nil {
+		return nil, errors.Repository(errors.CodeEncoding, "restore "+label(id), readable(err))
+	}
+	return &State{Stream: id, Version: version, aggregate: a, value: value}, nil
+}
+
+// firstDifference names the first top-level field in which two states differ.
+func firstDifference(a, b any) string {
+	x, y := reflect.ValueOf(a).Elem(), reflect.ValueOf(b).Elem()
+	if x.Kind() == reflect.Struct {
+		for i := range x.NumField() {
+			if !reflect.DeepEqual(exposed(x.Field(i)).Interface(), exposed(y.Field(i)).Interface()) {
+				return "the field " + x.Type().Field(i).Name
+			}
+		}
+	}
+	return "the state"
+}
+
+func shapeOf(t reflect.Type, version int) string {
+	hash := sha256.New()
+	_, _ = fmt.Fprintf(hash, "v%d ", version)
+	writeShape(hash, t, map[reflect.Type]int{})
+	return hex.EncodeToString(hash.Sum(nil)[:8])
+}
+
+func writeShape(w io.Writer, t reflect.Type, seen map[reflect.Type]int) {
+	write := func(parts ...any) { _, _ = fmt.Fprintln(w, parts...) }
+	if n, ok := seen[t]; ok {
+		write("again", n)
+		return
+	}
+	seen[t] = len(seen)
+	write(t.Kind(), t.String())
+	if isImmutable(t) {
+		return // its insides may change with the version of Go
+	}
+	switch t.Kind() {
+	case reflect.Struct:
+		for f := range t.Fields() {
+			write(f.Name, f.Anonymous, f.Tag.Get("json"))
+			writeShape(w, f.Type, seen)
+		}
+		write("end")
+	case reflect.Map:
+		writeShape(w, t.Key(), seen)
+		writeShape(w, t.Elem(), seen)
+	case reflect.Pointer, reflect.Slice, reflect.Array:
+		writeShape(w, t.Elem(), seen)
+	default:
+	}
+}

@@ -1,0 +1,76 @@
+package engine
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire"
+)
+
+// maxSuggestions is how many known names an unknown_command error offers.
+const maxSuggestions = 5
+
+// Unknown marks a failure that another build might not have: this one lacks an
+// aggregate, command or event, or has a schema that the body does not fit.
+type Unknown struct {
+	Name string // a key of [Registry.Catalog], in a build that knows it
+	Err  error
+}
+
+func (u *Unknown) Error() string {
+	if u.Err == nil {
+		return "this build does not know the " + wire.Printable(u.Name, 4*wire.MaxNameBytes)
+	}
+	return u.Err.Error()
+}
+
+// Unwrap returns the failure itself.
+func (u *Unknown) Unwrap() error { return u.Err }
+
+func unknownAggregate(name string) error { return &Unknown{Name: aggregateKey(name)} }
+
+func (r *Registry) unknownCommand(aggregate, name string) error {
+	var cause error
+	if a := r.aggregates[aggregate]; a != nil {
+		cause = fmt.Errorf("%s has no command %.80q%s", aggregate, name, nearest(name, a.commands))
+	} else {
+		cause = fmt.Errorf("there is no aggregate %.80q%s", aggregate, nearest(aggregate, r.aggregates))
+	}
+	return errors.Handler(errors.CodeUnknownCommand, &Unknown{Name: commandKey(aggregate, name), Err: cause})
+}
+
+// nearest ends a sentence with the known names that are most like name.
+func nearest[T any](name string, known map[string]T) string {
+	if len(known) == 0 {
+		return ""
+	}
+	name = strings.ToLower(name[:min(len(name), wire.MaxNameBytes)])
+	names := slices.Sorted(maps.Keys(known))
+	slices.SortStableFunc(names, func(a, b string) int {
+		return editDistance(name, strings.ToLower(a)) - editDistance(name, strings.ToLower(b))
+	})
+	return "; known names, nearest first: " + strings.Join(names[:min(len(names), maxSuggestions)], ", ")
+}
+
+func editDistance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0] = i + 1
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}
+
+func printableName(name string) string { return wire.Printable(name, wire.MaxNameBytes) }

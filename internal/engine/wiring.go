@@ -1,0 +1,185 @@
+package engine
+
+import (
+	"cmp"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/body"
+	"github.com/settle/settle/internal/wire"
+)
+
+// wiring builds a Registry, and collects every mistake on the way.
+type wiring struct {
+	registry   *Registry
+	middleware Middleware
+	mistakes   []error
+}
+
+// NewRegistry checks an application's parts and reports all their mistakes at
+// once. Later changes to the parts do not reach the registry.
+func NewRegistry(parts ...Part) (*Registry, error) {
+	w := wiring{registry: &Registry{MaxEventBytes: wire.DefaultMaxBody, aggregates: map[string]*aggregate{}}}
+	Group(parts).addTo(&w)
+	if len(w.mistakes) > 0 {
+		return nil, errors.Join(w.mistakes...)
+	}
+	w.registry.chain = w.middleware.chain()
+	return w.registry, nil
+}
+
+func (w *wiring) mistake(format string, args ...any) {
+	w.mistakes = append(w.mistakes, fmt.Errorf(format, args...))
+}
+
+// check notes err, or each of the errors that it joins.
+func (w *wiring) check(where string, err error) {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		for _, part := range joined.Unwrap() {
+			w.check(where, part)
+		}
+	} else if err != nil {
+		w.mistake("%s: %w", where, err)
+	}
+}
+
+func (g Group) addTo(w *wiring) {
+	for i, part := range g {
+		if part == nil || isNilPointer(part) {
+			w.mistake("part %d of the application is nil", i+1)
+			continue
+		}
+		part.addTo(w)
+	}
+}
+
+func (m Middleware) addTo(w *wiring) {
+	for i, wrap := range m {
+		if wrap == nil {
+			w.mistake("middleware %d is nil", i+1)
+		}
+	}
+	w.middleware = append(w.middleware, m...)
+}
+
+func (h Headers) addTo(w *wiring) {
+	for _, name := range h {
+		err := checkHeaderName(name)
+		w.check("allowed headers", err)
+		if _, known := w.registry.headerName(name); err == nil && !known {
+			w.registry.headers = append(w.registry.headers, name)
+		}
+	}
+}
+
+func (def *AggregateDef) addTo(w *wiring) {
+	where := fmt.Sprintf("aggregate %q", def.Name)
+	w.check(where, wire.CheckName("the name", def.Name))
+	if w.registry.aggregates[def.Name] != nil {
+		w.mistake("%s is declared twice", where)
+	}
+	if kind := def.Type.Kind(); kind == reflect.Pointer || kind == reflect.Interface {
+		w.mistake("%s: the state must be a value such as a struct, not %s", where, def.Type)
+	}
+	a := &aggregate{
+		AggregateDef: *def,
+		zero:         reflect.New(def.Type).Interface(),
+		shape:        shapeOf(def.Type, def.StateVersion),
+		commands:     map[string]*command{},
+		events:       map[string]*eventType{},
+		eventOf:      map[reflect.Type]*eventType{},
+	}
+	w.registry.aggregates[def.Name] = a
+	for _, e := range def.Events {
+		w.addEvent(a, &eventType{EventDef: *e}, fmt.Sprintf("%s: event %q", where, e.Name))
+	}
+	for _, c := range def.Commands {
+		w.addCommand(a, &command{CommandDef: *c}, fmt.Sprintf("%s: command %q", where, c.Name))
+	}
+	if len(def.Commands) > 0 && !slices.ContainsFunc(def.Commands, func(c *CommandDef) bool { return c.Needs != MustExist }) {
+		w.mistake("%s: no command creates it; declare one with handlers.Create", where)
+	}
+}
+
+func (w *wiring) addCommand(a *aggregate, c *command, where string) {
+	enter(w, a.commands, c, c.Name, c.Aliases, where)
+	c.schema = w.schema(c.Type, where)
+	if c.schema != nil && !slices.Contains([]body.Kind{body.Object, body.Map, body.Any}, c.schema.Kind) {
+		w.mistake("%s: a body is a JSON object, so its type must be a struct, not %s", where, c.Type)
+	}
+	if c.Handle == nil {
+		w.mistake("%s: the handler is nil", where)
+	}
+	if slices.ContainsFunc(c.Rules, func(rule RepairRule) bool { return rule == nil }) {
+		w.mistake("%s: a repair rule is nil", where)
+	}
+}
+
+func (w *wiring) addEvent(a *aggregate, e *eventType, where string) {
+	enter(w, a.events, e, e.Name, e.Aliases, where)
+	e.schema = w.schema(e.Type, where)
+	if other := a.eventOf[e.Type]; other != nil {
+		w.mistake("%s: %s is already the type of the event %q", where, e.Type, other.Name)
+	}
+	a.eventOf[e.Type], a.eventOf[reflect.PointerTo(e.Type)] = e, e
+	e.unmarshal = unmarshalerFor(e.Type)
+	if e.Apply == nil {
+		e.Apply = func(_, _ any) {}
+	}
+
+	e.Upcasters = slices.SortedFunc(slices.Values(e.Upcasters), func(a, b Upcaster) int { return cmp.Compare(a.From, b.From) })
+	for i, up := range e.Upcasters {
+		next := e.Type
+		if i+1 < len(e.Upcasters) {
+			next = e.Upcasters[i+1].Old
+		}
+		switch {
+		case up.From != i+1:
+			w.mistake("%s: upcasters must go from versions 1, 2, 3…, each once; found one from %d in place of %d", where, up.From, i+1)
+			return
+		case up.Convert == nil:
+			w.mistake("%s: the upcaster from version %d is nil", where, up.From)
+		case up.New != next:
+			w.mistake("%s: the upcaster from version %d returns %s, but version %d is %s", where, up.From, up.New, up.From+1, next)
+		}
+		e.unmarshalOld = append(e.unmarshalOld, unmarshalerFor(up.Old))
+	}
+}
+
+func (w *wiring) schema(t reflect.Type, where string) *body.Schema {
+	if kind := t.Kind(); kind == reflect.Pointer || kind == reflect.Interface {
+		w.mistake("%s: the type must be a value such as a struct, not %s", where, t)
+		return nil
+	}
+	schema, err := body.Of(t)
+	w.check(where, err)
+	return schema
+}
+
+// enter files a command or event under its name and its aliases.
+func enter[T any](w *wiring, byName map[string]*T, entry *T, name string, aliases []string, where string) {
+	for _, name := range append([]string{name}, aliases...) {
+		w.check(where, wire.CheckName("the name", name))
+		if byName[name] != nil {
+			w.mistake("%s: the name %q is declared twice", where, name)
+		}
+		byName[name] = entry
+	}
+}
+
+// headerName returns the canonical spelling of a header that handlers may see.
+func (r *Registry) headerName(name string) (string, bool) {
+	for _, names := range [][]string{standardHeaders, r.headers} {
+		for _, known := range names {
+			if strings.EqualFold(known, name) {
+				return known, true
+			}
+		}
+	}
+	return "", false
+}
+
+var standardHeaders = []string{wire.HeaderExpectedVersion, wire.HeaderCorrelationID, wire.HeaderCausationID, wire.HeaderTraceparent}
