@@ -1,0 +1,86 @@
+package host
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/settle/settle/errors"
+)
+
+// health answers the probes through the life of a process. While it starts and
+// while it drains, a process is alive and not ready.
+type health struct {
+	mu       sync.Mutex
+	waits    map[string]string // why each step of the start is held up
+	started  bool
+	draining bool
+	services []Service
+}
+
+// waiting records why a step is held up, or with nil that it no longer is.
+func (h *health) waiting(step string, reason error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.waits == nil {
+		h.waits = map[string]string{}
+	}
+	if reason == nil {
+		delete(h.waits, step)
+		return
+	}
+	h.waits[step] = "waiting for " + step + ": " + oneLine(reason)
+}
+
+func (h *health) running(services []Service) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.started, h.services = true, services
+}
+
+func (h *health) stopping() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.draining, h.services = true, nil
+}
+
+func (h *health) alive() error {
+	services, _ := h.phase()
+	return firstFailure(services, Service.Alive)
+}
+
+func (h *health) ready() error {
+	services, err := h.phase()
+	if err != nil {
+		return err
+	}
+	return firstFailure(services, Service.Ready)
+}
+
+// phase returns the services if they are running, and otherwise why they are not.
+func (h *health) phase() ([]Service, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	switch {
+	case h.draining:
+		return nil, errors.New("draining")
+	case len(h.waits) > 0:
+		return nil, errors.New(strings.Join(slices.Sorted(maps.Values(h.waits)), "; "))
+	case !h.started:
+		return nil, errors.New("starting")
+	}
+	return h.services, nil
+}
+
+func firstFailure(services []Service, check func(Service) error) error {
+	for _, service := range services {
+		if err := check(service); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// oneLine flattens an error from pgx, which gives each address that it tried a line.
+func oneLine(err error) string { return strings.Join(strings.Fields(err.Error()), " ") }

@@ -1,0 +1,154 @@
+package host
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/migrations"
+)
+
+const (
+	firstProbe   = 100 * time.Millisecond
+	slowestProbe = 2 * time.Second
+	logEvery     = 30 * time.Second // between two lines about the same trouble
+	flushTimeout = time.Second
+)
+
+// JetStream's codes for a stream that it will never create as asked.
+var neverCreated = []jetstream.ErrorCode{
+	10052, // the configuration is not valid
+	10065, // the subjects overlap those of another stream
+	10074, // several replicas, on a server that is not in a cluster
+}
+
+// Migrate does what [Serve] does before it starts any service. If ctx ends
+// first, the error says what it was waiting for.
+func Migrate(ctx context.Context, config Config) error {
+	h := &Host{Namespace: config.Streams.Namespace, Logger: config.Logger}
+	release, err := h.prepare(ctx, config, &health{})
+	release()
+	return err
+}
+
+// prepare connects to both servers at once, so that one being down hides
+// nothing about the other. Call release whether or not it fails.
+func (h *Host) prepare(ctx context.Context, config Config, state *health) (release func(), err error) {
+	h.Pool, h.NATS = config.Servers.Pool, config.Servers.Conn
+	release = func() {
+		if h.NATS != nil && config.Servers.Conn == nil {
+			_ = h.NATS.FlushTimeout(flushTimeout) // an ack that is lost here costs a redelivery
+			h.NATS.Close()
+		}
+		if h.Pool != nil && config.Servers.Pool == nil {
+			h.Pool.Close()
+		}
+	}
+	if h.Pool == nil {
+		if h.Pool, err = OpenPool(context.WithoutCancel(ctx), config.Servers.DatabaseURL, config.Name); err != nil {
+			return release, err
+		}
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		return h.waitFor(ctx, "PostgreSQL", state, func() error { return h.prepareSchema(ctx, config) })
+	})
+	group.Go(func() error {
+		return h.waitFor(ctx, "NATS", state, func() error { return h.prepareStreams(ctx, config) })
+	})
+	return release, group.Wait()
+}
+
+func (h *Host) prepareSchema(ctx context.Context, config Config) error {
+	if err := Ping(ctx, h.Pool); err != nil {
+		return err
+	}
+	if config.Migrate {
+		return migrations.Apply(ctx, h.Pool, string(h.Namespace))
+	}
+	return migrations.Check(ctx, h.Pool, string(h.Namespace))
+}
+
+func (h *Host) prepareStreams(ctx context.Context, config Config) error {
+	if h.NATS == nil {
+		conn, err := config.Servers.NATS.Connect(config.Name, logConnection(h.Logger)...)
+		if err != nil {
+			return err
+		}
+		h.NATS = conn
+	}
+	js, err := jetstream.New(h.NATS)
+	if err != nil {
+		return err
+	}
+	if config.Migrate {
+		err = config.Streams.Ensure(ctx, js)
+	} else {
+		err = config.Streams.Check(ctx, js)
+	}
+	api, _ := errors.AsType[*jetstream.APIError](err)
+	switch {
+	case err == nil:
+		return nil
+	case h.NATS.IsClosed(), api != nil && slices.Contains(neverCreated, api.ErrorCode):
+		return errors.Transport(errors.Permanent, "", err)
+	case errors.Is(err, nats.ErrNoResponders), errors.Is(err, jetstream.ErrJetStreamNotEnabled), errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount):
+		return fmt.Errorf("%w (is JetStream enabled, for the server and for this account?)", err)
+	}
+	return err
+}
+
+// waitFor tries until it succeeds or meets an error that waiting cannot cure.
+func (h *Host) waitFor(ctx context.Context, server string, state *health, try func() error) error {
+	var (
+		reason    error
+		sometimes = rate.Sometimes{Interval: logEvery}
+		start     = time.Now()
+	)
+	delays := backoff.NewExponentialBackOff(backoff.WithInitialInterval(firstProbe), backoff.WithMaxInterval(slowestProbe), backoff.WithMaxElapsedTime(0))
+	err := backoff.Retry(func() error {
+		err := try()
+		if err != nil && (!errors.IsRetryable(err) || ctx.Err() != nil) {
+			return backoff.Permanent(err)
+		}
+		state.waiting(server, err)
+		if err != nil {
+			reason = err
+			sometimes.Do(func() { h.Logger.Warn("waiting for a server", "server", server, "error", oneLine(err)) })
+		}
+		return err
+	}, backoff.WithContext(delays, ctx))
+	switch {
+	case err != nil && reason != nil && ctx.Err() != nil:
+		return fmt.Errorf("gave up waiting for %s: %w", server, reason)
+	case err == nil && reason != nil:
+		h.Logger.Info("the server is up", "server", server, "waited", time.Since(start).Round(time.Millisecond).String())
+	}
+	return err
+}
+
+// logConnection reports what happens to a connection behind its users' backs.
+func logConnection(logger *slog.Logger) []nats.Option {
+	lost, back, trouble := &rate.Sometimes{Interval: logEvery}, &rate.Sometimes{Interval: logEvery}, &rate.Sometimes{Interval: logEvery}
+	return []nats.Option{
+		nats.NoCallbacksAfterClientClose(),
+		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
+			lost.Do(func() { logger.Warn("lost the NATS connection, and reconnecting", "error", err) })
+		}),
+		nats.ReconnectHandler(func(conn *nats.Conn) {
+			back.Do(func() { logger.Info("reconnected to NATS", "server", conn.ConnectedAddr()) })
+		}),
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
+			trouble.Do(func() { logger.Warn("NATS reports an error", "error", err) })
+		}),
+	}
+}
