@@ -1,0 +1,64 @@
+// Package cli is the consumer's command line.
+//
+// A subcommand is a struct in a file of its own, and one line in root. Its
+// method Run(context.Context, *Env) error gets connections, the registry and
+// safe output from the [Env], and returns [program.Usagef] for status 2 or
+// [program.ErrFinding] for a quiet status 1.
+package cli
+
+import (
+	"fmt"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/service"
+)
+
+type root struct {
+	Flags program.Flags `embed:""`
+	JSON  bool          `name:"json" env:"-" help:"Print results as JSON: one object, or one a line for a list."`
+
+	Run     RunCmd             `cmd:"" default:"withargs" help:"Consume commands. This is the default."`
+	Migrate program.MigrateCmd `cmd:"" help:"Create or upgrade the schema and the streams."`
+	Send    sendCmd            `cmd:"" help:"Send a command, or a file of them, and print the verdict."`
+	Events  eventsCmd          `cmd:"" help:"Print an aggregate's history and current state."`
+	Schema  schemaCmd          `cmd:"" help:"Print the JSON Schemas of commands and events."`
+	Probe   program.ProbeCmd   `cmd:"" help:"Ask a running consumer whether it is ready."`
+}
+
+// Config is what an application's main decides.
+type Config struct {
+	Parts     []engine.Part
+	Retry     service.Retry
+	Namespace string        // the default of --namespace
+	Build     string        // the default of --build
+	Commands  []kong.Option // subcommands that are linked only on request
+}
+
+// An Env is [program.Env] with the application.
+type Env struct {
+	*program.Env
+	Registry *engine.Registry
+	JSON     bool
+
+	config Config
+}
+
+// Main runs the process's command line, and returns the exit status.
+func Main(config Config) int {
+	grammar := &root{}
+	return program.Program{
+		Description: "Turns commands from NATS into events in PostgreSQL.",
+		Grammar:     grammar, Flags: &grammar.Flags, OpsPort: "9090",
+		Namespace: config.Namespace, Build: config.Build, Options: config.Commands,
+		Bind: func(env *program.Env) (any, error) {
+			registry, err := engine.NewRegistry(config.Parts...)
+			if err != nil {
+				return nil, fmt.Errorf("the application is wired wrongly:\n%w", err)
+			}
+			return &Env{Env: env, Registry: registry, JSON: grammar.JSON, config: config}, nil
+		},
+	}.Main()
+}

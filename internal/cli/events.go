@@ -1,0 +1,114 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/eventstore"
+	"github.com/settle/settle/internal/cli/program"
+)
+
+// eventsPerPage bounds the memory that a long history takes.
+const eventsPerPage = 500
+
+type eventsCmd struct {
+	Aggregate string `arg:"" help:"Kind of aggregate, such as account."`
+	ID        string `arg:"" help:"Id of the aggregate, not escaped."`
+
+	After int64 `env:"-" placeholder:"VERSION" help:"List only the events after this version."`
+	State bool  `env:"-" help:"Print only the current state."`
+}
+
+// A stateReport is what `events --state --json` prints.
+type stateReport struct {
+	Aggregate   string          `json:"aggregate"`
+	AggregateID string          `json:"aggregate_id"`
+	Version     int64           `json:"version"`
+	State       json.RawMessage `json:"state"`
+}
+
+// Run lists the whole history even if this build cannot fold it, since that is
+// when an operator needs it most.
+func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
+	stream := event.StreamID{Aggregate: c.Aggregate, ID: c.ID}
+	if err := stream.Validate(); err != nil {
+		return program.Usagef("%w", err)
+	}
+	state := env.Registry.Empty(stream)
+	var (
+		version    int64
+		unreadable error
+	)
+	err := loadPages(ctx, env, stream, func(page []event.Record) error {
+		version = page[len(page)-1].Version
+		if unreadable == nil {
+			state, unreadable = env.Registry.Fold(state, page)
+		}
+		return c.printPage(env, page)
+	})
+	switch {
+	case err != nil:
+		return err
+	case version == 0:
+		return fmt.Errorf("%s has no events in namespace %s", stream, env.Namespace())
+	case env.JSON && !c.State:
+		return nil
+	case unreadable != nil:
+		return fmt.Errorf("this build cannot work out the state: %w", unreadable)
+	}
+	data, err := state.JSON()
+	if err != nil {
+		return err
+	}
+	if env.JSON {
+		return env.PrintJSON(stateReport{c.Aggregate, c.ID, version, data})
+	}
+	env.Printf("%s at version %d: %s\n", stream, version, data)
+	return nil
+}
+
+func loadPages(ctx context.Context, env *Env, stream event.StreamID, use func([]event.Record) error) error {
+	pool, err := env.Pool(ctx)
+	if err != nil {
+		return err
+	}
+	store, err := eventstore.New(eventstore.Options{Namespace: string(env.Namespace())})
+	if err != nil {
+		return err
+	}
+	var page []event.Record
+	for record, err := range store.Load(ctx, pool, stream, 0) {
+		if err != nil {
+			return err
+		}
+		if page = append(page, record); len(page) == eventsPerPage {
+			if err := use(page); err != nil {
+				return err
+			}
+			page = nil
+		}
+	}
+	if len(page) == 0 {
+		return nil
+	}
+	return use(page)
+}
+
+func (c *eventsCmd) printPage(env *Env, page []event.Record) error {
+	table := env.Table()
+	for _, record := range page {
+		switch {
+		case c.State || record.Version <= c.After:
+		case env.JSON:
+			if err := env.PrintJSON(record); err != nil {
+				return err
+			}
+		default:
+			table.Row(record.Version, record.Time.UTC().Format(time.RFC3339), record.Type, record.Data)
+		}
+	}
+	return table.Flush()
+}

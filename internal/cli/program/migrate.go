@@ -1,0 +1,54 @@
+package program
+
+import (
+	"context"
+	"io"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/migrations"
+)
+
+// MigrateCmd creates or upgrades the schema and the streams.
+type MigrateCmd struct {
+	Print bool          `env:"-" help:"Print the SQL and change nothing. It needs no server."`
+	From  int           `env:"-" placeholder:"VERSION" help:"With --print: the schema's present version, 0 for an empty database."`
+	Wait  time.Duration `env:"SETTLE_MIGRATE_WAIT" default:"5m" help:"How long to take at most, waiting for a server that is down included."`
+
+	Streams StreamFlags `embed:""`
+}
+
+// Validate implements kong's check of a parsed struct.
+func (c *MigrateCmd) Validate() error {
+	switch {
+	case c.From != 0 && !c.Print:
+		return errors.New("--from goes with --print")
+	case c.Wait <= 0:
+		return errors.New("--wait must be above zero")
+	}
+	return c.Streams.Validate()
+}
+
+// Run is harmless to repeat.
+func (c *MigrateCmd) Run(ctx context.Context, env *Env) error {
+	if c.Print {
+		sql, err := migrations.SQL(string(env.Namespace()), c.From)
+		if err != nil {
+			return usageError{err}
+		}
+		_, err = io.WriteString(env.Stdout, "BEGIN;\n"+sql+"COMMIT;\n")
+		return err
+	}
+	config, err := env.HostConfig(ServeFlags{Migrate: true, Streams: c.Streams})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.Wait)
+	defer cancel()
+	if err := host.Migrate(ctx, config); err != nil {
+		return err
+	}
+	env.Notef("The schema and the streams of namespace %s are up to date.\n", env.Namespace())
+	return nil
+}

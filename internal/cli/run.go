@@ -1,0 +1,79 @@
+package cli
+
+import (
+	"context"
+	"strings"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/service"
+)
+
+// RunCmd consumes commands. The dev subcommand embeds it, so a flag or a service
+// that is added here is in both.
+type RunCmd struct {
+	program.ServeFlags `embed:""`
+
+	AdminAddr string `hidden:"" default:"127.0.0.1:8080" help:"Address of the console."`
+
+	MaxAttempts    int           `group:"Commands" default:"10" help:"Attempts before a retryable failure becomes a dead letter."`
+	BackoffInitial time.Duration `group:"Commands" default:"200ms" help:"Delay before the second attempt. It doubles each time."`
+	BackoffMax     time.Duration `group:"Commands" default:"30s" help:"Longest delay between attempts."`
+	HandlerTimeout time.Duration `group:"Commands" default:"30s" help:"Time that a handler has for one attempt."`
+	OnRejected     string        `group:"Commands" enum:"dead-letter,record" default:"dead-letter" help:"What becomes of a business rejection: ${enum}."`
+	MaxBody        int           `group:"Commands" default:"524288" placeholder:"BYTES" help:"Limit on a command's body."`
+	InboxPrefix    string        `group:"Commands" default:"_INBOX." help:"Verdicts are sent only to subjects under this prefix."`
+	CacheBytes     int64         `group:"Commands" placeholder:"BYTES" help:"Memory for cached aggregate states."`
+	DrainTimeout   time.Duration `group:"Commands" placeholder:"DURATION" help:"Time to finish the work in hand after SIGTERM."`
+}
+
+// Validate implements kong's check of a parsed struct.
+func (c *RunCmd) Validate() error {
+	switch {
+	case c.MaxAttempts < 1 || c.MaxBody < 1:
+		return errors.New("--max-attempts and --max-body must be at least 1")
+	case min(c.BackoffInitial, c.BackoffMax, c.HandlerTimeout) <= 0:
+		return errors.New("--backoff-initial, --backoff-max and --handler-timeout must be above zero")
+	case c.BackoffMax < c.BackoffInitial:
+		return errors.New("--backoff-max must not be less than --backoff-initial")
+	case c.CacheBytes < 0 || c.DrainTimeout < 0:
+		return errors.New("--cache-bytes and --drain-timeout must not be negative")
+	case strings.Trim(c.InboxPrefix, ".") == "" || strings.ContainsAny(c.InboxPrefix, "*> \t\r\n"):
+		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX.") //nolint:revive,staticcheck // The dot is part of the prefix.
+	}
+	if err := program.CheckAddr("--admin-addr", c.AdminAddr); err != nil {
+		return err
+	}
+	return c.ServeFlags.Validate()
+}
+
+// Run serves until the first signal.
+func (c *RunCmd) Run(ctx context.Context, env *Env) error { return c.Serve(ctx, env, nil) }
+
+// Dev is how the dev subcommand differs from run, beside having the relay too.
+type Dev struct {
+	OnReady func()
+}
+
+// Serve is the body of run, for which dev is nil, and of dev.
+func (c *RunCmd) Serve(ctx context.Context, env *Env, dev *Dev) error {
+	config, err := env.HostConfig(c.ServeFlags)
+	if err != nil {
+		return err
+	}
+	if dev != nil {
+		config.OnReady = dev.OnReady
+	}
+	// A background service of the command line alone is appended to this list.
+	// One that settle.Run needs too belongs in Consumer.Services.
+	services := service.Consumer{
+		Registry: env.Registry, Retry: env.config.Retry, Relay: dev != nil,
+		MaxAttempts: c.MaxAttempts, BackoffInitial: c.BackoffInitial, BackoffMax: c.BackoffMax,
+		HandlerTimeout: c.HandlerTimeout, DrainTimeout: c.DrainTimeout,
+		MaxBody: c.MaxBody, CacheBytes: c.CacheBytes, RecordRejections: c.OnRejected == "record",
+		InboxPrefix: strings.TrimSuffix(c.InboxPrefix, ".") + ".",
+	}.Services()
+	return host.Serve(ctx, config, services...)
+}

@@ -1,0 +1,189 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/settle/settle/client"
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/cli/commandfile"
+	"github.com/settle/settle/internal/cli/program"
+)
+
+// widestEncoding is the most bytes that a file spends on one byte of UTF-8.
+const widestEncoding = 4
+
+type sendCmd struct {
+	Aggregate string `arg:"" optional:"" help:"Kind of aggregate, such as account."`
+	Command   string `arg:"" optional:"" help:"Name of the command, such as deposit."`
+	ID        string `arg:"" optional:"" help:"Id of the aggregate, not escaped."`
+	Body      string `arg:"" optional:"" name:"json" help:"The body, or - to read it from standard input. The default is {}."`
+
+	CommandID       string `env:"-" placeholder:"ID" help:"Makes the command take effect once, however often it is sent."`
+	ExpectedVersion *int64 `env:"-" placeholder:"N" help:"Apply only at this version of the aggregate."`
+	CorrelationID   string `env:"-" placeholder:"ID" help:"Carried on to events and dead letters."`
+
+	File  string `env:"-" short:"f" placeholder:"FILE" help:"Send the commands in a file of JSON Lines or a JSON array; - is standard input."`
+	Batch string `env:"-" placeholder:"NAME" help:"With --file: makes rows new commands even if equal ones were sent under another name."`
+
+	Wait    bool          `env:"-" default:"true" negatable:"" help:"Wait for the verdict, and not only until the command is stored."`
+	Timeout time.Duration `env:"SETTLE_SEND_TIMEOUT" default:"2m" help:"How long to wait for a verdict."`
+	MaxBody int           `default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body."`
+}
+
+func (c *sendCmd) Validate() error {
+	switch {
+	case c.Timeout <= 0 || c.MaxBody <= 0:
+		return errors.New("--timeout and --max-body must be above zero")
+	case c.File == "" && c.ID == "":
+		return errors.New("give AGGREGATE COMMAND ID [JSON], or --file FILE")
+	case c.File == "" && c.Batch != "":
+		return errors.New("--batch goes with --file")
+	case c.File != "" && (c.Aggregate != "" || c.CommandID != "" || c.ExpectedVersion != nil):
+		return errors.New("with --file, each row gives its own aggregate, command, id, command_id and expected_version")
+	}
+	return nil
+}
+
+func (c *sendCmd) Run(ctx context.Context, env *Env) error {
+	if c.File != "" {
+		return c.sendFile(ctx, env)
+	}
+	body := []byte(cmp.Or(c.Body, "{}"))
+	if c.Body == "-" {
+		var err error
+		if body, err = readText(ctx, env, "-", c.MaxBody*widestEncoding); err != nil {
+			return err
+		}
+	}
+	sender, err := c.client(env)
+	if err != nil {
+		return err
+	}
+	defer sender.Close()
+	command := client.Command{
+		Aggregate: c.Aggregate, Name: c.Command, AggregateID: c.ID, Body: body,
+		ID: c.CommandID, ExpectedVersion: c.ExpectedVersion, CorrelationID: c.CorrelationID,
+	}
+	if err := sender.Check(command); err != nil {
+		return program.Usagef("%w", err)
+	}
+	stopHint := c.hintWhileWaiting(env)
+	var result client.Result
+	for result = range c.sendAll(ctx, sender, func(yield func(client.Command) bool) { yield(command) }) {
+	}
+	stopHint()
+	return printResult(env, result)
+}
+
+func (c *sendCmd) client(env *Env) (*client.Client, error) {
+	conn, err := env.NATS()
+	if err != nil {
+		return nil, err
+	}
+	return client.New(conn, client.Options{Namespace: string(env.Namespace()), MaxBody: c.MaxBody, VerdictTimeout: c.Timeout})
+}
+
+// hintWhileWaiting explains a silence to someone who is watching it.
+func (c *sendCmd) hintWhileWaiting(env *Env) (stop func()) {
+	const after = 3 * time.Second
+	if !c.Wait || !program.IsTerminal(env.Stderr) {
+		return func() {}
+	}
+	timer := time.AfterFunc(after, func() {
+		env.Notef("No verdict yet: the command is being retried, or no consumer is running. Ctrl-C ends the wait, not the command.\n")
+	})
+	return func() { timer.Stop() }
+}
+
+func printResult(env *Env, result client.Result) error {
+	verdict := result.Verdict
+	if verdict.Outcome == "" {
+		if errors.Is(result.Err, client.ErrUnconfirmed) {
+			// Not wrapped: an interruption must not hide the id.
+			return fmt.Errorf("%s\nIt may be stored all the same, so send it again with --command-id %s", result.Err.Error(), verdict.CommandID)
+		}
+		return result.Err
+	}
+	if env.JSON {
+		if err := env.PrintJSON(verdict); err != nil {
+			return err
+		}
+	} else {
+		printVerdict(env, verdict)
+	}
+	if errors.Is(result.Err, client.ErrPending) {
+		env.Notef("The command will still get its verdict. To ask for it, send the same again with --command-id %s\n", verdict.CommandID)
+	}
+	if result.Err != nil {
+		return program.ErrFinding
+	}
+	return nil
+}
+
+func printVerdict(env *Env, v client.Verdict) {
+	stream := event.StreamID{Aggregate: v.Aggregate, ID: v.AggregateID}
+	again := ""
+	if v.Duplicate {
+		again = " (sent before; nothing changed now)"
+	}
+	switch {
+	case v.Outcome == client.Pending:
+		env.Printf("pending: %s: command %s is stored, with no verdict yet\n", stream, v.CommandID)
+	case v.Error == nil:
+		env.Printf("%s: %s is at version %d%s\n", v.Outcome, stream, v.Version, again)
+	case string(v.Error.Code) == string(v.Outcome):
+		env.Printf("%s: %s: %s%s\n", v.Outcome, stream, v.Error.Message, again)
+	default:
+		env.Printf("%s: %s: %s: %s%s\n", v.Outcome, stream, v.Error.Code, v.Error.Message, again)
+	}
+	for _, e := range v.Events {
+		env.Printf("  %s  %d  %s  %s\n", event.StreamID{Aggregate: e.Aggregate, ID: e.AggregateID}, e.Version, e.Type, e.Data)
+	}
+}
+
+// readText returns a file, or standard input for "-", as UTF-8.
+func readText(ctx context.Context, env *Env, path string, limit int) ([]byte, error) {
+	source, name := env.Stdin, "standard input"
+	tooLarge := func() error { return fmt.Errorf("%s is over the limit of %d bytes", name, limit) }
+	if path != "-" {
+		file, err := os.Open(path) //nolint:gosec // The user names the file.
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close() //nolint:errcheck // It was only read.
+		source, name = file, path
+		if info, err := file.Stat(); err == nil && info.Size() > int64(limit) {
+			return nil, tooLarge()
+		}
+	}
+	// A read from a terminal cannot be interrupted, so it is left to end with the process.
+	var data []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		data, err = io.ReadAll(io.LimitReader(source, int64(limit)+1))
+		done <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case err := <-done:
+		if err != nil {
+			return nil, err
+		}
+	}
+	if len(data) > limit {
+		return nil, tooLarge()
+	}
+	text, err := commandfile.UTF8(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return text, nil
+}

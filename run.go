@@ -1,0 +1,113 @@
+package settle
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Options configure [Run]. Only the two servers are required. A zero value gives
+// the default of the flag with the same name.
+type Options struct {
+	// PostgreSQL, as a URL or as a pool that stays yours to close.
+	DatabaseURL string
+	Pool        *pgxpool.Pool
+
+	// NATS, as a URL or as a connection that stays yours to close. Give yours
+	// nats.MaxReconnects(-1), since Run fails once it is closed for good, and
+	// nats.ReconnectBufSize(-1), so that nothing is sent late.
+	NATSURL string
+	NATS    *nats.Conn
+
+	Namespace string
+	Build     string
+
+	// Relay publishes the outbox from this process, so that no outbox-relay is
+	// needed. Any number of processes may set it: one works, and the rest stand by.
+	Relay bool
+
+	// SkipMigrate only checks the schema and the streams, and creates nothing.
+	SkipMigrate bool
+	Partitions  int
+	Replicas    int
+	EventMaxAge time.Duration
+
+	MaxAttempts      int
+	BackoffInitial   time.Duration
+	BackoffMax       time.Duration
+	HandlerTimeout   time.Duration
+	DrainTimeout     time.Duration
+	MaxBody          int
+	CacheBytes       int64
+	InboxPrefix      string
+	RecordRejections bool // record and answer a business rejection, with no dead letter
+	Retry            RetryFunc
+
+	// OpsAddr serves /healthz, /readyz and /metrics. If it is empty, no port is opened.
+	OpsAddr string
+	// Metrics, if set, takes Settle's metrics. It serves one call of Run.
+	Metrics *prometheus.Registry
+	// Logger is [slog.Default] if nil.
+	Logger *slog.Logger
+	// OnReady, if set, is called once, when commands are first being consumed.
+	OnReady func()
+}
+
+// Run consumes commands until ctx ends, finishes the work in hand, and returns
+// nil. It waits for a server that is down, at start and later, and fails only
+// for what waiting cannot cure. It reads no flags and handles no signals.
+func Run(ctx context.Context, app *App, options Options) error {
+	config, err := options.host()
+	if err != nil {
+		return fmt.Errorf("settle: %w", err)
+	}
+	registry, err := engine.NewRegistry(app.parts...)
+	if err != nil {
+		return err
+	}
+	return host.Serve(ctx, config, service.Consumer{
+		Registry: registry, Retry: options.Retry, Relay: options.Relay,
+		MaxAttempts: options.MaxAttempts, BackoffInitial: options.BackoffInitial, BackoffMax: options.BackoffMax,
+		HandlerTimeout: options.HandlerTimeout, DrainTimeout: options.DrainTimeout,
+		MaxBody: options.MaxBody, CacheBytes: options.CacheBytes, RecordRejections: options.RecordRejections, InboxPrefix: options.InboxPrefix,
+	}.Services()...)
+}
+
+func (o Options) host() (host.Config, error) {
+	namespace, err := wire.ParseNamespace(o.Namespace)
+	switch {
+	case err != nil:
+	case (o.DatabaseURL == "") == (o.Pool == nil):
+		err = errors.New("set one of Options.DatabaseURL and Options.Pool")
+	case (o.NATSURL == "") == (o.NATS == nil):
+		err = errors.New("set one of Options.NATSURL and Options.NATS")
+	case o.Partitions < 0 || o.Partitions > wire.MaxPartitions:
+		err = fmt.Errorf("the count of partitions must be from 1 to %d", wire.MaxPartitions)
+	case min(o.Replicas, o.MaxAttempts, o.MaxBody) < 0 || o.CacheBytes < 0 ||
+		min(o.EventMaxAge, o.BackoffInitial, o.BackoffMax, o.HandlerTimeout, o.DrainTimeout) < 0:
+		err = errors.New("no option may be negative")
+	default:
+		err = host.CheckBuildID(o.Build)
+	}
+	if o.Build == "" {
+		o.Build = host.BuildID()
+	}
+	return host.Config{
+		Name: "settle", Build: o.Build, Logger: cmp.Or(o.Logger, slog.Default()),
+		Servers: host.Servers{DatabaseURL: o.DatabaseURL, Pool: o.Pool, NATS: host.NATS{URL: o.NATSURL}, Conn: o.NATS},
+		Streams: wire.Streams{Namespace: namespace, Partitions: o.Partitions, Replicas: o.Replicas, EventMaxAge: o.EventMaxAge},
+		Migrate: !o.SkipMigrate, OpsAddr: o.OpsAddr, Metrics: o.Metrics, OnReady: o.OnReady,
+	}, err
+}
