@@ -32,7 +32,11 @@ func declare[S, C any](a *Aggregate[S], name string, needs engine.Presence, hand
 	def := &engine.CommandDef{Name: name, Type: reflect.TypeFor[C](), Needs: needs}
 	if handler != nil {
 		def.Handle = func(run *engine.Run, state, command any) ([]any, error) {
-			return handler(&Context{run}, a.copyOf(state), *as[C](command))
+			s := a.copyOf(state)
+			if run.Watching() {
+				defer run.Watch(new(s))()
+			}
+			return handler(&Context{run}, s, *as[C](command))
 		}
 	}
 	a.def.Commands = append(a.def.Commands, def)

@@ -4,7 +4,6 @@ import (
 	"reflect"
 	"sync"
 	"time"
-	"unsafe"
 )
 
 // Cloner returns a function that copies an S so deeply that no change to the
@@ -50,7 +49,7 @@ type copier struct {
 
 type reference struct {
 	t       reflect.Type
-	address unsafe.Pointer
+	address uintptr // the original stays reachable, and on the heap, while it is copied
 }
 
 // detach replaces everything that the addressable v refers to with a copy.
@@ -100,7 +99,7 @@ func (c *copier) detachItems(v reflect.Value) {
 // referent returns the copy of a pointer or map, making it on first sight.
 func (c *copier) referent(v reflect.Value) reflect.Value {
 	t := v.Type()
-	ref := reference{t, v.UnsafePointer()}
+	ref := reference{t, v.Pointer()}
 	if copied, ok := c.copies[ref]; ok {
 		c.shared = c.shared || t.Kind() == reflect.Map || t.Elem().Size() > 0
 		return copied

@@ -42,8 +42,8 @@ func marshal(value any) ([]byte, error) {
 	return data, nil
 }
 
-// payload takes bytes as they are, and anything else as JSON.
-func payload(value any) ([]byte, error) {
+// Payload takes bytes as they are, nil as {}, and anything else as JSON.
+func Payload(value any) ([]byte, error) {
 	switch value := value.(type) {
 	case nil:
 		return []byte("{}"), nil

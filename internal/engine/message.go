@@ -72,7 +72,7 @@ func (run *Run) queue(m Message) {
 // that it can be sent. A follow-up command must be one that this build would take.
 func (r *Registry) Prepare(m Message, value any) (Message, error) {
 	var err error
-	if m.Body, err = payload(value); err != nil {
+	if m.Body, err = Payload(value); err != nil {
 		return m, errors.Repository(errors.CodeEncoding, m.operation(), readable(err))
 	}
 	m.At = m.At.UTC().Truncate(time.Microsecond)

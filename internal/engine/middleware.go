@@ -8,7 +8,6 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -72,6 +71,9 @@ func handleMessage(msg *message.Message) ([]*message.Message, error) {
 			return nil, err
 		}
 	}
+	if !run.called && (len(run.out.messages) > 0 || len(run.out.appended) > 0) {
+		return nil, run.fail(misuse("only a handler may send messages or append events, not middleware"))
+	}
 	run.called = true
 	if err := run.handle(); err != nil {
 		// Middleware may swallow the error, and half a decision must not commit then.
@@ -113,7 +115,7 @@ func (run *Run) adopt(produced []*message.Message) error {
 		kept = append(kept, m)
 	}
 	if len(byID) > 0 {
-		return errors.Repository(errors.CodeInvalidState, "", errors.New("middleware produced a message of its own, which has no topic; use Context.Publish in a handler"))
+		return misuse("middleware produced a message of its own, which has no topic; use Context.Publish in a handler")
 	}
 	run.out.messages = kept
 	return nil

@@ -17,6 +17,10 @@ type Registry struct {
 	// value of a lookup. Set it before the first decision.
 	MaxEventBytes int
 
+	// OnMutation, if set, is told of each handler that changes the state it was
+	// given. Finding out is slow, so it is for tests.
+	OnMutation func(field string)
+
 	aggregates map[string]*aggregate
 	headers    []string
 	chain      message.HandlerFunc // nil if there is no middleware

@@ -51,7 +51,7 @@ func (c *command) try(rule RepairRule, id event.StreamID, body []byte, failure e
 	if fix.Body == nil {
 		return nil, misuse("a repair rule of %s gave a fix with no body", c.Name)
 	}
-	if body, err = payload(fix.Body); err != nil {
+	if body, err = Payload(fix.Body); err != nil {
 		return nil, errors.Repository(errors.CodeEncoding, "encode the fix of a repair rule of "+c.Name, readable(err))
 	}
 	return &Repair{Body: body, Reason: wire.Printable(fix.Reason, maxCauseBytes), Guess: fix.Guess}, nil

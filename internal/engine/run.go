@@ -195,3 +195,17 @@ func (run *Run) Append(id event.StreamID, events []any) {
 		run.out.appended = append(run.out.appended, appended{read, e})
 	}
 }
+
+// Watching reports whether [Registry.OnMutation] is set.
+func (run *Run) Watching() bool { return run.registry.OnMutation != nil }
+
+// Watch returns a function that reports any change to *state since this call.
+func (run *Run) Watch(state any) func() {
+	before := DeepCopy(state)
+	canCompare := reflect.DeepEqual(before, state) // a NaN or a function equals nothing
+	return func() {
+		if canCompare && !reflect.DeepEqual(before, state) {
+			run.registry.OnMutation(firstDifference(before, state))
+		}
+	}
+}

@@ -64,4 +64,4 @@ func (s *scale) entries(v reflect.Value) int {
 	return total / max(seen, 1) * v.Len()
 }
 
-func size(t reflect.Type) int { return int(t.Size()) } //nolint:gosec // No type is larger than an int.
+func size(t reflect.Type) int { return int(t.Size()) }
