@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"reflect"
 	"sync"
+	"unicode/utf8"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -38,6 +39,9 @@ func marshal(value any) ([]byte, error) {
 	data := bytes.Clone(bytes.TrimSuffix(e.buffer.Bytes(), []byte("\n")))
 	if e.buffer.Cap() <= maxPooledBytes {
 		encoders.Put(e)
+	}
+	if !utf8.Valid(data) { // encoding/json trusts raw messages and marshalers
+		return nil, errors.New("the JSON is not valid UTF-8")
 	}
 	return data, nil
 }

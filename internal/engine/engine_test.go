@@ -2,11 +2,13 @@ package engine_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"math"
 	"math/big"
 	"reflect"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -25,7 +27,8 @@ type (
 	put struct {
 		Name   string
 		Weight float64
-		Lost   string `json:"-"`
+		Lost   string          `json:"-"`
+		Raw    json.RawMessage `json:",omitempty"`
 	}
 	handler = func(*handlers.Context, box, struct{}) (handlers.Events, error)
 )
@@ -108,6 +111,7 @@ func TestFailuresAreReadableAndLeaveStateAlone(t *testing.T) {
 		{emit(nil, put{Name: "jam"}, put{Name: "bomb"}), errors.CodePanic, "bang"},
 		{emit(nil, put{}, 7), errors.CodeEncoding, "not an event"},
 		{emit(nil, put{}, nil), errors.CodeEncoding, "nil"},
+		{emit(nil, put{Raw: []byte("\"\xff\"")}), errors.CodeEncoding, "UTF-8"},
 		{emit(nil, put{Weight: math.NaN()}), errors.CodeEncoding, "NaN"},
 		{emit(nil, put{Name: strings.Repeat("x", 512<<10)}), errors.CodeTooLarge, "limit"},
 		{func(_ *handlers.Context, b box, _ struct{}) (handlers.Events, error) {
@@ -297,4 +301,20 @@ func BenchmarkDeposit(b *testing.B) {
 			b.Fatal(d.Err)
 		}
 	}
+}
+
+func TestGoroutinesShareAState(t *testing.T) {
+	r, e := boxes(func(_ *handlers.Context, b box, _ struct{}) (handlers.Events, error) {
+		b.Items["tea"] += 10
+		return handlers.Events{put{Name: "tea"}}, nil
+	})
+	var group sync.WaitGroup
+	for range 8 {
+		group.Go(func() {
+			if got := must(decide(r, e).Reads[0].After.JSON()); string(got) != `{"Items":{"tea":2}}` {
+				t.Errorf("got %s", got)
+			}
+		})
+	}
+	group.Wait()
 }
