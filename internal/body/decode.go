@@ -152,7 +152,7 @@ func (d *decoder) entries(s *Schema, v reflect.Value) *Error {
 }
 
 func setKey(key reflect.Value, text []byte) bool {
-	if u, ok := key.Addr().Interface().(encoding.TextUnmarshaler); ok {
+	if u, ok := reflect.TypeAssert[encoding.TextUnmarshaler](key.Addr()); ok {
 		return u.UnmarshalText([]byte(string(text))) == nil
 	}
 	if key.Kind() == reflect.String {

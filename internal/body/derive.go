@@ -96,7 +96,8 @@ func (d *deriver) derive(t reflect.Type, where string) Schema {
 		s.Kind, s.Elem = Array, new(Schema)
 		if kind == reflect.Map {
 			s.Kind = Map
-		} else if kind == reflect.Array {
+		}
+		if kind == reflect.Array {
 			s.MinLength, s.MaxLength = t.Len(), t.Len()
 		}
 		d.known[t] = s

@@ -95,7 +95,8 @@ func (r *renderer) node(s *Schema) *node {
 		n.MinLength, n.MaxLength = s.MinLength, s.MaxLength
 		if s.Format == DateTime {
 			n.Format = string(s.Format)
-		} else if s.Format == Base64 {
+		}
+		if s.Format == Base64 {
 			n.Encoding = string(s.Format)
 		}
 		for _, value := range s.Enum {

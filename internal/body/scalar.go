@@ -32,7 +32,7 @@ func (d *decoder) stringValue(s *Schema, v reflect.Value) *Error {
 	var cause error
 	switch s.Format {
 	case DateTime, Text:
-		if u, ok := v.Addr().Interface().(encoding.TextUnmarshaler); ok {
+		if u, ok := reflect.TypeAssert[encoding.TextUnmarshaler](v.Addr()); ok {
 			cause = u.UnmarshalText([]byte(text))
 		}
 	case Base64:

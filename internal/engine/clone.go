@@ -61,7 +61,7 @@ func (c *copier) detach(v reflect.Value) {
 	}
 	switch t.Kind() {
 	case reflect.Struct:
-		for i := range v.NumField() {
+		for i := range v.NumField() { //nolint:modernize // Fields also describes each field, which costs time on every command.
 			c.detach(exposed(v.Field(i)))
 		}
 	case reflect.Array:

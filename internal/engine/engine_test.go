@@ -116,7 +116,7 @@ func TestFailuresAreReadableAndLeaveStateAlone(t *testing.T) {
 		{emit(nil, put{Name: strings.Repeat("x", 512<<10)}), errors.CodeTooLarge, "limit"},
 		{func(_ *handlers.Context, b box, _ struct{}) (handlers.Events, error) {
 			b.Items["tea"] = 99
-			panic(nil) //nolint:govet // The case under test.
+			panic(nil)
 		}, errors.CodePanic, "nil"},
 	} {
 		r, e := boxes(tt.h)
@@ -171,8 +171,10 @@ func TestLookupsAreFetchedOnceAndRecorded(t *testing.T) {
 		return math.MaxInt64, nil
 	})
 	d := decide(boxes(func(ctx *handlers.Context, _ box, _ struct{}) (handlers.Events, error) {
-		if must(rate.Get(ctx, "EUR")) != math.MaxInt64 || must(rate.Get(ctx, "EUR")) != math.MaxInt64 {
-			t.Error("the value changed")
+		for range 2 {
+			if must(rate.Get(ctx, "EUR")) != math.MaxInt64 {
+				t.Error("the value changed")
+			}
 		}
 		_, err := rate.Get(ctx, "XXX")
 		return nil, err
@@ -317,4 +319,15 @@ func TestGoroutinesShareAState(t *testing.T) {
 		})
 	}
 	group.Wait()
+}
+
+type counted struct{ clones *int }
+
+func (c counted) Clone() counted { *c.clones++; return c }
+
+func TestCloneMethodReplacesReflection(t *testing.T) {
+	original := counted{new(int)}
+	if copied := engine.Cloner[counted]()(&original); copied != original || *original.clones != 1 {
+		t.Errorf("Clone ran %d times", *original.clones)
+	}
 }

@@ -15,7 +15,7 @@ const maxSuggestions = 5
 
 // Unknown marks a failure that another build might not have: this one lacks an
 // aggregate, command or event, or has a schema that the body does not fit.
-type Unknown struct {
+type Unknown struct { //nolint:errname // It marks another error, and reads as a question: is it Unknown?
 	Name string // a key of [Registry.Catalog], in a build that knows it
 	Err  error
 }

@@ -32,7 +32,7 @@ func (s *scale) weigh(v reflect.Value) int {
 		return s.items(v)
 	case kind == reflect.Struct:
 		total := 0
-		for i := range v.NumField() {
+		for i := range v.NumField() { //nolint:modernize // Fields also describes each field, which costs time on every command.
 			total += s.weigh(v.Field(i))
 		}
 		return total
