@@ -128,6 +128,7 @@ BEGIN
         WHEN octet_length(id) > 256 OR id ~ '[\x01-\x1f\x7f]' THEN 'the id may have 256 bytes, and no control character'
         WHEN jsonb_typeof(headers) <> 'object' THEN 'headers must be a JSON object'
         WHEN octet_length(headers::text) > 61440 THEN 'the headers may have 61440 bytes in all'
+        WHEN octet_length(body) > 67108864 THEN 'the body may have 67108864 bytes, which is the most that NATS can be set to take'
         WHEN NOT isfinite(due_at) THEN 'due_at must be finite'
         ELSE (SELECT format('header %s must have a string for a value, and a name of ASCII letters, digits and !#$%%&''*+-.^_`|~', to_json(h.key))
               FROM jsonb_each(headers) AS h

@@ -1,0 +1,112 @@
+package relay
+
+import (
+	"context"
+	"strconv"
+	"strings"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	maxSubjectHeader = 4096
+
+	// chainHeaderRoom covers the header block's frame, Settle-Truncated, and what the chain adds.
+	chainHeaderRoom = 256
+)
+
+// letterRevision names one failure of the letter l. It is the Watermill UUID of
+// its copy, by which an audit tells a current copy from a stale one.
+const letterRevision = `concat(l.id, '-', to_hex(hashtextextended(
+	concat_ws(' ', l.code, l.class, l.stage, l.attempts, extract(epoch FROM l.failed_at), l.message), 0)))`
+
+const selectChanges = `
+	SELECT change, letter, old_code, id IS NOT NULL, through >= $3::bigint,
+	       coalesce(code, ''), coalesce(class, ''), coalesce(stage, ''), coalesce(message, ''), coalesce(attempts, 0), coalesce(command_id, ''),
+	       ` + letterRevision + `, subject, headers, substring(body FOR $4::integer), coalesce(octet_length(body), 0)
+	FROM (
+		SELECT c.id AS change, c.letter, c.old_code, d.*, sum(coalesce(d.size, 0)) OVER (ORDER BY c.id) AS through
+		FROM (SELECT * FROM settle.dead_letter_outbox WHERE id >= $1::bigint ORDER BY id LIMIT $2::integer) c
+		LEFT JOIN LATERAL (
+			SELECT *, octet_length(body) + octet_length(headers) + octet_length(message) AS size
+			FROM settle.dead_letters WHERE id = c.letter AND ` + unresolved + ` LIMIT 1
+		) d ON true
+	) l WHERE through - coalesce(size, 0) < $3::bigint ORDER BY change`
+
+// A change is a row of dead_letter_outbox, with its letter as that is now.
+type change struct {
+	id         int64
+	oldCode    *string
+	unresolved bool
+	letter     letter // only the id, unless unresolved
+}
+
+type letter struct {
+	id                                             int64
+	code, class, stage, reason, commandID, version string
+	attempts, bodySize                             int
+	subject, headers, body                         []byte
+}
+
+// readChanges reads the oldest changes, and at most room bytes of each body.
+func (d *deadLetterLane) readChanges(ctx context.Context, room int64) (changes []change, full bool, err error) {
+	err = d.read(ctx, "read dead letters", func(b *pgx.Batch) {
+		b.Queue(d.schema.SQL(selectChanges), d.letterFloor.get(), maxLettersPerBatch, maxBatchBytes, room).Query(func(rows pgx.Rows) (err error) {
+			changes, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (c change, err error) {
+				l := &c.letter
+				err = row.Scan(&c.id, &l.id, &c.oldCode, &c.unresolved, &full, &l.code, &l.class, &l.stage, &l.reason, &l.attempts,
+					&l.commandID, &l.version, &l.subject, &l.headers, &l.body, &l.bodySize)
+				return c, err
+			})
+			return err
+		})
+	})
+	return changes, full || len(changes) == maxLettersPerBatch, err
+}
+
+// toMessage returns the letter's copy for the stream, in at most room bytes. It
+// has no Nats-Msg-Id, or a copy that was lost could not be published again.
+func (l *letter) toMessage(ctx context.Context, namespace wire.Namespace, room int) *message.Message {
+	m := message.NewMessage(l.version, l.body)
+	m.SetContext(ctx)
+	h := m.Metadata
+	h[wire.HeaderDeadLetterID] = strconv.FormatInt(l.id, 10)
+	h[wire.HeaderAttempts] = strconv.Itoa(l.attempts)
+	h[wire.HeaderSubject] = wire.Printable(string(l.subject), min(maxSubjectHeader, room/4))
+	h[wire.HeaderError] = wire.Printable(l.reason, min(maxErrorBytes, room/4))
+	setText(h, wire.HeaderCommandID, l.commandID)
+	setText(h, wire.HeaderErrorCode, l.code)
+	setText(h, wire.HeaderErrorClass, l.class)
+	setText(h, wire.HeaderErrorStage, l.stage)
+	for line := range strings.Lines(string(l.headers)) {
+		name, value, _ := strings.Cut(line, ":")
+		for _, carried := range []string{wire.HeaderCorrelationID, wire.HeaderCausationID, wire.HeaderTraceparent} {
+			if strings.EqualFold(name, carried) && h[carried] == "" {
+				setText(h, carried, strings.TrimSpace(value))
+			}
+		}
+	}
+
+	room -= chainHeaderRoom
+	for name, value := range h {
+		room -= len(name) + len(": \r\n") + len(value)
+	}
+	if room = max(room, 0); l.bodySize > room {
+		m.Payload, h[wire.HeaderTruncated] = l.body[:room], "true"
+	}
+	h[subjectKey] = namespace.DeadLetterSubject(subjectCode(l.code), l.id)
+	return m
+}
+
+// subjectCode returns the token that stands for a code in a subject. A handler
+// can make up a code of its own.
+func subjectCode(code string) string {
+	if wire.CheckName("code", code) != nil {
+		return string(errors.CodeOther)
+	}
+	return code
+}

@@ -1,0 +1,197 @@
+// Package relay publishes what transactions have left in the outbox.
+//
+// One relay holds the lease and the others stand by. For as long as it holds
+// it, a term, it runs one loop, a lane, for each job, so that trouble with one
+// kind of message never holds up another:
+//
+//	sequencer      gives events their positions
+//	events         publishes events at those positions
+//	forwarder      copies events to another destination
+//	dead letters   keeps their stream equal to the unresolved ones
+//	messages       publishes everything else, and holds a key that is refused
+//	holds          tries held keys again
+//	schedule       moves due messages to the outbox
+//	poller         wakes the lanes that have work
+//	floors         keeps scans away from deleted rows
+package relay
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Config is outbox.RelayOptions, which documents it, and the timing.
+type Config struct {
+	Namespace     wire.Namespace
+	Build         string
+	Logger        *slog.Logger
+	Metrics       prometheus.Registerer
+	Publisher     message.Publisher
+	EventTopic    func(event.Record) string
+	EnsureStreams func(context.Context) error
+
+	LeaseTTL      time.Duration // 0: lease.DefaultTTL
+	CheckInterval time.Duration // how often an idle relay looks at its streams; 0: defaultCheckInterval
+}
+
+const defaultCheckInterval = 2 * time.Second
+
+// A Relay publishes one namespace's outbox whenever it holds the lease.
+type Relay struct {
+	config  Config
+	pool    *pgxpool.Pool
+	schema  postgres.Schema
+	conn    *nats.Conn          // nil without NATS
+	js      jetstream.JetStream // nil without NATS
+	log     *slog.Logger
+	keeper  *lease.Keeper
+	metrics *metrics
+	foreign *foreignPublisher // nil without Config.Publisher
+
+	running atomic.Bool
+	term    atomic.Pointer[term] // nil while standing by
+}
+
+// New checks the configuration and registers the metrics. It does no I/O.
+func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
+	switch {
+	case pool == nil:
+		return nil, errors.New("the relay needs a PostgreSQL pool")
+	case conn == nil && config.Publisher == nil:
+		return nil, errors.New("the relay needs a NATS connection, a Publisher, or both")
+	case config.EventTopic != nil && config.Publisher == nil:
+		return nil, errors.New("the relay has an EventTopic and no Publisher to send events to")
+	}
+	config.CheckInterval = cmp.Or(config.CheckInterval, defaultCheckInterval)
+	r := &Relay{
+		config: config, pool: pool, schema: postgres.Schema(config.Namespace), conn: conn,
+		log: cmp.Or(config.Logger, slog.Default()),
+	}
+	var err error
+	if conn != nil {
+		if r.js, err = jetstream.New(conn); err != nil {
+			return nil, wire.Classify("use JetStream", err)
+		}
+	}
+	if config.Publisher != nil {
+		r.foreign = newForeignPublisher(config.Publisher)
+	}
+	r.keeper = lease.NewKeeper(pool, r.schema, lease.Config{
+		Role: lease.RoleRelay, Slots: 1, Build: config.Build, Logger: r.log, TTL: config.LeaseTTL,
+		Able: func() bool { return r.connected() == nil },
+	})
+	if r.metrics, err = newMetrics(r); err != nil {
+		return nil, fmt.Errorf("register the relay's metrics: %w", err)
+	}
+	return r, nil
+}
+
+// Run works until ctx ends, and then returns nil. It rides out outages, and
+// returns an error only if going on could publish something wrong.
+func (r *Relay) Run(ctx context.Context) error {
+	if !r.running.CompareAndSwap(false, true) {
+		return errors.New("the relay is already running")
+	}
+	defer r.running.Store(false)
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	r.keeper.Run(ctx, func(ctx context.Context, l lease.Lease) {
+		r.log.Info("relay is publishing", "epoch", l.Epoch)
+		t := newTerm(r, l)
+		r.term.Store(t)
+		err := t.run(ctx)
+		r.term.Store(nil)
+		if isHalt(err) {
+			stop(err)
+			return
+		}
+		r.log.Info("relay has stopped publishing", "epoch", l.Epoch, "reason", err)
+	})
+	if err := context.Cause(ctx); isHalt(err) {
+		return err
+	}
+	return nil
+}
+
+// Alive returns an error if only a restart can help. An outage is not such a case.
+func (r *Relay) Alive() error {
+	if r.conn != nil && r.conn.IsClosed() {
+		return wire.Classify("relay", nats.ErrConnectionClosed)
+	}
+	if t := r.term.Load(); t != nil {
+		return t.stuck(time.Now())
+	}
+	return nil
+}
+
+// Ready returns why the relay cannot work at the moment, or nil.
+func (r *Relay) Ready() error {
+	if !r.running.Load() {
+		return errors.New("the relay is not running")
+	}
+	if err := cmp.Or(r.keeper.Err(), r.connected()); err != nil {
+		return err
+	}
+	if t := r.term.Load(); t != nil {
+		return t.troubles.any()
+	}
+	return nil
+}
+
+// connected returns an error if the relay should have a link to NATS and has none.
+func (r *Relay) connected() error {
+	if r.conn == nil || r.conn.IsConnected() {
+		return nil
+	}
+	return wire.Classify("reach NATS", nats.ErrDisconnected)
+}
+
+// stream looks a stream up, having it created if it is missing and that is allowed.
+func (r *Relay) stream(ctx context.Context, name string) (jetstream.Stream, error) {
+	if err := r.connected(); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	stream, err := r.js.Stream(ctx, name)
+	if errors.Is(err, jetstream.ErrStreamNotFound) && r.config.EnsureStreams != nil {
+		r.log.Warn("creating a missing stream", "stream", name)
+		if err = r.config.EnsureStreams(ctx); err == nil {
+			stream, err = r.js.Stream(ctx, name)
+		}
+	}
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		err = fmt.Errorf("%w: run `consumer migrate`", err)
+	}
+	return stream, wire.Classify("look up stream "+name, err)
+}
+
+// A haltError stops the relay for good.
+type haltError struct{ error }
+
+func (h haltError) Unwrap() error { return h.error }
+
+func halt(format string, args ...any) error {
+	return errors.Repository(errors.CodeInvalidState, "", haltError{fmt.Errorf(format, args...)})
+}
+
+func isHalt(err error) bool {
+	_, ok := errors.AsType[haltError](err)
+	return ok
+}

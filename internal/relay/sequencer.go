@@ -1,0 +1,73 @@
+package relay
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+)
+
+const (
+	maxAppendsPerClaim = 500
+	maxEventsPerClaim  = 10_000 // not counting the last append, which is never split
+)
+
+// errLogRewound ends a term, so that the next one compares the log with the stream.
+var errLogRewound = errors.New("the event log has become shorter")
+
+const selectLogEnd = `SELECT coalesce(max(last_position), 0) FROM settle.event_log`
+
+const claimEvents = `
+	WITH log (last) AS (` + selectLogEnd + `),
+	claimed AS (
+		DELETE FROM settle.event_outbox WHERE (SELECT last FROM log) >= $2::bigint AND id = ANY (ARRAY(
+			SELECT id FROM (
+				SELECT id, sum(size) OVER (ORDER BY id) - size AS before
+				FROM (SELECT id, cardinality(versions) AS size FROM settle.event_outbox
+				      WHERE id >= $1::bigint ORDER BY id LIMIT $3::integer) oldest
+			) counted WHERE before < $4::integer))
+		RETURNING id, streams, versions, cardinality(versions) AS size),
+	logged AS (
+		INSERT INTO settle.event_log (last_position, streams, versions)
+		SELECT (SELECT last FROM log) + sum(size) OVER (ORDER BY id), streams, versions FROM claimed WHERE size > 0)
+	SELECT (SELECT last FROM log), count(*), coalesce(sum(size), 0)::bigint, coalesce(max(id), 0) FROM claimed`
+
+// sequence commits the positions of the oldest appends. From then on every
+// relay maps those events to the same sequences of the stream.
+func (t *term) sequence(ctx context.Context) (pace, error) {
+	if !t.reconciled.Load() {
+		return idle, nil
+	}
+	var (
+		known                  = t.logEnd.Load()
+		before, events, lastID int64
+		appends                int
+	)
+	err := t.write(ctx, "give events their positions", func(b *pgx.Batch) {
+		t.takeTurn(b, "event_log")
+		b.Queue(t.schema.SQL(claimEvents), t.eventFloor.get(), known, maxAppendsPerClaim, maxEventsPerClaim).
+			QueryRow(scanInto(&before, &appends, &events, &lastID))
+	})
+	if err != nil {
+		return idle, err
+	}
+	if before < known {
+		return idle, errLogRewound
+	}
+	if appends > 0 {
+		t.eventFloor.saw(lastID)
+	}
+	t.logReached(before + events)
+	return paceAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), nil
+}
+
+// logReached tells the lanes that read the log about a committed position.
+func (t *term) logReached(position int64) {
+	for known := t.logEnd.Load(); position > known; known = t.logEnd.Load() {
+		if t.logEnd.CompareAndSwap(known, position) {
+			t.events.wake()
+			t.forwarder.wake()
+		}
+	}
+}

@@ -1,0 +1,150 @@
+package relay
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go"
+
+	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/outgoing"
+	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	statementTimeout = 10 * time.Second // for each round trip to PostgreSQL
+	requestTimeout   = 5 * time.Second  // for each request to JetStream
+	partingTimeout   = time.Second      // for recording, as a term ends, what was published
+
+	// maxBatchBytes bounds the bodies in a batch, not counting its last one.
+	maxBatchBytes = 4 << 20
+)
+
+// A term is the relay's work under one epoch of the lease. Nothing in it
+// outlives the epoch, so a new term starts from what the servers say.
+type term struct {
+	*Relay
+	lease    lease.Lease
+	troubles troubles
+
+	// Lanes that the configuration has no use for are nil.
+	sequencer, events, forwarder, deadLetters, messages, holds, schedule, poller *lane
+	lanes                                                                        []*lane
+	closers                                                                      []func(context.Context)
+
+	eventFloor, letterFloor, messageFloor, scheduleFloor *floor
+
+	// reconciled is set once the event stream is known not to be ahead of the
+	// log. Positions given out before then could hide that it was.
+	reconciled atomic.Bool
+	logEnd     atomic.Int64 // the last position known to be given out
+}
+
+func newTerm(r *Relay, l lease.Lease) *term {
+	t := &term{
+		Relay: r, lease: l, troubles: troubles{log: r.log},
+		eventFloor:    newIDFloor("event_outbox", "true"),
+		letterFloor:   newIDFloor("dead_letter_outbox", "true"),
+		messageFloor:  newIDFloor("outbox", "NOT held"),
+		scheduleFloor: newScheduleFloor(),
+	}
+	t.sequencer = t.addLane("sequencer", 0, t.sequence)
+	if r.conn == nil {
+		t.reconciled.Store(true)
+	} else {
+		events, letters := newEventLane(t), newDeadLetterLane(t)
+		t.events = t.addLane("events", r.config.CheckInterval, events.step)
+		t.deadLetters = t.addLane("dead letters", r.config.CheckInterval, letters.step)
+		t.closers = append(t.closers, events.close, letters.close)
+	}
+	if r.config.EventTopic != nil {
+		f := &forwarder{term: t}
+		t.forwarder = t.addLane("forwarder", saveInterval, f.step)
+		t.closers = append(t.closers, f.close)
+	}
+	m := newMessageLanes(t)
+	t.messages = t.addLane("messages", 0, m.sendFresh)
+	t.holds = t.addLane("holds", 0, m.sendHeld)
+	t.schedule = t.addLane("schedule", 0, t.releaseDue)
+	t.poller = t.addLane("poller", 0, newPoller(t).step)
+	t.addLane("floors", floorInterval, t.raiseFloors)
+	return t
+}
+
+// run returns, once every lane has, the reason why the term ended.
+func (t *term) run(ctx context.Context) error {
+	ctx, end := context.WithCancelCause(ctx)
+	defer end(nil)
+	if t.conn != nil {
+		wakeUps, err := t.conn.Subscribe(outgoing.WakeSubject(t.config.Namespace), func(*nats.Msg) {
+			t.sequencer.wake()
+			t.poller.wake()
+		})
+		if err != nil {
+			return wire.Classify("listen for wake-ups", err)
+		}
+		defer wakeUps.Unsubscribe() //nolint:errcheck // It fails only if the connection has closed.
+	}
+	var wg sync.WaitGroup
+	for _, l := range t.lanes {
+		wg.Go(func() { end(t.drive(ctx, l)) })
+	}
+	wg.Wait()
+
+	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	defer cancel()
+	for _, closeLane := range t.closers {
+		closeLane(parting)
+	}
+	return context.Cause(ctx)
+}
+
+// read runs, in one round trip, the statements that queue adds.
+func (t *term) read(ctx context.Context, op string, queue func(*pgx.Batch)) error {
+	b := postgres.NewPinnedBatch()
+	queue(b)
+	return send(ctx, t.pool, op, b)
+}
+
+// write is read for a transaction that commits only under this term's epoch.
+func (t *term) write(ctx context.Context, op string, queue func(*pgx.Batch)) error {
+	b := &pgx.Batch{}
+	// Each statement must see what committed while the one before it waited for
+	// a lock, whatever the database's default is.
+	b.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
+	lease.Fence(b, t.schema, t.lease)
+	b.Queue(postgres.PinPlans)
+	queue(b)
+	b.Queue(`COMMIT`)
+	return send(ctx, t.pool, op, b)
+}
+
+// takeTurn queues the statement after which no earlier write of this term to
+// the table can still commit. The term must not take two turns at once.
+func (t *term) takeTurn(b *pgx.Batch, table string) {
+	b.Queue(t.schema.SQL(fmt.Sprintf(`SELECT settle.relay_turn('settle.%s')`, table)))
+}
+
+func send(ctx context.Context, db postgres.Querier, op string, b *pgx.Batch) error {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	return postgres.Classify(op, db.SendBatch(ctx, b).Close())
+}
+
+// scanInto reads a statement's one row.
+func scanInto(targets ...any) func(pgx.Row) error {
+	return func(row pgx.Row) error { return row.Scan(targets...) }
+}
+
+// lingering returns a context that ends partingTimeout after ctx does. What has
+// been published is worth recording even if the term is ending.
+func lingering(ctx context.Context) (context.Context, context.CancelFunc) {
+	late, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(partingTimeout, cancel) })
+	return late, func() { stop(); cancel() }
+}
