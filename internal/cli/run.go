@@ -25,8 +25,8 @@ type RunCmd struct {
 	OnRejected     string        `group:"Commands" enum:"dead-letter,record" default:"dead-letter" help:"What becomes of a business rejection: ${enum}."`
 	MaxBody        int           `group:"Commands" default:"524288" placeholder:"BYTES" help:"Limit on a command's body."`
 	InboxPrefix    string        `group:"Commands" default:"_INBOX." help:"Verdicts are sent only to subjects under this prefix."`
-	CacheBytes     int64         `group:"Commands" placeholder:"BYTES" help:"Memory for cached aggregate states."`
-	DrainTimeout   time.Duration `group:"Commands" placeholder:"DURATION" help:"Time to finish the work in hand after SIGTERM."`
+	CacheBytes     int64         `group:"Commands" placeholder:"33554432" help:"Memory for cached aggregate states."`
+	DrainTimeout   time.Duration `group:"Commands" placeholder:"1s" help:"How long a stop waits for commits under way."`
 }
 
 // Validate implements kong's check of a parsed struct.
@@ -41,7 +41,7 @@ func (c *RunCmd) Validate() error {
 	case c.CacheBytes < 0 || c.DrainTimeout < 0:
 		return errors.New("--cache-bytes and --drain-timeout must not be negative")
 	case strings.Trim(c.InboxPrefix, ".") == "" || strings.ContainsAny(c.InboxPrefix, "*> \t\r\n"):
-		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX.") //nolint:revive,staticcheck // The dot is part of the prefix.
+		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX, with no wildcard")
 	}
 	if err := program.CheckAddr("--admin-addr", c.AdminAddr); err != nil {
 		return err

@@ -30,6 +30,7 @@ type sendCmd struct {
 
 	File  string `env:"-" short:"f" placeholder:"FILE" help:"Send the commands in a file of JSON Lines or a JSON array; - is standard input."`
 	Batch string `env:"-" placeholder:"NAME" help:"With --file: makes rows new commands even if equal ones were sent under another name."`
+	Check bool   `env:"-" default:"true" negatable:"" help:"With --file: first check each row against this build's commands and schemas."`
 
 	Wait    bool          `env:"-" default:"true" negatable:"" help:"Wait for the verdict, and not only until the command is stored."`
 	Timeout time.Duration `env:"SETTLE_SEND_TIMEOUT" default:"2m" help:"How long to wait for a verdict."`
@@ -152,11 +153,11 @@ func readText(ctx context.Context, env *Env, path string, limit int) ([]byte, er
 	source, name := env.Stdin, "standard input"
 	tooLarge := func() error { return fmt.Errorf("%s is over the limit of %d bytes", name, limit) }
 	if path != "-" {
-		file, err := os.Open(path) //nolint:gosec // The user names the file.
+		file, err := os.Open(path)
 		if err != nil {
 			return nil, err
 		}
-		defer file.Close() //nolint:errcheck // It was only read.
+		defer file.Close()
 		source, name = file, path
 		if info, err := file.Stat(); err == nil && info.Size() > int64(limit) {
 			return nil, tooLarge()

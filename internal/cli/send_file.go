@@ -1,8 +1,10 @@
 package cli
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"iter"
 	"strings"
@@ -51,9 +53,12 @@ func (c *sendCmd) sendFile(ctx context.Context, env *Env) error {
 			}
 		}
 	}
-	lines, err := checkRows(ctx, env, sender, rows)
+	lines, err := c.checkRows(ctx, env, sender, rows)
 	if err != nil {
 		return err
+	}
+	if len(lines) == 0 && !bytes.ContainsRune(text, '[') { // an empty array is meant, but a blank file is what a failed export leaves
+		return errors.New("the file holds no commands")
 	}
 
 	totals := &tally{rows: len(lines), outcomes: map[client.Outcome]int{}, lastVerdict: time.Now()}
@@ -87,7 +92,7 @@ func (c *sendCmd) sendFile(ctx context.Context, env *Env) error {
 }
 
 // checkRows reports bad rows, and returns the line of each row if there is none.
-func checkRows(ctx context.Context, env *Env, sender *client.Client, rows iter.Seq[commandfile.Row]) ([]int, error) {
+func (c *sendCmd) checkRows(ctx context.Context, env *Env, sender *client.Client, rows iter.Seq[commandfile.Row]) ([]int, error) {
 	var lines []int
 	bad := 0
 	for row := range rows {
@@ -97,6 +102,10 @@ func checkRows(ctx context.Context, env *Env, sender *client.Client, rows iter.S
 		lines = append(lines, row.Line)
 		if row.Err == nil {
 			row.Err = sender.Check(row.Command)
+		}
+		if row.Err == nil && c.Check {
+			body, _ := row.Command.Body.(json.RawMessage) // none stands for {}
+			row.Err = env.Registry.Check(row.Command.Aggregate, row.Command.Name, body)
 		}
 		if row.Err != nil {
 			if bad++; bad <= maxBadRowsSaid {

@@ -162,7 +162,7 @@ func listed() []Link {
 	entries, _ := os.ReadDir(list) // no list, no devs
 	var links []Link
 	for _, entry := range entries {
-		if dir, err := os.ReadFile(filepath.Join(list, entry.Name())); err == nil { //nolint:gosec // The list is the user's own.
+		if dir, err := os.ReadFile(filepath.Join(list, entry.Name())); err == nil {
 			if link, ok := running(string(dir)); ok {
 				links = append(links, link)
 			}
@@ -197,7 +197,7 @@ func running(dir string) (link Link, ok bool) {
 		return link, false
 	}
 	lock := flock.New(filepath.Join(dir, lockFile))
-	defer lock.Close() //nolint:errcheck // It was only a probe.
+	defer lock.Close()
 	free, err := lock.TryRLock()
 	return link, err == nil && !free
 }

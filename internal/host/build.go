@@ -67,11 +67,11 @@ func executableID() string {
 	if err != nil {
 		return unknown
 	}
-	file, err := os.Open(path) //nolint:gosec // The path is this program's own.
+	file, err := os.Open(path)
 	if err != nil {
 		return unknown
 	}
-	defer file.Close() //nolint:errcheck // It was only read.
+	defer file.Close()
 	hash := sha256.New()
 	if _, err := io.Copy(hash, file); err != nil {
 		return unknown

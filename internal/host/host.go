@@ -86,7 +86,7 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	release, err := h.prepare(ctx, config, state)
 	defer release()
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // Being told to stop while starting is no failure.
+		return nil // being told to stop while starting is no failure
 	}
 	if err != nil {
 		return err

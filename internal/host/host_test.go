@@ -85,7 +85,7 @@ func TestAProcessWaitsForItsServersThenServesThenDrains(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		defer response.Body.Close() //nolint:errcheck // It was only read.
+		defer response.Body.Close()
 		return regexp.MustCompile(pattern).MatchString(fmt.Sprintf("%d %s", response.StatusCode, must(io.ReadAll(response.Body))))
 	}
 	if !answers("/healthz", "^200") || !answers("/readyz", "^503 waiting for NATS.*waiting for PostgreSQL") {

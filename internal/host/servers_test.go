@@ -58,12 +58,14 @@ func TestEachKindOfNATSLogin(t *testing.T) {
 		"password": {`authorization { user: u, password: "right", timeout: 60 }`, NATS{URL: "u:right@"}, NATS{URL: "u:hunter2@"}},
 		"nkey": {
 			fmt.Sprintf("authorization { users: [{nkey: %s}], timeout: 60 }", must(user.PublicKey())),
-			NATS{NKey: tempFile(t, must(user.Seed()))}, NATS{NKey: tempFile(t, must(must(nkeys.CreateUser()).Seed()))},
+			NATS{NKey: tempFile(t, must(user.Seed()))},
+			NATS{NKey: tempFile(t, must(must(nkeys.CreateUser()).Seed()))},
 		},
 		"creds": {
 			fmt.Sprintf("operator: %q\nresolver: MEMORY\nresolver_preload: { %s: %q }", must(jwt.NewOperatorClaims(must(operator.PublicKey())).Encode(operator)),
 				must(account.PublicKey()), must(jwt.NewAccountClaims(must(account.PublicKey())).Encode(operator))),
-			NATS{Creds: creds(account)}, NATS{Creds: creds(must(nkeys.CreateAccount()))},
+			NATS{Creds: creds(account)},
+			NATS{Creds: creds(must(nkeys.CreateAccount()))},
 		},
 		"authority":          {tlsBlock + "false }", NATS{CA: cert}, NATS{}},
 		"client certificate": {tlsBlock + "true }", NATS{CA: cert, Cert: cert, Key: key}, NATS{CA: cert}},

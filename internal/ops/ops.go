@@ -75,7 +75,7 @@ func Listen(ctx context.Context, addr string, handler http.Handler, logger *slog
 	}}
 	go func() {
 		defer close(s.done)
-		if err := s.http.Serve(listener); err != http.ErrServerClosed { //nolint:errorlint // Serve returns it bare.
+		if err := s.http.Serve(listener); err != http.ErrServerClosed {
 			logger.Error("the ops server has stopped", "error", err)
 		}
 	}()

@@ -82,6 +82,12 @@ func brokenJSON(c *cursor, err error) Row {
 	if r, size := utf8.DecodeRune(c.rest[at:]); size > 1 {
 		problem = fmt.Sprintf("unexpected character %q", r) // encoding/json would name its first byte
 	}
+	switch c.rest[at] {
+	case '`':
+		problem = "remove the Markdown fence"
+	case '/', '#':
+		problem = "JSON has no comments"
+	}
 	if further := lineBreaks(c.rest, at); further > 0 {
 		return Row{Line: c.line, Err: fmt.Errorf("the row that starts here is not JSON: on line %d, %s", c.line+further, problem)}
 	}

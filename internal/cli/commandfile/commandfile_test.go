@@ -77,6 +77,7 @@ func TestABadRowIsNamedByItsLine(t *testing.T) {
 		`{“id”:1}`:                        `line 3: not JSON: unexpected character '“'`,
 		`{"id":"a"`:                       `line 3: the file ends before`,
 		"[" + pay:                         `line 3: the array that starts on line 3 is not closed`,
+		`// payroll`:                      `line 3: not JSON: JSON has no comments`,
 		`7`:                               `line 3: a row must be an object`,
 	} {
 		if _, problems := read(t, open+"\r\n\r\n"+row, ""); len(problems) != 1 || !strings.HasPrefix(problems[0], want) {

@@ -98,10 +98,11 @@ func version(value json.RawMessage) (*int64, error) {
 	if string(value) == "null" {
 		return nil, nil //nolint:nilnil // No version is expected.
 	}
-	if n, err := strconv.ParseInt(string(value), 10, 64); err == nil {
+	number := strings.Trim(string(value), `"`) // exports often quote every value
+	if n, err := strconv.ParseInt(number, 10, 64); err == nil {
 		return &n, nil
 	}
-	if f, err := strconv.ParseFloat(string(value), 64); err == nil && f == math.Trunc(f) && math.Abs(f) < 1<<53 {
+	if f, err := strconv.ParseFloat(number, 64); err == nil && f == math.Trunc(f) && math.Abs(f) < 1<<53 {
 		return new(int64(f)), nil
 	}
 	return nil, fmt.Errorf("must be a whole number, not %.40s", value)

@@ -26,7 +26,7 @@ const (
 // IsTerminal reports whether a reader or writer is a terminal.
 func IsTerminal(stream any) bool {
 	file, ok := stream.(*os.File)
-	return ok && term.IsTerminal(int(file.Fd())) //nolint:gosec // A descriptor fits an int.
+	return ok && term.IsTerminal(int(file.Fd()))
 }
 
 // Printf writes a result. Arguments that are text are made safe for a terminal.

@@ -40,7 +40,7 @@ func (c *ProbeCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return fmt.Errorf("no answer from %s: %w", target.Redacted(), err)
 	}
-	defer response.Body.Close()                                          //nolint:errcheck // It was only read.
+	defer response.Body.Close()
 	body, _ := io.ReadAll(io.LimitReader(response.Body, maxProbeAnswer)) // the status is the answer
 	if response.StatusCode != http.StatusOK {
 		return fmt.Errorf("%s answered %d: %s", target.Redacted(), response.StatusCode, body)
