@@ -48,6 +48,9 @@ type Host struct {
 	Build     string
 	Logger    *slog.Logger
 	Metrics   prometheus.Registerer
+
+	// EnsureStreams creates a stream that has gone missing. It is nil if the process may not.
+	EnsureStreams func(context.Context) error
 }
 
 // A Service is one long-lived part of a process.
@@ -83,6 +86,9 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	}
 
 	h := &Host{Namespace: config.Streams.Namespace, Build: config.Build, Logger: config.Logger, Metrics: metrics}
+	if config.Migrate {
+		h.EnsureStreams = func(ctx context.Context) error { return h.prepareStreams(ctx, config) }
+	}
 	release, err := h.prepare(ctx, config, state)
 	defer release()
 	if ctx.Err() != nil {

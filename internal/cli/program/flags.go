@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net"
+	"os"
 	"strconv"
 	"time"
 
@@ -42,7 +43,7 @@ type versionFlag bool
 
 // BeforeReset runs before the other flags are checked, so that it works whatever they hold.
 func (versionFlag) BeforeReset(k *kong.Kong, p *Program) error {
-	if _, err := fmt.Fprintln(k.Stdout, k.Model.Name, cmp.Or(p.Build, host.BuildID())); err != nil {
+	if _, err := fmt.Fprintln(k.Stdout, k.Model.Name, cmp.Or(os.Getenv("SETTLE_BUILD"), p.Build, host.BuildID())); err != nil {
 		return err
 	}
 	k.Exit(exitOK)

@@ -10,6 +10,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -29,6 +30,9 @@ const (
 )
 
 const maxErrorBytes = 4000
+
+// quotedURL finds a misplaced URL in the parser's complaint about it.
+var quotedURL = regexp.MustCompile(`[a-z]+://\S+`)
 
 // ErrFinding makes the program exit with status 1 and say nothing more, for a
 // subcommand that has printed what it found.
@@ -96,7 +100,7 @@ func (p Program) run(ctx context.Context, name string) error {
 	}
 	parsed, err := parser.Parse(os.Args[1:])
 	if err != nil {
-		return Usagef("%s", host.MaskURL(err.Error())) // it may quote a misplaced URL
+		return Usagef("%s", quotedURL.ReplaceAllStringFunc(err.Error(), host.MaskURL))
 	}
 	env, err := p.newEnv(name)
 	if err != nil {

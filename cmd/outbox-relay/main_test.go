@@ -1,0 +1,19 @@
+package main
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+)
+
+func TestTheRelayLinksNoServerAndNoRunner(t *testing.T) {
+	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".").Output()
+	if err != nil || !strings.Contains(string(out), "settle/outbox\n") {
+		t.Fatalf("go list: %v\n%s", err, out)
+	}
+	for _, unwanted := range []string{"nats-server", "settle/internal/runner", "settle/internal/devstack"} {
+		if strings.Contains(string(out), unwanted) {
+			t.Errorf("the relay links %s", unwanted)
+		}
+	}
+}
