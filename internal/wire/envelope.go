@@ -1,0 +1,185 @@
+package wire
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/settle/settle/errors"
+)
+
+const (
+	// maxCarriedBytes limits the value of a header that the application allows.
+	maxCarriedBytes = 8 << 10
+	maxReplyBytes   = 1 << 10
+)
+
+// An Envelope is what Settle takes from a command's headers.
+type Envelope struct {
+	CommandID string            // as given, perhaps unusable; empty if no header gives one
+	ReplyTo   string            // unchecked: see [MayReplyTo]
+	Redrive   string            // unchecked
+	Subject   string            // unchecked: the original subject of a forwarded command
+	Carried   map[string]string // for the handler, under canonical names; nil if none
+
+	IDProblem error // why CommandID cannot be used
+	Problem   error // why a header is missing from Carried
+}
+
+var traceparentPattern = regexp.MustCompile(`^[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$`)
+
+// ReadEnvelope reads headers in any letter case. Allowed names those that the
+// handler may see besides Settle's own. An empty value counts as none.
+func ReadEnvelope(headers map[string][]string, allowed []string) Envelope {
+	var e Envelope
+	if len(headers) == 0 {
+		return e
+	}
+	// A command has few headers, so searching a slice beats ranging over the map.
+	var room [8]field
+	h := fields(room[:0])
+	for name, values := range headers {
+		for _, value := range values {
+			if value != "" {
+				h = append(h, field{name, value})
+			}
+		}
+	}
+	e.CommandID, e.IDProblem = h.commandID()
+	e.ReplyTo, _ = h.get(HeaderReplyTo)
+	e.Redrive, _ = h.get(HeaderRedrive)
+	e.Subject, _ = h.get(HeaderSubject)
+	// The W3C's rule for a broken traceparent is to start a new trace.
+	if value, err := h.get(HeaderTraceparent); err == nil && value != "" && traceparentPattern.MatchString(value) {
+		e.Carried = map[string]string{HeaderTraceparent: value}
+	}
+	for _, name := range [...]string{HeaderExpectedVersion, HeaderCorrelationID, HeaderCausationID} {
+		e.carry(h, name, MaxIDBytes)
+	}
+	for _, name := range allowed {
+		e.carry(h, name, maxCarriedBytes)
+	}
+	return e
+}
+
+func (e *Envelope) carry(h fields, name string, limit int) {
+	value, err := h.get(name)
+	switch {
+	case value == "":
+		return
+	case err != nil:
+	case len(value) > limit:
+		err = errors.Invalid("header %s is %d bytes, and the limit is %d", name, len(value), limit)
+	case !utf8.ValidString(value) || strings.IndexByte(value, 0) >= 0:
+		err = errors.Invalid("header %s must be UTF-8 without NUL", name)
+	}
+	if err != nil {
+		e.Problem = cmp.Or(e.Problem, err)
+		return
+	}
+	if e.Carried == nil {
+		e.Carried = map[string]string{}
+	}
+	e.Carried[name] = value
+}
+
+type (
+	field  struct{ name, value string }
+	fields []field
+)
+
+// get returns a header's value. If it has several that differ, get returns the
+// least, so that every reading agrees, with an error.
+func (h fields) get(name string) (value string, err error) {
+	for _, f := range h {
+		switch {
+		case len(f.name) != len(name) || !strings.EqualFold(f.name, name):
+		case value == "":
+			value = f.value
+		case value != f.value:
+			value, err = min(value, f.value), errors.Invalid("header %s has more than one value", name)
+		}
+	}
+	return value, err
+}
+
+func (h fields) commandID() (string, error) {
+	id, err := h.get(HeaderCommandID)
+	if id == "" {
+		id, err = h.get(HeaderMsgID)
+	}
+	if id == "" {
+		id, err = h.cloudEventID()
+	}
+	if id == "" {
+		id, err = h.get(HeaderWatermillUUID)
+	}
+	if id == "" || err != nil {
+		return id, err
+	}
+	return id, CheckID("command id", id)
+}
+
+func (h fields) cloudEventID() (string, error) {
+	source, sourceErr := h.get(HeaderCESource)
+	id, idErr := h.get(HeaderCEID)
+	if source == "" || id == "" {
+		return "", nil
+	}
+	pair := source + " " + id // a source is a URI, so it has no space
+	if len(pair) > MaxIDBytes {
+		sum := sha256.Sum256([]byte(pair))
+		pair = "ce-" + hex.EncodeToString(sum[:16])
+	}
+	return pair, cmp.Or(sourceErr, idErr)
+}
+
+// MayReplyTo reports whether subject is a plain subject under the inbox prefix.
+// Any other would let a producer publish with the consumer's permissions.
+func MayReplyTo(subject, inboxPrefix string) bool {
+	if !strings.HasPrefix(subject, inboxPrefix) || len(subject) > maxReplyBytes {
+		return false
+	}
+	for token := range strings.SplitSeq(subject, ".") {
+		if token == "" || strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r == 0x7f || r == '*' || r == '>' }) {
+			return false
+		}
+	}
+	return true
+}
+
+var credentialHeaders = []string{"Authorization", "Proxy-Authorization", "Cookie", "X-Api-Key"}
+
+// EncodeHeaders writes headers as "Name: value\r\n" lines, sorted by name. It
+// masks well-known credentials, unless they are allowed and a redrive needs them.
+func EncodeHeaders(headers map[string][]string, allowed []string) []byte {
+	var out bytes.Buffer
+	for _, name := range slices.Sorted(maps.Keys(headers)) {
+		is := func(other string) bool { return strings.EqualFold(name, other) }
+		masked := slices.ContainsFunc(credentialHeaders, is) && !slices.ContainsFunc(allowed, is)
+		for _, value := range headers[name] {
+			if masked {
+				value = "(masked)"
+			}
+			out.WriteString(name + ": " + value + "\r\n")
+		}
+	}
+	return out.Bytes()
+}
+
+// DecodeHeaders is the inverse of [EncodeHeaders].
+func DecodeHeaders(block []byte) map[string][]string {
+	headers := map[string][]string{}
+	for line := range strings.SplitSeq(string(block), "\r\n") {
+		if name, value, ok := strings.Cut(line, ": "); ok {
+			headers[name] = append(headers[name], value)
+		}
+	}
+	return headers
+}
