@@ -40,6 +40,10 @@ type Config struct {
 	// Able, if set, reports whether this member could serve a slot now. One
 	// that has been unable for half a TTL leaves its slots to the others.
 	Able func() bool
+
+	// Beat, if set, hears how each heartbeat went, before any work starts on
+	// the strength of it, and whether an operator has paused the service.
+	Beat func(paused bool, err error)
 }
 
 // A Keeper wins this process its share of a role's slots, and keeps them.
@@ -51,7 +55,6 @@ type Keeper struct {
 	name   string
 
 	trouble atomic.Pointer[error]
-	paused  atomic.Bool
 
 	// Only Run's goroutine uses the rest.
 	terms      map[int]*term
@@ -88,9 +91,6 @@ func (k *Keeper) Member() uuid.UUID { return k.id }
 
 // Err returns why the latest heartbeat failed, or nil.
 func (k *Keeper) Err() error { return *k.trouble.Load() }
-
-// Paused reports whether an operator had paused the service at the latest heartbeat.
-func (k *Keeper) Paused() bool { return k.paused.Load() }
 
 // Run calls work, in a goroutine of its own, for each lease that it wins, and
 // gives the lease up when work returns. Work's context ends when the lease is
@@ -138,11 +138,13 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 		return err
 	})
 	k.report(err)
+	if k.config.Beat != nil {
+		k.config.Beat(r.paused, err)
+	}
 	if err != nil {
 		return
 	}
 	k.joined = r.joined
-	k.paused.Store(r.paused)
 	// After an outage every member has expired. Let the others come back.
 	if !k.lastBeat.IsZero() && time.Since(k.lastBeat) > k.config.TTL/2 {
 		k.patientTil = time.Now().Add(k.config.TTL / 3)

@@ -2,11 +2,17 @@ package service
 
 import (
 	"context"
-	"errors"
 
 	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/runner"
 )
 
-func (Consumer) runner(context.Context, *host.Host) (host.Service, error) {
-	return nil, errors.New("this build has no runner yet")
+func (c Consumer) runner(_ context.Context, h *host.Host) (host.Service, error) {
+	return runner.New(runner.Config{
+		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Build: h.Build, Logger: h.Logger, Metrics: h.Metrics,
+		Registry: c.Registry, Retry: c.Retry,
+		MaxAttempts: c.MaxAttempts, BackoffInitial: c.BackoffInitial, BackoffMax: c.BackoffMax,
+		HandlerTimeout: c.HandlerTimeout, DrainTimeout: c.DrainTimeout,
+		MaxBody: c.MaxBody, CacheBytes: c.CacheBytes, RecordRejections: c.RecordRejections, InboxPrefix: c.InboxPrefix,
+	})
 }

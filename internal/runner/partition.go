@@ -1,0 +1,180 @@
+package runner
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	// ackWait can be long because nothing relies on it: a new consumer gets
+	// everything unacked at once.
+	ackWait = time.Hour
+
+	// suspectAfter is how many owners in a row must die on a partition before
+	// the commands that they had taken are run one at a time.
+	suspectAfter = 2
+
+	// openTimeout bounds the opening of a session. A JetStream request that
+	// meets a leader election is never answered.
+	openTimeout = 3 * time.Second
+)
+
+// A partition is one term of ownership, served by one session after another.
+type partition struct {
+	lease lease.Lease
+
+	// While the lease is unclean, inherited is the last sequence that its dead
+	// owners were given.
+	unclean   bool
+	inherited uint64
+}
+
+// serve consumes a partition until ctx ends. Whenever a session is in doubt it
+// is replaced, just as a new owner would replace it.
+func (r *Runner) serve(ctx context.Context, l lease.Lease) {
+	p := &partition{lease: l, unclean: l.Unclean > 0}
+	defer r.troubles.set(l.Slot, nil)
+	for delays := newOutageSchedule(); ; {
+		began := time.Now()
+		s, err := r.openSession(ctx, p)
+		if err == nil {
+			r.troubles.set(l.Slot, nil)
+			err = s.feed(ctx)
+			s.close()
+		}
+		switch {
+		case ctx.Err() != nil:
+			return
+		case mustStop(err):
+			r.stop(err)
+			return
+		case s == nil && errors.CodeOf(err) != errors.CodeLockExpired:
+			r.troubles.set(l.Slot, err)
+		case s != nil:
+			r.metrics.restarts.Inc()
+			r.log.Debug("replacing a consumer", "partition", l.Slot, "reason", err)
+			if time.Since(began) > delays.MaxInterval {
+				delays.Reset()
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(delays.NextBackOff()):
+		}
+	}
+}
+
+// mustStop reports whether going on would do harm, and only an operator can help.
+func mustStop(err error) bool {
+	d := errors.Describe(err)
+	return d.Code == errors.CodeInvalidState || d.Code == errors.CodeTransport && d.Class == errors.Permanent
+}
+
+// openSession replaces the partition's consumer with one under a new name. That
+// cuts off any earlier reader, and delivers every unacked command again, in order.
+func (r *Runner) openSession(ctx context.Context, p *partition) (*session, error) {
+	opening, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	reconnects := r.config.NATS.Stats().Reconnects
+	stream, err := r.js.Stream(opening, r.config.Namespace.CommandStream())
+	if err != nil {
+		return nil, wire.Classify("look up the command stream", err)
+	}
+	if err := (wire.Streams{Namespace: r.config.Namespace, Partitions: r.partitions}).CheckConfig(stream.CachedInfo().Config); err != nil {
+		return nil, err
+	}
+	// If the check itself fails, the relay will make it: commands need not wait for the event stream.
+	if err := relay.CheckNotAhead(opening, r.config.Pool, r.js, r.config.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
+		return nil, err
+	}
+	if err := r.removeConsumers(opening, stream, p); err != nil {
+		return nil, err
+	}
+	consumer, err := stream.CreateConsumer(opening, jetstream.ConsumerConfig{
+		Durable:       fmt.Sprintf("%s%d_%s", consumerPrefix(p.lease.Slot), p.lease.Epoch, rand.Text()[:4]),
+		FilterSubject: r.config.Namespace.PartitionFilter(p.lease.Slot, r.partitions),
+		AckPolicy:     jetstream.AckExplicitPolicy,
+		AckWait:       ackWait,
+		MaxAckPending: -1, // or one blocked aggregate's backlog would stall its neighbours
+		MaxDeliver:    -1,
+	})
+	if err != nil {
+		return nil, wire.Classify("create a consumer", err)
+	}
+	return r.newSession(ctx, p, stream, consumer, reconnects)
+}
+
+func consumerPrefix(slot int) string { return fmt.Sprintf("p%d_e", slot) }
+
+func (r *Runner) removeConsumers(ctx context.Context, stream jetstream.Stream, p *partition) error {
+	var earlier []string
+	var newest int64
+	names := stream.ConsumerNames(ctx)
+	for name := range names.Name() {
+		if rest, ok := strings.CutPrefix(name, consumerPrefix(p.lease.Slot)); ok {
+			var epoch int64
+			_, _ = fmt.Sscan(strings.ReplaceAll(rest, "_", " "), &epoch) // no epoch counts as an old one
+			earlier, newest = append(earlier, name), max(newest, epoch)
+		}
+	}
+	if err := names.Err(); err != nil {
+		return wire.Classify("list consumers", err)
+	}
+	// NATS is read before PostgreSQL, so a higher epoch there cannot be a successor's.
+	if err := r.checkOwnership(ctx, p.lease); err != nil {
+		return err
+	}
+	if newest > p.lease.Epoch {
+		return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(
+			"NATS is ahead of PostgreSQL: partition %d has a consumer of epoch %d, and the database is at %d. "+
+				"If the database was restored or replaced, the commands acked since are not in it. "+
+				"To go on without them, delete the consumers of stream %s and start again; see docs/operations.md",
+			p.lease.Slot, newest, p.lease.Epoch, r.config.Namespace.CommandStream()))
+	}
+	for _, name := range earlier {
+		if p.unclean && p.inherited == 0 {
+			consumer, err := stream.Consumer(ctx, name)
+			if err == nil {
+				p.inherited = consumer.CachedInfo().Delivered.Stream
+			}
+		}
+		if err := stream.DeleteConsumer(ctx, name); err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
+			return wire.Classify("delete an earlier consumer", err)
+		}
+	}
+	return nil
+}
+
+func (r *Runner) checkOwnership(ctx context.Context, l lease.Lease) error {
+	b := &pgx.Batch{}
+	lease.Fence(b, r.schema, l)
+	return postgres.Classify("check the lease", r.config.Pool.SendBatch(ctx, b).Close())
+}
+
+// watchSuspects clears the lease's count of deaths once this owner has outlived
+// what the others had taken.
+func (s *session) watchSuspects(ctx context.Context) {
+	p := s.partition
+	if !p.unclean {
+		return
+	}
+	if s.lastSeq.Load() < p.inherited && !s.caughtUp.Load() || !s.runner.scheduler.outlived(s, p.inherited) {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	p.unclean = s.runner.keeper.MarkProgress(ctx, p.lease) != nil
+}
