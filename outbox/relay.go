@@ -27,9 +27,10 @@ type RelayOptions struct {
 	// the relay has a connection.
 	//
 	// Publish is called with one message at a time for each key, and for many
-	// keys at once. It must return nil only once the message is safe. After an
-	// error the message is tried again, unless the error is of the permanent
-	// class, which sets it aside. The relay never closes the Publisher.
+	// keys at once. It must return nil only once the message is safe, and within
+	// ten seconds. After an error the message is tried again, unless the error is
+	// of the permanent class, which sets it aside. The relay never closes the
+	// Publisher.
 	Publisher message.Publisher
 
 	// EventTopic, if set, has events sent to Publisher as well, from the first

@@ -55,6 +55,8 @@ func (d *deadLetterLane) close(context.Context) { _ = d.chain.Close() }
 
 func (d *deadLetterLane) step(ctx context.Context) (next pace, err error) {
 	switch {
+	case !d.reconciled.Load():
+		// An audit against a restored database would destroy the only copies of what that has lost.
 	case d.audit != nil:
 		next, err = behind, d.continueAudit(ctx)
 	case time.Since(d.checked) >= d.config.CheckInterval:
@@ -160,7 +162,7 @@ func (d *deadLetterLane) sync(ctx context.Context) (pace, error) {
 // relay from removing what its successor has published.
 func (d *deadLetterLane) purge(ctx context.Context, subjects []string) error {
 	if d.chain.last == 0 {
-		return nil // to JetStream, a bound of 1 is no bound
+		return nil // there is nothing to remove, and older servers take a bound of 1 for none
 	}
 	bound := jetstream.WithPurgeSequence(uint64(d.chain.last) + 1)
 	return removeEach(ctx, subjects, func(ctx context.Context, subject string) error {

@@ -166,11 +166,12 @@ func (e *eventLane) withoutStream(ctx context.Context, missing error) error {
 	return nil
 }
 
-// proceed lets the sequencer go on from end.
+// proceed lets the lanes that waited for the check go on.
 func (e *eventLane) proceed(end int64) {
 	e.logReached(end)
 	if !e.reconciled.Swap(true) {
 		e.sequencer.wake()
+		e.deadLetters.wake()
 	}
 }
 

@@ -282,7 +282,10 @@ func TestRestoredDatabaseStopsTheRelay(t *testing.T) {
 	r.exec(`DELETE FROM settle.event_log WHERE last_position > 3`)
 	later := r.append(10)
 	r.wantHalt(relay, "is ahead of PostgreSQL")
+	_, err := r.JS.Publish(t.Context(), r.Namespace.DeadLetterSubject("rejected", 1), nil)
+	r.must(err)
 	r.wantHalt(r.start(), "is ahead of PostgreSQL")
+	r.wantLetters("rejected.1 ") // the only record of a letter that PostgreSQL has lost
 
 	r.recreate(r.Namespace.EventStream())
 	r.start()
