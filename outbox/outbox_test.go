@@ -138,8 +138,12 @@ func TestGoAndSQLRefuseTheSameMessages(t *testing.T) {
 		}
 	}
 	for _, m := range []outbox.Message{
-		{Topic: "a", Body: make([]byte, 1<<20)}, {Topic: "a\xff"}, {Topic: "a", Key: "\x00"}, {Topic: "a", Timer: long},
-		{Topic: "a", At: time.Now().AddDate(9000, 0, 0)}, header("a", "\xff"),
+		{Topic: "a", Body: make([]byte, 1<<20)},
+		{Topic: "a\xff"},
+		{Topic: "a", Key: "\x00"},
+		{Topic: "a", Timer: long},
+		{Topic: "a", At: time.Now().AddDate(9000, 0, 0)},
+		header("a", "\xff"),
 	} {
 		if err := s.box.Enqueue(ctx, tx, m); errors.CodeOf(err) != errors.CodeTransport {
 			t.Errorf("Enqueue(%.60q): %v", m.Topic, err)
