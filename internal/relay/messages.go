@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -72,7 +73,7 @@ func (m *messageLanes) sendFresh(ctx context.Context) (pace, error) {
 	if err != nil {
 		return idle, err
 	}
-	toHold := append(batch.waiting, result.blocked...)
+	toHold := slices.Concat(batch.waiting, result.blocked)
 	if len(toHold) > 0 {
 		m.holding.Lock()
 		defer m.holding.Unlock()

@@ -17,6 +17,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/outgoing"
@@ -170,15 +171,18 @@ func (r *rig) recreate(name string) {
 // contents returns what a stream holds.
 func (r *rig) contents(name string) (messages []*jetstream.RawStreamMsg) {
 	r.t.Helper()
-	stream := r.handle(name)
-	for next := uint64(1); ; {
-		m, err := stream.GetMsg(r.t.Context(), next, jetstream.WithGetMsgSubject(">"))
-		if err == jetstream.ErrMsgNotFound { //nolint:errorlint // GetMsg returns it bare.
-			return messages
+	var next uint64
+	r.eventually("the end of "+name, func() bool { // a cluster may be choosing a leader
+		stream, err := r.JS.Stream(r.t.Context(), name)
+		for err == nil {
+			var m *jetstream.RawStreamMsg
+			if m, err = stream.GetMsg(r.t.Context(), next+1, jetstream.WithGetMsgSubject(">")); err == nil {
+				messages, next = append(messages, m), m.Sequence
+			}
 		}
-		r.must(err)
-		messages, next = append(messages, m), m.Sequence+1
-	}
+		return errors.Is(err, jetstream.ErrMsgNotFound)
+	})
+	return messages
 }
 
 // await returns a stream's contents once it holds count messages or more.
