@@ -115,7 +115,7 @@ type process struct {
 func start(t testing.TB, dir string, vars []string, args ...string) *process {
 	t.Helper()
 	p := &process{t: t}
-	cmd := exec.Command(args[0], args[1:]...) //nolint:noctx // The cleanup ends it.
+	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = dir, vars, p, p
 	var err error
 	if p.Process, err = devstack.StartProcess(cmd, syscall.SIGKILL); err != nil {
