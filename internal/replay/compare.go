@@ -1,0 +1,207 @@
+package replay
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	"github.com/settle/settle/event"
+)
+
+// A Delta is how a replayed verdict differs from the original.
+type Delta struct {
+	Outcome *OutcomeChange `json:"outcome,omitempty"`
+
+	EventsAdded     []Event   `json:"events_added,omitempty"`
+	EventsRemoved   []Event   `json:"events_removed,omitempty"`
+	MessagesAdded   []Message `json:"messages_added,omitempty"`
+	MessagesRemoved []Message `json:"messages_removed,omitempty"`
+
+	// Reordered means that one aggregate's events, or the messages, come in another order.
+	Reordered bool `json:"reordered,omitempty"`
+
+	Fields        []FieldDelta `json:"fields,omitempty"`
+	FieldsOmitted int          `json:"fields_omitted,omitempty"` // beyond the limit
+}
+
+// An OutcomeChange gives both verdicts as [Verdict.String] does.
+type OutcomeChange struct {
+	Original string `json:"original"`
+	Replayed string `json:"replayed"`
+}
+
+// A FieldDelta is one value that differs. The side that lacks it is nil.
+type FieldDelta struct {
+	Path     string          `json:"path"`            // such as events.withdrawn.amount
+	Stream   event.StreamID  `json:"stream,omitzero"` // of the event or the follow-up command
+	Index    int             `json:"index"`           // among the original's events or messages
+	Original json.RawMessage `json:"original,omitempty"`
+	Replayed json.RawMessage `json:"replayed,omitempty"`
+
+	// Tolerated means that it is within the tolerance, or at an ignored path.
+	Tolerated bool `json:"tolerated,omitempty"`
+}
+
+// compare returns a nil Delta for an exact match.
+func (r *Replayer) compare(original, replayed *Verdict) (Status, *Delta) {
+	sameOutcome := original.Error == nil && replayed.Error == nil ||
+		original.Error != nil && replayed.Error != nil && original.Error.Code == replayed.Error.Code && original.Error.Class == replayed.Error.Class
+	sameOutcome = sameOutcome && original.Outcome == replayed.Outcome
+	if sameOutcome && slices.EqualFunc(original.Events, replayed.Events, sameEvent) &&
+		slices.EqualFunc(original.Messages, replayed.Messages, func(a, b Message) bool { return reflect.DeepEqual(a, b) }) {
+		return ExactMatch, nil
+	}
+
+	d := &differ{rules: r.rules, delta: &Delta{}}
+	if !sameOutcome {
+		d.delta.Outcome, d.mismatch = &OutcomeChange{original.String(), replayed.String()}, true
+	}
+	d.delta.EventsRemoved, d.delta.EventsAdded = align(d, r.upcast(original.Events), replayed.Events, func(e *Event) item {
+		return item{list: rootEvents, name: e.Type, stream: e.Stream, queue: e.Stream, value: e.Data}
+	})
+	d.delta.MessagesRemoved, d.delta.MessagesAdded = align(d, original.Messages, replayed.Messages, func(m *Message) item {
+		value, _ := json.Marshal(m) //nolint:errchkjson // Its body and time have been checked.
+		return item{list: rootMessages, name: m.Name(), stream: m.Stream, value: value}
+	})
+	switch {
+	case d.mismatch:
+		return Mismatch, d.delta
+	case d.tolerated:
+		return MatchWithinTolerance, d.delta
+	}
+	return ExactMatch, nil
+}
+
+func sameEvent(a, b Event) bool {
+	return a.Stream == b.Stream && a.Type == b.Type && a.SchemaVersion == b.SchemaVersion && bytes.Equal(a.Data, b.Data)
+}
+
+// upcast gives events that have since been renamed or versioned the form that
+// they would be written in today. The rest stay as stored, so that a field
+// which today's type drops still shows.
+func (r *Replayer) upcast(stored []Event) []Event {
+	events := slices.Clone(stored)
+	for i := range events {
+		e := &events[i]
+		_, value, err := r.registry.DecodeEvent(e.record())
+		if err != nil {
+			continue
+		}
+		if today, err := r.registry.EncodeEvent(e.Stream, value); err == nil && (today.Type != e.Type || today.SchemaVersion != e.SchemaVersion) {
+			e.Type, e.SchemaVersion, e.Data = today.Type, today.SchemaVersion, today.Data
+		}
+	}
+	return events
+}
+
+// An item is an event or a message, as far as comparing goes.
+type item struct {
+	list, name string
+	stream     event.StreamID
+	queue      event.StreamID // order matters among the items that share it
+	value      json.RawMessage
+}
+
+// align pairs the nth item of each name and stream with its like, compares the
+// pairs, and returns those that are left over.
+func align[T any](d *differ, original, replayed []T, describe func(*T) item) (removed, added []T) {
+	type kind struct {
+		name   string
+		stream event.StreamID
+	}
+	unpaired, items := map[kind][]int{}, make([]item, len(replayed))
+	for j := range replayed {
+		items[j] = describe(&replayed[j])
+		k := kind{items[j].name, items[j].stream}
+		unpaired[k] = append(unpaired[k], j)
+	}
+	paired, latest := make([]bool, len(replayed)), map[event.StreamID]int{}
+	for i := range original {
+		it := describe(&original[i])
+		k, at := kind{it.name, it.stream}, path{it.list, it.name}
+		if len(unpaired[k]) == 0 {
+			removed = append(removed, original[i])
+			d.note(d.rules.ignores(at))
+			continue
+		}
+		j := unpaired[k][0]
+		unpaired[k], paired[j] = unpaired[k][1:], true
+		if !d.rules.ignores(at) {
+			if j < latest[it.queue] {
+				d.delta.Reordered, d.mismatch = true, true
+			}
+			latest[it.queue] = j
+		}
+		d.stream, d.index = it.stream, i
+		d.documents(at, it.value, items[j].value)
+	}
+	for j, it := range items {
+		if !paired[j] {
+			added = append(added, replayed[j])
+			d.note(d.rules.ignores(path{it.list, it.name}))
+		}
+	}
+	return removed, added
+}
+
+// Lines describes a result for people: what differs, then why. The text is the
+// application's and its users', so it must still be made safe to show.
+func (r *Result) Lines() []string {
+	var lines []string
+	add := func(format string, args ...any) { lines = append(lines, fmt.Sprintf(format, args...)) }
+	if d := r.Delta; d != nil {
+		if d.Outcome != nil {
+			add("outcome: %s -> %s", withMessage(&r.Original), withMessage(r.Replayed))
+		}
+		for _, e := range d.EventsRemoved {
+			add("- event %s on %s: %.200s", e.Type, e.Stream, string(e.Data))
+		}
+		for _, e := range d.EventsAdded {
+			add("+ event %s on %s: %.200s", e.Type, e.Stream, string(e.Data))
+		}
+		for _, m := range d.MessagesRemoved {
+			add("- message %s: %.200s", m.Name(), m.Timer+string(m.Body))
+		}
+		for _, m := range d.MessagesAdded {
+			add("+ message %s: %.200s", m.Name(), m.Timer+string(m.Body))
+		}
+		if d.Reordered {
+			add("the order of events or messages differs")
+		}
+		for _, f := range d.Fields {
+			lines = append(lines, f.String())
+		}
+		if d.FieldsOmitted > 0 {
+			add("and %d more fields", d.FieldsOmitted)
+		}
+	}
+	for _, c := range r.Causes {
+		add("%s: %s", c.Kind, c.Detail)
+	}
+	return lines
+}
+
+func withMessage(v *Verdict) string {
+	if v.Error == nil {
+		return v.String()
+	}
+	return fmt.Sprintf("%s %.200q", v, v.Error.Message)
+}
+
+// String gives the path and both values.
+func (f FieldDelta) String() string {
+	show := func(value json.RawMessage) string {
+		if value == nil {
+			return "(absent)"
+		}
+		return fmt.Sprintf("%.200s", string(value))
+	}
+	parts := []string{f.Path + ":", show(f.Original), "->", show(f.Replayed)}
+	if f.Tolerated {
+		parts = append(parts, "(tolerated)")
+	}
+	return strings.Join(parts, " ")
+}
