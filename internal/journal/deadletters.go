@@ -25,8 +25,8 @@ func QueueDeadLetters(b *pgx.Batch, schema postgres.Schema, letters []DeadLetter
 	}
 	b.Queue(schema.SQL(`
 		INSERT INTO settle.dead_letters (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at,
-		                                 subject, headers, command_id)
-		SELECT * FROM unnest(`+failureArrays+`, $12::bytea[], $13::bytea[], $14::text[])`),
+		                                 cause, subject, headers, command_id)
+		SELECT * FROM unnest(`+failureArrays+`, $13::bytea[], $14::bytea[], $15::text[])`),
 		append(failureColumns(postgres.Column(letters, func(l *DeadLetter) *Entry { return l.Entry })),
 			postgres.Column(letters, func(l *DeadLetter) []byte { return []byte(l.Subject) }),
 			postgres.Column(letters, func(l *DeadLetter) []byte { return append([]byte{}, l.Headers...) }),
@@ -43,16 +43,16 @@ func QueueReopen(b *pgx.Batch, schema postgres.Schema, failures []*Entry) {
 		UPDATE settle.dead_letters d
 		SET status = 'open', redrive = NULL, stream = f.stream, journal_id = f.journal_id, n = f.n, command = f.command,
 		    edited_body = nullif(f.body, d.body), code = f.code, class = f.class, stage = f.stage, message = f.message,
-		    attempts = f.attempts, failed_at = f.failed_at
-		FROM unnest(`+failureArrays+`, $12::uuid[])
-		     AS f (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at, token)
+		    attempts = f.attempts, failed_at = f.failed_at, cause = f.cause
+		FROM unnest(`+failureArrays+`, $13::uuid[])
+		     AS f (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at, cause, token)
 		JOIN settle.dead_letter_actions a USING (token)
 		WHERE d.id = a.dead_letter AND d.redrive = f.token`),
 		append(failureColumns(failures), postgres.UUIDColumn(failures, func(e **Entry) [16]byte { return (*e).Redrive }))...)
 }
 
 const failureArrays = `$1::text[], $2::text[], $3::integer[], $4::text[], $5::bytea[],
-	$6::text[], $7::text[], $8::text[], $9::text[], $10::integer[], $11::timestamptz[]`
+	$6::text[], $7::text[], $8::text[], $9::text[], $10::integer[], $11::timestamptz[], $12::bigint[]`
 
 func failureColumns(entries []*Entry) []any {
 	return []any{
@@ -67,6 +67,7 @@ func failureColumns(entries []*Entry) []any {
 		column(entries, func(e *Entry) string { return e.Failure.Message }),
 		column(entries, func(e *Entry) int64 { return int64(e.Attempt) }),
 		column(entries, func(e *Entry) time.Time { return e.Time }),
+		column(entries, (*Entry).cause),
 	}
 }
 
@@ -148,3 +149,6 @@ func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.Stream
 	})
 	return stops
 }
+
+// ConflictPrefix starts the id that a command is given when its own names another.
+const ConflictPrefix = "conflict-"
