@@ -62,7 +62,9 @@ func (n Namespace) DeadLetterSubject(code string, id int64) string {
 // many tokens, which the stream stores as they came.
 func (n Namespace) PartitionFilter(partition, count int) string {
 	if partition == count {
-		return string(n) + ".cmd.>"
+		// Not the stream's own subject: the server takes a consumer with that
+		// filter to want every message, and then removes none that others ack.
+		return "*.cmd.>"
 	}
 	return string(n) + ".part." + strconv.Itoa(partition) + ".>"
 }
