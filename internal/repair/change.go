@@ -17,6 +17,9 @@ const (
 	margin    = 40 // shown on each side of a change in a long body
 )
 
+// maxCited is how many places the reason for one step names.
+const maxCited = 4
+
 // A reason says what a strategy would do and whether that is a guess.
 type reason struct {
 	strategy Strategy
@@ -44,6 +47,10 @@ type change struct {
 }
 
 func (c change) guess() bool { return slices.ContainsFunc(c.steps, isGuess) }
+
+func (c change) uses(strategy Strategy) bool {
+	return slices.ContainsFunc(c.steps, func(s Step) bool { return s.Strategy == strategy })
+}
 
 func isGuess(s Step) bool { return s.Guess }
 
@@ -99,4 +106,42 @@ func quotedList(texts []string) string {
 		cited[i] = quoted(text)
 	}
 	return strings.Join(cited, " or ")
+}
+
+// A kind is what the changes of one step have in common.
+type kind struct {
+	strategy Strategy
+	guess    bool
+}
+
+func (r reason) kind() kind { return kind{r.strategy, r.guess} }
+
+// summarise gives one reason for each kind of change in a list: the certain
+// ones first, and otherwise in order of appearance.
+func summarise[T any](list []T, reasonOf func(T) reason) []reason {
+	var order []kind
+	whys := map[kind][]string{}
+	for _, item := range list {
+		r := reasonOf(item)
+		known := whys[r.kind()]
+		if known == nil {
+			order = append(order, r.kind())
+		}
+		switch {
+		case slices.Contains(known, r.why):
+		case len(known) < maxCited:
+			whys[r.kind()] = append(known, r.why)
+		case len(known) == maxCited:
+			whys[r.kind()] = append(known, "and more of the same kind")
+		}
+	}
+	var reasons []reason
+	for _, guess := range []bool{false, true} {
+		for _, k := range order {
+			if k.guess == guess {
+				reasons = append(reasons, reason{k.strategy, k.guess, strings.Join(whys[k], "; ")})
+			}
+		}
+	}
+	return reasons
 }

@@ -2,7 +2,6 @@ package repair
 
 import (
 	"encoding/json"
-	"slices"
 	"strings"
 
 	"github.com/settle/settle/internal/body"
@@ -86,11 +85,6 @@ func (n *node) walk(visit func(*node)) {
 	for _, m := range n.members {
 		m.value.walk(visit)
 	}
-}
-
-// has reports whether an object has a key, in any letter case.
-func (n *node) has(key string) bool {
-	return slices.ContainsFunc(n.members, func(m *member) bool { return !m.removed && strings.EqualFold(m.key(), key) })
 }
 
 // parse reads one strict JSON value of any kind, and lets keys repeat. It
