@@ -101,3 +101,15 @@ func (k *Keeper) update(ctx context.Context, l Lease, statement string) error {
 	b.Queue(k.schema.SQL(statement), l.id)
 	return k.pool.SendBatch(ctx, b).Close()
 }
+
+// Epochs returns the epoch of each of a role's slots.
+func Epochs(ctx context.Context, db postgres.Querier, schema postgres.Schema, role string) (map[int]int64, error) {
+	var l Lease
+	epochs := map[int]int64{}
+	rows, _ := db.Query(ctx, schema.SQL(`SELECT slot, epoch FROM settle.leases WHERE role = $1::text`), role)
+	_, err := pgx.ForEachRow(rows, []any{&l.Slot, &l.Epoch}, func() error {
+		epochs[l.Slot] = l.Epoch
+		return nil
+	})
+	return epochs, postgres.Classify("read the leases", err)
+}

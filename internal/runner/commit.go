@@ -49,6 +49,7 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 		if current {
 			return d, r.store(ctx, tx, w, changes)
 		}
+		v.adopt()
 		r.metrics.recoveries.WithLabelValues(string(reload)).Inc()
 	}
 	return nil, errors.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
@@ -65,6 +66,9 @@ func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes 
 	b.Queue("COMMIT")
 	if err := tx.send(ctx, "commit", b); err != nil {
 		return err
+	}
+	for _, snapshot := range w.snapshots {
+		r.states.costly.Invalidate(snapshot.Stream)
 	}
 	for _, change := range changes {
 		if change.After != change.Before {

@@ -2,9 +2,6 @@ package runner
 
 import (
 	"context"
-	"crypto/rand"
-	"fmt"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -33,7 +30,8 @@ const (
 
 // A partition is one term of ownership, served by one session after another.
 type partition struct {
-	lease lease.Lease
+	lease  lease.Lease
+	opened bool // a consumer of this epoch may exist
 
 	// While the lease is unclean, inherited is the last sequence that its dead
 	// owners were given.
@@ -104,7 +102,7 @@ func (r *Runner) openSession(ctx context.Context, p *partition) (*session, error
 		return nil, err
 	}
 	consumer, err := stream.CreateConsumer(opening, jetstream.ConsumerConfig{
-		Durable:       fmt.Sprintf("%s%d_%s", consumerPrefix(p.lease.Slot), p.lease.Epoch, rand.Text()[:4]),
+		Durable:       newConsumerName(p.lease),
 		FilterSubject: r.config.Namespace.PartitionFilter(p.lease.Slot, r.partitions),
 		AckPolicy:     jetstream.AckExplicitPolicy,
 		AckWait:       ackWait,
@@ -117,33 +115,26 @@ func (r *Runner) openSession(ctx context.Context, p *partition) (*session, error
 	return r.newSession(ctx, p, stream, consumer, reconnects)
 }
 
-func consumerPrefix(slot int) string { return fmt.Sprintf("p%d_e", slot) }
-
 func (r *Runner) removeConsumers(ctx context.Context, stream jetstream.Stream, p *partition) error {
-	var earlier []string
-	var newest int64
-	names := stream.ConsumerNames(ctx)
-	for name := range names.Name() {
-		if rest, ok := strings.CutPrefix(name, consumerPrefix(p.lease.Slot)); ok {
-			var epoch int64
-			_, _ = fmt.Sscan(strings.ReplaceAll(rest, "_", " "), &epoch) // no epoch counts as an old one
-			earlier, newest = append(earlier, name), max(newest, epoch)
-		}
-	}
-	if err := names.Err(); err != nil {
-		return wire.Classify("list consumers", err)
+	consumers, err := listConsumers(ctx, stream)
+	if err != nil {
+		return err
 	}
 	// NATS is read before PostgreSQL, so a higher epoch there cannot be a successor's.
 	if err := r.checkOwnership(ctx, p.lease); err != nil {
 		return err
 	}
-	if newest > p.lease.Epoch {
-		return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(
-			"NATS is ahead of PostgreSQL: partition %d has a consumer of epoch %d, and the database is at %d. "+
-				"If the database was restored or replaced, the commands acked since are not in it. "+
-				"To go on without them, delete the consumers of stream %s and start again; see docs/operations.md",
-			p.lease.Slot, newest, p.lease.Epoch, r.config.Namespace.CommandStream()))
+	var earlier []string
+	for _, c := range consumers {
+		if c.slot != p.lease.Slot {
+			continue
+		}
+		if c.epoch > p.lease.Epoch || c.epoch == p.lease.Epoch && !p.opened {
+			return r.aheadError(c)
+		}
+		earlier = append(earlier, c.name)
 	}
+	p.opened = true
 	for _, name := range earlier {
 		if p.unclean && p.inherited == 0 {
 			consumer, err := stream.Consumer(ctx, name)

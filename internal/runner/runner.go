@@ -74,7 +74,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	r.stop = stop
-	if err := r.inspectStream(running); err != nil || ctx.Err() != nil {
+	if err := r.awaitServers(running); err != nil || ctx.Err() != nil {
 		return err
 	}
 	r.keeper = lease.NewKeeper(r.config.Pool, r.schema, lease.Config{
@@ -124,25 +124,36 @@ func (r *Runner) beat(paused bool, err error) {
 	}
 }
 
-// inspectStream waits until it has learned the partition count and the largest
-// message from NATS.
-func (r *Runner) inspectStream(ctx context.Context) error {
+// awaitServers returns once the servers have been inspected, ctx has ended, or
+// it is clear that work must not start.
+func (r *Runner) awaitServers(ctx context.Context) error {
 	for delays := newOutageSchedule(); ; {
-		asking, cancel := context.WithTimeout(ctx, openTimeout)
-		stream, err := r.js.Stream(asking, r.config.Namespace.CommandStream())
-		cancel()
-		if err == nil {
-			config := stream.CachedInfo().Config
-			r.partitions, r.maxPayload = wire.PartitionCount(config), int(r.config.NATS.MaxPayload())
-			// An event may say a little more than the largest command did.
-			r.registry.MaxEventBytes = min(r.config.MaxBody+wire.HeaderRoom, max(r.maxPayload-wire.HeaderRoom, r.maxPayload/2))
-			return wire.Streams{Namespace: r.config.Namespace}.CheckConfig(config)
+		err := r.inspectServers(ctx)
+		if err == nil || mustStop(err) {
+			return err
 		}
-		r.troubles.set(troubleStarting, wire.Classify("look up the command stream", err))
+		r.troubles.set(troubleStarting, err)
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-time.After(delays.NextBackOff()):
 		}
 	}
+}
+
+func (r *Runner) inspectServers(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	stream, err := r.js.Stream(ctx, r.config.Namespace.CommandStream())
+	if err != nil {
+		return wire.Classify("look up the command stream", err)
+	}
+	config := stream.CachedInfo().Config
+	if err := (wire.Streams{Namespace: r.config.Namespace}).CheckConfig(config); err != nil {
+		return err
+	}
+	r.partitions, r.maxPayload = wire.PartitionCount(config), int(r.config.NATS.MaxPayload())
+	// An event may say a little more than the largest command did.
+	r.registry.MaxEventBytes = min(r.config.MaxBody+wire.HeaderRoom, max(r.maxPayload-wire.HeaderRoom, r.maxPayload/2))
+	return r.checkEpochs(ctx, stream)
 }

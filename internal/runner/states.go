@@ -24,6 +24,8 @@ const (
 	poisonFor   = time.Minute
 	maxPoisoned = 10_000
 
+	maxCostly = 10_000
+
 	stateOverhead = 256 // bytes that an entry of the cache weighs beyond its state
 )
 
@@ -33,6 +35,7 @@ type states struct {
 	runner   *Runner
 	cache    *otter.Cache[event.StreamID, *engine.State]
 	poisoned *otter.Cache[event.StreamID, poison]
+	costly   *otter.Cache[event.StreamID, struct{}] // to load, for want of a recent snapshot
 }
 
 type poison struct {
@@ -50,6 +53,7 @@ func newStates(r *Runner) *states {
 			},
 		}),
 		poisoned: otter.Must(&otter.Options[event.StreamID, poison]{MaximumSize: maxPoisoned}),
+		costly:   otter.Must(&otter.Options[event.StreamID, struct{}]{MaximumSize: maxCostly}),
 	}
 }
 
@@ -75,22 +79,25 @@ func (s *states) rangeAfter(from *engine.State, through int64) eventsql.Range {
 }
 
 // load brings a state up to a version, which may be eventsql.Latest. First is
-// the first page of what follows it, if that has been read. It also returns how
-// many events it folded.
-func (s *states) load(ctx context.Context, from *engine.State, through int64, first *eventsql.History) (*engine.State, int, error) {
+// the first page of what follows it, if that has been read.
+func (s *states) load(ctx context.Context, from *engine.State, through int64, first *eventsql.History) (*engine.State, error) {
 	state, folded, err := s.fold(ctx, from, through, first)
 	if err == nil && through != eventsql.Latest && state.Version != through {
 		err = errors.Repository(errors.CodeUnreadableHistory, "",
 			fmt.Errorf("stream %q is at version %d, but its events end at %d", from.Stream, through, state.Version))
 	}
-	switch {
-	case err == nil:
-		s.remember(state)
-	case errors.CodeOf(err) == errors.CodeUnreadableHistory:
+	if errors.CodeOf(err) == errors.CodeUnreadableHistory {
 		s.cache.Invalidate(from.Stream)
 		s.poisoned.Set(from.Stream, poison{cause: err, until: time.Now().Add(poisonFor)})
 	}
-	return state, folded, err
+	if err != nil {
+		return nil, err
+	}
+	if folded > snapshotEvery {
+		s.costly.Set(from.Stream, struct{}{})
+	}
+	s.remember(state)
+	return state, nil
 }
 
 func (s *states) fold(ctx context.Context, state *engine.State, through int64, page *eventsql.History) (_ *engine.State, folded int, err error) {

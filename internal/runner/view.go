@@ -2,8 +2,8 @@ package runner
 
 import (
 	"context"
+	"maps"
 	"sync"
-	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
 
@@ -22,6 +22,8 @@ type view struct {
 	stops   map[event.StreamID]int64 // see journal.QueueFindStops
 	unread  []*origin                // those that queueReads will read
 
+	corrected map[event.StreamID]*origin // see adopt
+
 	mu      sync.Mutex
 	origins map[event.StreamID]*origin
 	peers   map[string]func() (bool, error)
@@ -35,10 +37,9 @@ type origin struct {
 	through int64
 	first   *eventsql.History
 
-	once   sync.Once
-	state  *engine.State
-	folded atomic.Int64
-	err    error
+	once  sync.Once
+	state *engine.State
+	err   error
 }
 
 func (r *Runner) newView(ctx context.Context, kind batchKind, streams int) *view {
@@ -79,9 +80,19 @@ func (v *view) correct(id event.StreamID, version int64) {
 	if o.from != nil {
 		v.unread = append(v.unread, o)
 	}
+	if v.corrected == nil {
+		v.corrected = map[event.StreamID]*origin{}
+	}
+	v.corrected[id] = o
+}
+
+// adopt makes the corrections count, once their events have been read. Any
+// sooner, a worker left over from a sealed round could fold an empty page.
+func (v *view) adopt() {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.origins[id] = o
+	maps.Copy(v.origins, v.corrected)
+	v.corrected = nil
 }
 
 func (v *view) queueReads(b *pgx.Batch) {
@@ -103,9 +114,7 @@ func (v *view) committed(id event.StreamID) (*engine.State, error) {
 	o, _ := v.origin(id)
 	if o.from != nil {
 		o.once.Do(func() {
-			var folded int
-			o.state, folded, o.err = v.runner.states.load(v.ctx, o.from, o.through, o.first)
-			o.folded.Store(int64(folded))
+			o.state, o.err = v.runner.states.load(v.ctx, o.from, o.through, o.first)
 			o.first = nil
 		})
 	}

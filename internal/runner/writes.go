@@ -52,7 +52,7 @@ func (r *Runner) collect(d *round, changes []engine.Read) *writes {
 		}
 	}
 	for _, change := range changes {
-		if snapshot, ok := r.snapshot(d.view, change); ok {
+		if snapshot, ok := r.snapshot(change); ok {
 			w.snapshots = append(w.snapshots, snapshot)
 		}
 	}
@@ -83,12 +83,12 @@ func (r *Runner) collectDecision(w *writes, s *step) {
 }
 
 // snapshot returns a stream's new snapshot, if it is due for one.
-func (r *Runner) snapshot(v *view, change engine.Read) (eventsql.Snapshot, bool) {
+func (r *Runner) snapshot(change engine.Read) (eventsql.Snapshot, bool) {
 	state := change.After
 	if state.Version < snapshotEvery {
 		return eventsql.Snapshot{}, false
 	}
-	if o, _ := v.origin(state.Stream); state.Version/snapshotEvery == change.Before.Version/snapshotEvery && o.folded.Load() < snapshotEvery {
+	if _, costly := r.states.costly.GetIfPresent(state.Stream); !costly && state.Version/snapshotEvery == change.Before.Version/snapshotEvery {
 		return eventsql.Snapshot{}, false
 	}
 	aggregate := state.Stream.Aggregate
@@ -96,6 +96,7 @@ func (r *Runner) snapshot(v *view, change engine.Read) (eventsql.Snapshot, bool)
 	if err == nil && len(data) <= maxSnapshotBytes {
 		return eventsql.Snapshot{Stream: state.Stream, Version: state.Version, Shape: r.registry.Shape(aggregate), State: data}, true
 	}
+	r.states.costly.Invalidate(state.Stream)
 	if _, warned := r.unsnapshotted.LoadOrStore(aggregate, true); !warned {
 		r.log.Warn("cannot snapshot an aggregate, so loading it folds all its events", "aggregate", aggregate, "bytes", len(data), "error", err)
 	}
