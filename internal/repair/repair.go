@@ -41,14 +41,25 @@ type Command struct {
 	Body   []byte
 }
 
-// MarshalJSON writes the body as a string, so that no reader rounds its numbers.
+// commandJSON has the body as a string, so that no reader rounds its numbers.
+type commandJSON struct {
+	Aggregate   string `json:"aggregate"`
+	AggregateID string `json:"aggregate_id"`
+	Command     string `json:"command"`
+	Body        string `json:"body"`
+}
+
+// MarshalJSON implements [json.Marshaler].
 func (c Command) MarshalJSON() ([]byte, error) {
-	return json.Marshal(struct {
-		Aggregate   string `json:"aggregate"`
-		AggregateID string `json:"aggregate_id"`
-		Command     string `json:"command"`
-		Body        string `json:"body"`
-	}{c.Stream.Aggregate, c.Stream.ID, c.Name, string(c.Body)})
+	return json.Marshal(commandJSON{c.Stream.Aggregate, c.Stream.ID, c.Name, string(c.Body)})
+}
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (c *Command) UnmarshalJSON(data []byte) error {
+	var j commandJSON
+	err := json.Unmarshal(data, &j)
+	*c = Command{event.StreamID{Aggregate: j.Aggregate, ID: j.AggregateID}, j.Command, []byte(j.Body)}
+	return err
 }
 
 // A Subject is a dead letter.
