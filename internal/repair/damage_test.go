@@ -75,7 +75,7 @@ var mildHabits = []habit{
 // Habits that lose something, or give a value another reading.
 var graveHabits = []habit{
 	"thousands", "octal", "major units", "rounded", "digits as numbers", "bare text", "no escapes", "misspelt keys",
-	"stale keys", "lost commas", "joined tags", "blanked values",
+	"shell strings", "stale keys", "lost commas", "joined tags", "blanked values",
 }
 
 type encoder struct {
@@ -105,6 +105,8 @@ func (e encoder) text(s string) string {
 		return s
 	case e.does("no escapes") && strings.Contains(s, "\n"):
 		return `"` + strings.ReplaceAll(s, `"`, `\"`) + `"`
+	case e.does("shell strings"):
+		return "'" + s + "'"
 	case e.does("single quotes"):
 		inner := strict(s)
 		return "'" + strings.NewReplacer(`\\`, `\\`, `\"`, `"`, `'`, `\'`).Replace(inner[1:len(inner)-1]) + "'"

@@ -60,6 +60,9 @@ func (r *looseReader) quotedText() error {
 			delimit(size)
 			return nil
 		case c == '\\':
+			if opening != '"' {
+				requote = guessed(requote.strategy, "a backslash is read as an escape, but between such quotes it is plain text in a shell, SQL or YAML")
+			}
 			r.escape(opening)
 		case c == '"':
 			r.replace(size, `\"`, requote)

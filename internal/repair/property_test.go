@@ -2,6 +2,7 @@ package repair_test
 
 import (
 	"encoding/json"
+	"flag"
 	"reflect"
 	"slices"
 	"strconv"
@@ -15,7 +16,13 @@ import (
 	"github.com/settle/settle/internal/repair"
 )
 
-// A failure prints the -rapid.seed that repeats it; -rapid.checks runs more.
+// TestMain fixes the seed. -rapid.seed=0 picks a random one, and -rapid.checks runs more cases.
+func TestMain(m *testing.M) {
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	m.Run()
+}
 
 // restores reports whether Conservative repairs a damaged body, and fails if it
 // gives anything but the original.

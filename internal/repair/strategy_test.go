@@ -33,6 +33,7 @@ func TestSyntax(t *testing.T) {
 		{deposit, `{'amount':10}`, "single_quotes", ten},
 		{open, `{'owner':'say "hi"'}`, "single_quotes", `{"owner":"say \"hi\""}`},
 		{open, `{'owner':'O\'Brien'}`, "single_quotes single_quotes?", `{"owner":"O'Brien"}`},
+		{open, `{'owner':'C:\new'}`, "single_quotes single_quotes?", `{"owner":"C:\new"}`},
 		{deposit, `{“amount”:10}`, "curly_quotes", ten},
 		{open, `{“owner”:"“O’Brien”"}`, "curly_quotes", `{"owner":"“O’Brien”"}`},
 		{open, `{“owner”:“O’Brien”}`, "curly_quotes curly_quotes?", `{"owner":"O’Brien"}`},
