@@ -8,6 +8,8 @@
 // [Client.Send] waits for the verdict, and [Client.Publish] only until NATS has
 // stored the command. [Client.SendAll] and [Client.PublishAll] do the same for
 // many commands at once, and keep the order of each aggregate's commands.
+//
+// If the context has an OpenTelemetry span, the command continues its trace.
 package client
 
 import (
@@ -179,17 +181,19 @@ func (c *Client) await(ctx context.Context, m *message, reply *reply) (Verdict, 
 }
 
 // store publishes until NATS confirms, refuses for good, or time runs out.
-func (c *Client) store(ctx context.Context, m *message) error {
+func (c *Client) store(ctx context.Context, m *message) (err error) {
 	if c.inbox.isClosed() {
 		return errors.Transport(errors.Permanent, "", ErrClosed)
 	}
 	if ctx.Err() != nil {
 		return errors.Transport(errors.Retryable, "the command was not sent", context.Cause(ctx))
 	}
+	end := m.trace(ctx)
+	defer func() { end(err) }()
 	ctx, cancel := context.WithTimeout(ctx, c.options.StoreTimeout)
 	defer cancel()
 	var reason error
-	err := backoff.Retry(func() error {
+	err = backoff.Retry(func() error {
 		err := c.publish(ctx, m)
 		if reason == nil || ctx.Err() == nil { // an attempt that was cut short explains less than the one before
 			reason = err

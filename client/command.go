@@ -40,8 +40,9 @@ type Command struct {
 	// CorrelationID is carried on to events, follow-up commands and dead letters.
 	CorrelationID string
 
-	// Header holds further headers, such as traceparent. Names that start with
-	// Nats-, and those that the fields above set, are refused.
+	// Header holds further headers, such as a traceparent in place of the
+	// context's. Names that start with Nats-, and those that the fields above
+	// set, are refused.
 	Header nats.Header
 }
 
@@ -49,6 +50,7 @@ type Command struct {
 type message struct {
 	id      string
 	stream  event.StreamID
+	name    string
 	subject string
 	header  nats.Header
 	body    []byte
@@ -62,7 +64,7 @@ func (m *message) verdict(outcome Outcome) Verdict {
 // The limits on names and ids also keep the subject far below the length at
 // which a server closes the connection.
 func (c *Client) encode(command Command) (*message, error) {
-	m := &message{id: command.ID, stream: event.StreamID{Aggregate: command.Aggregate, ID: command.AggregateID}}
+	m := &message{id: command.ID, name: command.Name, stream: event.StreamID{Aggregate: command.Aggregate, ID: command.AggregateID}}
 	if m.id == "" {
 		m.id = nuid.Next()
 	}

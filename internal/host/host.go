@@ -18,6 +18,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/ops"
+	"github.com/settle/settle/internal/telemetry/otlp"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -75,6 +76,8 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	if err != nil {
 		return err
 	}
+	flushSpans := otlp.Install(otlp.Process{Name: config.Name, Build: config.Build, Logger: config.Logger})
+	defer flushSpans()
 	if config.OpsAddr != "" {
 		handler := ops.Handler(ops.Checks{Alive: state.alive, Ready: state.ready}, metrics)
 		server, err := ops.Listen(ctx, config.OpsAddr, handler, config.Logger)
@@ -97,6 +100,11 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	if err != nil {
 		return err
 	}
+	gauges, err := newGauges(h)
+	if err != nil {
+		return err
+	}
+	defer gauges.close()
 	services := make([]Service, len(factories))
 	for i, factory := range factories {
 		if services[i], err = factory(ctx, h); err != nil {

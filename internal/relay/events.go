@@ -111,6 +111,7 @@ func (e *eventLane) wrap(ctx context.Context, batch []event.Record) []*message.M
 		m, record := e.messages[i], &batch[i]
 		clear(m.Metadata)
 		describeEvent(m, source, record)
+		e.tracer.Publish(record, m.Metadata)
 		m.Metadata[wire.HeaderMsgID] = m.UUID + suffix
 		m.Metadata[subjectKey] = namespace.EventSubject(record.Stream.Aggregate, record.Type, record.Stream.ID)
 	}

@@ -33,6 +33,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/lease"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -54,6 +55,7 @@ const defaultCheckInterval = 2 * time.Second
 
 // A Relay publishes one namespace's outbox whenever it holds the lease.
 type Relay struct {
+	tracer  *telemetry.Tracer
 	config  Config
 	pool    *pgxpool.Pool
 	schema  postgres.Schema
@@ -79,7 +81,7 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 		return nil, errors.New("the relay has an EventTopic and no Publisher to send events to")
 	}
 	config.CheckInterval = cmp.Or(config.CheckInterval, defaultCheckInterval)
-	r := &Relay{
+	r := &Relay{tracer: telemetry.Global(),
 		config: config, pool: pool, schema: postgres.Schema(config.Namespace), conn: conn,
 		log: cmp.Or(config.Logger, slog.Default()),
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/outgoing"
+	"github.com/settle/settle/internal/telemetry"
 )
 
 // A call is one run of a command's handler. It may outlast its round, and its
@@ -17,6 +18,7 @@ import (
 type call struct {
 	input    engine.Input
 	ctx      context.Context //nolint:containedctx // Whoever waits for the call shares its deadline.
+	span     telemetry.Span
 	decision atomic.Pointer[engine.Decision]
 	slow     atomic.Bool  // it outlasted its round
 	loading  atomic.Int64 // time spent waiting for PostgreSQL
@@ -51,8 +53,10 @@ func (k *call) reads() []engine.Read {
 func (d *round) call(t *turn, shared, c *command) *call {
 	ctx, cancel := context.WithTimeout(t.lane.session.ctx, d.runner.config.HandlerTimeout)
 	defer cancel()
-	k := &call{input: c.input(), ctx: ctx}
+	k := &call{input: c.input()}
+	k.ctx, k.span = d.runner.tracer.Handle(ctx, d.runner.registry, &k.input)
 	if ctx.Err() != nil || !d.unlessSealed(func() { t.calling, shared.call = k, k }) {
+		k.span.End(&engine.Decision{Aborted: true})
 		return nil
 	}
 	k.invoke(d)
@@ -106,7 +110,9 @@ func (k *call) end(r *Runner, decision *engine.Decision) {
 	default:
 		decision = &engine.Decision{Err: errors.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", r.config.HandlerTimeout))}
 	}
-	k.decision.CompareAndSwap(nil, decision)
+	if k.decision.CompareAndSwap(nil, decision) {
+		k.span.End(decision)
+	}
 }
 
 // await returns once the call has a decision, which it has by its deadline.

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/lease"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -30,6 +31,7 @@ type Runner struct {
 	states    *states
 	orphans   orphans
 	metrics   *metrics
+	tracer    *telemetry.Tracer
 	troubles  troubles
 
 	deadLetterLogs *rate.Limiter
@@ -64,7 +66,7 @@ func New(config Config) (*Runner, error) {
 	}
 	r.troubles.log = r.log
 	r.troubles.note(troubleStarting, errors.New("starting"))
-	r.states, r.metrics = newStates(r), newMetrics(r)
+	r.states, r.metrics, r.tracer = newStates(r), newMetrics(r), telemetry.Global()
 	return r, nil
 }
 

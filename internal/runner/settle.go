@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -79,7 +80,8 @@ func (r *Runner) logStep(ctx context.Context, s *step) {
 		slog.String("aggregate", s.entry.Stream.Aggregate), slog.String("aggregate_id", s.entry.Stream.ID),
 		slog.String("command", s.entry.Command), slog.String("command_id", s.command.givenID),
 		slog.String("code", string(s.entry.Failure.Code)), slog.Int("attempt", s.entry.Attempt),
-		slog.String("action", string(s.ruling.action)), slog.Duration("delay", s.ruling.delay))
+		slog.String("action", string(s.ruling.action)), slog.Duration("delay", s.ruling.delay),
+		slog.String("trace_id", telemetry.TraceID(s.entry.Headers)))
 }
 
 // answer sends verdicts to the producers that asked for them.
