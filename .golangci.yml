@@ -143,6 +143,7 @@ linters:
             - *engine
             - &body github.com/settle/settle/internal/body
             - &handlers github.com/settle/settle/handlers
+            - github.com/settle/settle/projection # it only declares
           deny:
             - *upward
             - {pkg: github.com/jackc/pgx, desc: handlers decide and do no I/O}

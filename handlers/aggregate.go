@@ -10,7 +10,8 @@
 //
 // A handler only decides. It may run more than once for one command, and again
 // in replay, so it takes the time, ids, other aggregates and outside facts from
-// its [Context], and writes nothing itself.
+// its [Context], and writes nothing itself. Effects on the outside world belong
+// in a [Reaction].
 //
 // A command's Go type is its schema. Fields are named as in encoding/json, and
 // are required unless they are pointers, have a default, or are tagged omitempty
@@ -31,8 +32,8 @@ import (
 	"github.com/settle/settle/internal/engine"
 )
 
-// A Part is a piece of an application: an [Aggregate], or the result of
-// [Middleware] or [AllowHeaders].
+// A Part is a piece of an application: an [Aggregate], a [Reaction], a read model
+// of package projection, or the result of [Middleware] or [AllowHeaders].
 type Part = engine.Part
 
 // part lets a type be a Part by embedding, with no exported field.

@@ -15,13 +15,13 @@ import (
 // command's correlation id and trace. One that could never be handled, such as
 // with an unknown name or a body that does not fit, fails this command instead.
 func (c *Context) Send(aggregate, command, id string, body any, options ...SendOption) {
-	c.send(engine.Message{Stream: event.StreamID{Aggregate: aggregate, ID: id}, Command: command}, body, options)
+	send(c.run, engine.Message{Stream: event.StreamID{Aggregate: aggregate, ID: id}, Command: command}, body, options)
 }
 
 // Publish is [Context.Send] for a message to any other topic. It is delivered at
 // least once.
 func (c *Context) Publish(topic string, body any, options ...SendOption) {
-	c.send(engine.Message{Topic: topic}, body, options)
+	send(c.run, engine.Message{Topic: topic}, body, options)
 }
 
 // Cancel withdraws the message that this aggregate scheduled under a [Timer]. It
@@ -29,11 +29,11 @@ func (c *Context) Publish(topic string, body any, options ...SendOption) {
 // that it still applies.
 func (c *Context) Cancel(timer string) { c.run.Cancel(timer) }
 
-func (c *Context) send(m engine.Message, body any, options []SendOption) {
+func send(run *engine.Run, m engine.Message, body any, options []SendOption) {
 	for _, option := range options {
-		option.apply(&m, c.Now())
+		option.apply(&m, run.Time())
 	}
-	c.run.Send(m, body)
+	run.Send(m, body)
 }
 
 // A SendOption changes a message of [Context.Send] or [Context.Publish].

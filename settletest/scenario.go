@@ -11,6 +11,13 @@
 // It decides every command several times, and fails the test if the answers
 // differ, as they do with time.Now or the order of a map, or if the handler
 // changes the state that it was given.
+//
+// [Start] runs the whole application on real servers, with its follow-up
+// commands, timers, read models and reactions:
+//
+//	s := settletest.Start(t, settle.NewApp(ledger.Aggregate(), ledger.Balances()))
+//	s.Send("account", "open", "alice", ledger.Open{Owner: "Alice"})
+//	accounts := settletest.Query[string](s, `SELECT account FROM balances`)
 package settletest
 
 import (

@@ -7,4 +7,4 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 )
 
-func main() { settle.Main(settle.NewApp(ledger.Aggregate()), dev.Command()) }
+func main() { settle.Main(settle.NewApp(ledger.Aggregate(), ledger.Balances()), dev.Command()) }

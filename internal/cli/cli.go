@@ -20,12 +20,13 @@ type root struct {
 	Flags program.Flags `embed:""`
 	JSON  bool          `name:"json" env:"-" help:"Print results as JSON: one object, or one a line for a list."`
 
-	Run     RunCmd             `cmd:"" default:"withargs" help:"Consume commands. This is the default."`
-	Migrate program.MigrateCmd `cmd:"" help:"Create or upgrade the schema and the streams."`
-	Send    sendCmd            `cmd:"" help:"Send a command, or a file of them, and print the verdict."`
-	Events  eventsCmd          `cmd:"" help:"Print an aggregate's history and current state."`
-	Schema  schemaCmd          `cmd:"" help:"Print the JSON Schemas of commands and events."`
-	Probe   program.ProbeCmd   `cmd:"" help:"Ask a running consumer whether it is ready."`
+	Run         RunCmd           `cmd:"" default:"withargs" help:"Consume commands. This is the default."`
+	Migrate     migrateCmd       `cmd:"" help:"Create or upgrade the schema and the streams."`
+	Send        sendCmd          `cmd:"" help:"Send a command, or a file of them, and print the verdict."`
+	Events      eventsCmd        `cmd:"" help:"Print an aggregate's history and current state."`
+	Schema      schemaCmd        `cmd:"" help:"Print the JSON Schemas of commands and events."`
+	Projections projectionsCmd   `cmd:"" help:"List, rebuild or drop read models and reactions."`
+	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
 }
 
 // Config is what an application's main decides.

@@ -26,6 +26,9 @@ const (
 // may abandon it. It survives a panic, but neither times a handler out nor
 // returns from one that calls runtime.Goexit.
 func (r *Registry) Decide(ctx context.Context, in Input, env Env) Decision {
+	if s, _ := r.Inbox(in.Stream.Aggregate); s != nil {
+		return r.deliver(ctx, s, in, env)
+	}
 	run := &Run{ctx: ctx, registry: r, env: env, in: in}
 	run.reads = run.firstRead[:0]
 	events, err := run.decide()

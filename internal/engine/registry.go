@@ -21,9 +21,11 @@ type Registry struct {
 	// given. Finding out is slow, so it is for tests.
 	OnMutation func(field string)
 
-	aggregates map[string]*aggregate
-	headers    []string
-	chain      message.HandlerFunc // nil if there is no middleware
+	aggregates  map[string]*aggregate
+	subscribers []*Subscriber
+	inboxes     map[string]inbox
+	headers     []string
+	chain       message.HandlerFunc // nil if there is no middleware
 }
 
 type aggregate struct {
@@ -68,6 +70,9 @@ func (r *Registry) Creates(aggregate, command string) bool {
 // StopsAtDeadLetter reports whether an aggregate takes no further commands
 // while it has an open dead letter.
 func (r *Registry) StopsAtDeadLetter(aggregate string) bool {
+	if s, _ := r.Inbox(aggregate); s != nil {
+		return s.StopsAtDeadLetter
+	}
 	a := r.aggregates[aggregate]
 	return a != nil && a.StopsAtDeadLetter
 }
@@ -145,7 +150,8 @@ func (r *Registry) Aggregates() []AggregateInfo {
 
 // Catalog lists what this build understands, for other replicas to compare with.
 // The keys are "aggregate account", "event account.opened v1" (both with the
-// value "1") and "command account.deposit", with its schema's fingerprint.
+// value "1") and "command account.deposit", with its schema's fingerprint. Read
+// models and reactions add keys that start with "subscriber".
 func (r *Registry) Catalog() map[string]string {
 	catalog := map[string]string{}
 	for _, a := range r.aggregates {
@@ -158,6 +164,9 @@ func (r *Registry) Catalog() map[string]string {
 				catalog[eventKey(a.Name, name, version+1)] = "1"
 			}
 		}
+	}
+	for _, s := range r.subscribers {
+		s.addToCatalog(catalog)
 	}
 	return catalog
 }

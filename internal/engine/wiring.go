@@ -14,16 +14,20 @@ import (
 
 // wiring builds a Registry, and collects every mistake on the way.
 type wiring struct {
-	registry   *Registry
-	middleware Middleware
-	mistakes   []error
+	registry    *Registry
+	middleware  Middleware
+	subscribers []*SubscriberDef
+	mistakes    []error
 }
 
 // NewRegistry checks an application's parts and reports all their mistakes at
 // once. Later changes to the parts do not reach the registry.
 func NewRegistry(parts ...Part) (*Registry, error) {
-	w := wiring{registry: &Registry{MaxEventBytes: wire.DefaultMaxBody, aggregates: map[string]*aggregate{}}}
+	w := wiring{registry: &Registry{MaxEventBytes: wire.DefaultMaxBody, aggregates: map[string]*aggregate{}, inboxes: map[string]inbox{}}}
 	Group(parts).addTo(&w)
+	for _, def := range w.subscribers {
+		w.addSubscriber(def)
+	}
 	if len(w.mistakes) > 0 {
 		return nil, errors.Join(w.mistakes...)
 	}

@@ -8,9 +8,12 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/subscription"
 )
 
-// An Inline queues the statements that keep read models in step with events.
+// An Inline queues statements of its own, after those of the registry's read models.
 // They run in the events' transaction, with the streams' heads locked. It may be
 // called more than once for an event, and only one of those calls is committed.
 type Inline func(b *pgx.Batch, events []event.Record) error
@@ -23,11 +26,8 @@ func (e *modelError) Unwrap() error { return e.error }
 // writeModels runs the application's statements in a round trip of their own,
 // so that a failure can be told from one of Settle's.
 func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) error {
-	if r.config.Inline == nil || len(w.events) == 0 {
-		return nil
-	}
 	b := tx.batch()
-	if err := r.queueModels(b, w.events); err != nil {
+	if err := r.queueModels(b, tx.models, w); err != nil {
 		return &modelError{errors.Repository(errors.CodeModel, "write read models", err)}
 	}
 	if b.Len() == 0 {
@@ -39,11 +39,22 @@ func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) er
 	return nil
 }
 
-func (r *Runner) queueModels(b *pgx.Batch, events []event.Record) (err error) {
+func (r *Runner) queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error) {
 	defer func() {
 		if p := recover(); p != nil {
 			err = fmt.Errorf("panic: %v", p)
 		}
 	}()
-	return r.config.Inline(b, events)
+	if err := models.QueueWrites(b, w.events, w.projected); err != nil || r.config.Inline == nil || len(w.events) == 0 {
+		return err
+	}
+	return r.config.Inline(b, w.events)
+}
+
+// Event implements [engine.EventEnv].
+func (e env) Event(_ context.Context, in engine.Input) (*engine.Delivery, error) {
+	defer e.call.waitForStorage()()
+	ctx, cancel := context.WithTimeout(e.round.ctx, statementTimeout)
+	defer cancel()
+	return e.round.deliveries.Get(ctx, e.round.runner.config.Pool, journal.Key{Stream: in.Stream, CommandID: in.CommandID})
 }

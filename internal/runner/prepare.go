@@ -11,6 +11,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -83,9 +84,13 @@ func (r *Runner) prepare(ctx context.Context, kind batchKind, spans []span) (*vi
 			for _, read := range c.call.reads() {
 				v.want(read.Before.Stream)
 			}
-			if c.key.Stream != previous && c.problem == nil && r.registry.Knows(c.key.Stream.Aggregate, c.name) {
+			if c.key.Stream != previous && c.problem == nil {
+				if r.registry.Knows(c.key.Stream.Aggregate, c.name) {
+					v.want(c.key.Stream)
+				} else if !r.registry.IsEventHandler(c.key.Stream.Aggregate) {
+					continue
+				}
 				previous = c.key.Stream
-				v.want(c.key.Stream)
 				if r.registry.StopsAtDeadLetter(c.key.Stream.Aggregate) {
 					stopping = append(stopping, c.key.Stream)
 				}
@@ -96,6 +101,7 @@ func (r *Runner) prepare(ctx context.Context, kind batchKind, spans []span) (*vi
 	b := postgres.NewPinnedBatch()
 	v.journal = journal.QueueFind(b, r.schema, keys)
 	v.stops = journal.QueueFindStops(b, r.schema, stopping)
+	v.deliveries = subscription.QueueDeliveries(b, r.schema, r.registry, keys)
 	v.queueReads(b)
 	if err := r.send(ctx, r.config.Pool, "read the journal", b); err != nil {
 		return nil, err

@@ -11,6 +11,7 @@ import (
 
 	"github.com/settle/settle/internal/lease"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/subscription"
 )
 
 // A transaction is a write transaction whose BEGIN and COMMIT travel with its
@@ -20,6 +21,7 @@ type transaction struct {
 	conn   *pgxpool.Conn
 	leases []lease.Lease
 	begun  bool
+	models *subscription.Gate
 
 	// tag names an advisory lock, by which the transaction can be found and
 	// ended if its connection dies without the server noticing.
@@ -48,6 +50,7 @@ func (tx *transaction) batch() *pgx.Batch {
 		b.Queue(postgres.PinPlans+tx.runner.schema.SQL(`, set_config('lock_timeout', '`+lockTimeout+`', true),
 			pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, $1::integer)`), tx.tag)
 		lease.Fence(b, tx.runner.schema, tx.leases...)
+		tx.models = subscription.QueueGate(b, tx.runner.schema, tx.runner.registry)
 	}
 	return b
 }

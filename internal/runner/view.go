@@ -11,6 +11,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/subscription"
 )
 
 // A view is the database as one try of a batch believes it to be.
@@ -23,6 +24,8 @@ type view struct {
 	unread  []*origin                // those that queueReads will read
 
 	corrected map[event.StreamID]*origin // see adopt
+
+	deliveries *subscription.Deliveries
 
 	mu      sync.Mutex
 	origins map[event.StreamID]*origin

@@ -29,6 +29,7 @@ type writes struct {
 	resolved  []uuid.UUID
 	messages  []outgoing.Message
 	unmarked  []journal.Key
+	projected []*engine.Writes
 }
 
 func (w *writes) empty() bool {
@@ -63,6 +64,9 @@ func (r *Runner) collectDecision(w *writes, s *step) {
 	c, decision := s.command, s.call.result()
 	w.entries = append(w.entries, &s.entry)
 	w.events = append(w.events, decision.Events...)
+	if decision.Writes != nil {
+		w.projected = append(w.projected, decision.Writes)
+	}
 	for _, m := range decision.Messages {
 		w.messages = append(w.messages, r.outgoing(c.key.Stream, m))
 	}

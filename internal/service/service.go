@@ -37,5 +37,8 @@ func (c Consumer) Services() []host.Factory {
 	if c.Relay {
 		services = append(services, host.Relay)
 	}
+	if len(c.Registry.Subscribers()) > 0 {
+		services = append(services, c.feeder)
+	}
 	return append(services, c.runner)
 }

@@ -1,0 +1,148 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/subscription"
+)
+
+type projectionsCmd struct {
+	List    projectionsListCmd    `cmd:"" default:"1" help:"List the read models and reactions. This is the default."`
+	Rebuild projectionsRebuildCmd `cmd:"" help:"Build a read model again from the events in PostgreSQL, while the service runs."`
+	Drop    projectionsDropCmd    `cmd:"" help:"Forget a read model or reaction that is no longer deployed, and drop its tables."`
+}
+
+func (e *Env) subscriptions(ctx context.Context) (subscription.Store, error) {
+	pool, err := e.Pool(ctx)
+	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry}, err
+}
+
+// migrateCmd also creates the tables of the application's read models.
+type migrateCmd struct {
+	program.MigrateCmd `embed:""`
+}
+
+func (c *migrateCmd) Run(ctx context.Context, env *Env) error {
+	if err := c.MigrateCmd.Run(ctx, env.Env); err != nil || c.Print {
+		return err
+	}
+	store, err := env.subscriptions(ctx)
+	if err != nil {
+		return err
+	}
+	return store.Prepare(ctx)
+}
+
+type projectionsListCmd struct{}
+
+func (*projectionsListCmd) Run(ctx context.Context, env *Env) error {
+	store, err := env.subscriptions(ctx)
+	if err != nil {
+		return err
+	}
+	statuses, err := store.List(ctx)
+	if err != nil {
+		return err
+	}
+	if env.JSON {
+		for _, s := range statuses {
+			if err := env.PrintJSON(s); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	table := env.Table("NAME", "KIND", "STATE", "BEHIND", "TABLES")
+	for _, s := range statuses {
+		table.Row(s.Name, s.Kind, s.State, s.Behind, strings.Join(s.Tables, ", "))
+	}
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	for _, s := range statuses {
+		if s.Problem != "" {
+			env.Printf("The latest rebuild of %s failed: %s\n", s.Name, s.Problem)
+		} else if s.RebuildLeft != nil {
+			env.Printf("A rebuild of %s has %d events left to read.\n", s.Name, *s.RebuildLeft)
+		}
+	}
+	return nil
+}
+
+type projectionsRebuildCmd struct {
+	Name    string `arg:"" env:"-" help:"The read model."`
+	Restart bool   `env:"-" help:"Start from the first event, and not where an interrupted rebuild stopped."`
+}
+
+func (c *projectionsRebuildCmd) Run(ctx context.Context, env *Env) error {
+	if env.Registry.Subscriber(c.Name) == nil {
+		var names []string
+		for _, s := range env.Registry.Subscribers() {
+			if s.Kind != engine.Reaction {
+				names = append(names, s.Name)
+			}
+		}
+		return program.Usagef("there is no read model %.80q; this build has %v", c.Name, names)
+	}
+	store, err := env.subscriptions(ctx)
+	if err != nil {
+		return err
+	}
+	var (
+		bar         program.Progress
+		done, total int64
+		sometimes   = rate.Sometimes{Interval: 5 * time.Second}
+	)
+	err = store.Rebuild(ctx, c.Name, subscription.RebuildOptions{Build: env.Build(), Restart: c.Restart, Progress: func(p subscription.Progress) {
+		if total == 0 { // events that arrive from here on do not lengthen the bar
+			total, bar = p.Total, env.Progress("Rebuilding "+c.Name, int(p.Total))
+		}
+		bar.Add(int(min(p.Done, total) - min(done, total)))
+		if done = p.Done; p.Waiting != nil {
+			bar.Clear()
+			sometimes.Do(func() { env.Notef("Waiting: %v\n", p.Waiting) })
+		}
+	}})
+	bar.Clear()
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return errors.New("interrupted: the live tables are whole, and the same command goes on from here")
+	case err != nil:
+		return err
+	case env.JSON:
+		return env.PrintJSON(map[string]any{"name": c.Name, "events": done})
+	}
+	env.Printf("Rebuilt %s.\n", c.Name)
+	return nil
+}
+
+type projectionsDropCmd struct {
+	Name string `arg:"" env:"-" help:"The read model or reaction."`
+	Yes  bool   `env:"-" help:"Confirm that its tables and its position are to go."`
+}
+
+func (c *projectionsDropCmd) Run(ctx context.Context, env *Env) error {
+	if !c.Yes {
+		return program.Usagef("this drops the tables and the position of %.80q for good: add --yes", c.Name)
+	}
+	store, err := env.subscriptions(ctx)
+	if err != nil {
+		return err
+	}
+	switch found, err := store.Drop(ctx, c.Name); {
+	case err != nil:
+		return err
+	case !found:
+		return fmt.Errorf("there is no read model or reaction %.80q: see `%s projections`", c.Name, env.Name)
+	}
+	env.Notef("Dropped %s.\n", c.Name)
+	return nil
+}

@@ -1,0 +1,94 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/google/uuid"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/wire"
+)
+
+// An EventEnv is an [Env] in which read models and reactions may run. Only the
+// runner has one, which keeps replay and dry runs from touching the outside world.
+type EventEnv interface {
+	// Event returns what PostgreSQL says a command delivers, or nil if there
+	// is nothing left to do. A storage error aborts the decision.
+	Event(ctx context.Context, in Input) (*Delivery, error)
+}
+
+// A Delivery is an event on its way to a subscriber that handles it.
+type Delivery struct {
+	Event      event.Record
+	Generation int64 // of the read model's tables
+}
+
+// deliver is [Registry.Decide] for a command to an inbox.
+func (r *Registry) deliver(ctx context.Context, s *Subscriber, in Input, env Env) Decision {
+	events, ok := env.(EventEnv)
+	if !ok {
+		return Decision{Err: misuse("%s delivers an event to %s, which only the running service may do", label(in.Stream), s.Name)}
+	}
+	delivery, err := events.Event(ctx, in)
+	if delivery == nil {
+		return Decision{Err: err, Aborted: errors.CodeOf(err) == errors.CodeStorage}
+	}
+	var d Decision
+	if s.Kind == Reaction {
+		d.Messages, err = s.react(ctx, in, &delivery.Event)
+	} else {
+		d.Writes = &Writes{Model: s.Name, Generation: delivery.Generation}
+		err = s.Project(d.Writes, &delivery.Event)
+	}
+	if err != nil {
+		return Decision{Err: readable(err)}
+	}
+	return d
+}
+
+// Handles reports whether s has a function for an event.
+func (s *Subscriber) Handles(e *event.Record) bool { return s.handlers[NameOf(e)] != nil }
+
+// Project adds to w what a read model writes for an event, if anything.
+func (s *Subscriber) Project(w *Writes, e *event.Record) (err error) {
+	h := s.handlers[NameOf(e)]
+	if h == nil {
+		return nil
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Repository(errors.CodeModel, fmt.Sprintf("read model %s: event %d of %s", s.Name, e.Version, label(e.Stream)), err)
+		}
+	}()
+	defer catch(&err, errors.CodePanic)
+	_, data, err := s.registry.aggregates[e.Stream.Aggregate].decode(e)
+	if err != nil {
+		return err
+	}
+	h.Project(w, e, data)
+	return w.err
+}
+
+// react runs a reaction as if the event were its command, so that messages get
+// their ids, correlation and causation from the event.
+func (s *Subscriber) react(ctx context.Context, in Input, e *event.Record) (_ []Message, err error) {
+	defer catch(&err, errors.CodePanic)
+	_, data, err := s.registry.aggregates[e.Stream.Aggregate].decode(e)
+	if err != nil {
+		return nil, errors.Repository(errors.CodeUnreadableHistory, fmt.Sprintf("read event %d of %s", e.Version, label(e.Stream)), err)
+	}
+	in.CommandID = e.ID.String()
+	in.Headers = map[string]string{wire.HeaderCorrelationID: cmp.Or(e.CorrelationID, e.CommandID), wire.HeaderTraceparent: e.Traceparent}
+	run := &Run{ctx: ctx, registry: s.registry, in: in}
+	err = s.handlers[NameOf(e)].React(run, e, data)
+	if run.out.mistake != nil {
+		return nil, run.out.mistake
+	}
+	return run.out.messages, err
+}
+
+// IdempotencyKey is the same for each attempt of one reaction at one event.
+func (run *Run) IdempotencyKey() uuid.UUID { return run.derive("idempotency", event.StreamID{}, 0) }

@@ -1,0 +1,69 @@
+package feeder
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	watchEvery      = 2 * time.Second
+	maxRebuildDelay = time.Minute
+	maxLoggedBytes  = 2 << 10
+)
+
+// watch keeps the gauges current, and starts a rebuild of each stale model. Every
+// replica does so: those of one build share the work.
+func (s *Service) watch(ctx context.Context, work *sync.WaitGroup) {
+	var rebuilding sync.Map
+	for ; ctx.Err() == nil; pause(ctx, watchEvery, nil) {
+		asking, cancel := context.WithTimeout(ctx, stepTimeout)
+		statuses, _ := s.store.List(asking) // the runner reports outages
+		cancel()
+		for _, status := range statuses {
+			if status.State == subscription.Undeclared {
+				continue
+			}
+			s.behind.WithLabelValues(status.Name).Set(float64(status.Behind))
+			if status.State == subscription.Live {
+				s.stale.WithLabelValues(status.Name).Set(0)
+				continue
+			}
+			s.stale.WithLabelValues(status.Name).Set(1)
+			if _, busy := rebuilding.LoadOrStore(status.Name, true); !busy {
+				work.Go(func() {
+					defer rebuilding.Delete(status.Name)
+					s.rebuild(ctx, status.Name)
+				})
+			}
+		}
+	}
+}
+
+func (s *Service) rebuild(ctx context.Context, name string) {
+	log := s.host.Logger.With("read_model", name)
+	log.Info("rebuilding a read model that is new, has changed or has missed events")
+	sometimes := rate.Sometimes{Interval: logEvery}
+	options := subscription.RebuildOptions{Build: s.host.Build, IfStale: true, Progress: func(p subscription.Progress) {
+		sometimes.Do(func() { log.Info("rebuilding", "done", p.Done, "total", p.Total, "waiting", p.Waiting) })
+	}}
+	for delays := newDelays(time.Second, maxRebuildDelay); ctx.Err() == nil; {
+		switch err := s.store.Rebuild(ctx, name, options); {
+		case err == nil:
+			log.Info("the read model is up to date")
+			return
+		case errors.Is(err, subscription.ErrRollout):
+			sometimes.Do(func() { log.Warn("the read model is stale until the rollout ends", "error", err) })
+			pause(ctx, watchEvery/4, nil)
+		case ctx.Err() == nil:
+			log.Error("cannot rebuild the read model, which stays stale", "error", wire.Printable(err.Error(), maxLoggedBytes))
+			pause(ctx, delays.NextBackOff(), nil)
+		}
+	}
+}

@@ -1,0 +1,160 @@
+package subscription
+
+import (
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/postgres"
+)
+
+// A Feed is a subscription that gets its events through the command stream.
+type Feed struct {
+	Name       string
+	Generation int64
+	Position   int64
+	Events     []engine.EventName // those that any current replica handles
+	LogEnd     int64
+
+	fingerprint string
+	secret      string
+}
+
+// queueFeeds reads the feeds with the catalogs and the end of the log as of one
+// instant, so a replica that wrote one of those events is among the catalogs.
+func queueFeeds(b *pgx.Batch, schema postgres.Schema, found func(Feed)) {
+	b.Queue(schema.SQL(`
+		SELECT name, generation, position, fingerprint, secret::text, (` + selectLogEnd + `),
+		       CASE WHEN kind <> 'inline' THEN events END
+		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) ORDER BY name`),
+	).Query(func(rows pgx.Rows) error {
+		var (
+			f      Feed
+			events []string
+		)
+		_, err := pgx.ForEachRow(rows, []any{&f.Name, &f.Generation, &f.Position, &f.fingerprint, &f.secret, &f.LogEnd, &events}, func() error {
+			f.Events = postgres.Column(events, func(name *string) engine.EventName {
+				aggregate, kind, _ := strings.Cut(*name, ".")
+				return engine.EventName{Aggregate: aggregate, Type: kind}
+			})
+			found(f)
+			return nil
+		})
+		return err
+	})
+}
+
+// Behind lists the feeds that have events to pass on, whichever build declares them.
+func (s Store) Behind(ctx context.Context) ([]Feed, error) {
+	var feeds []Feed
+	b := postgres.NewPinnedBatch()
+	queueFeeds(b, s.Schema, func(f Feed) {
+		if len(f.Events) > 0 && f.Position < f.LogEnd {
+			feeds = append(feeds, f)
+		}
+	})
+	return feeds, postgres.Classify("read the subscriptions", s.Pool.SendBatch(ctx, b).Close())
+}
+
+// Next returns a feed's events from its position through another, without their data.
+func (s Store) Next(ctx context.Context, f Feed, through int64) ([]Logged, error) {
+	logged, err := readLog(ctx, s.Pool, s.Schema, selectLog, f.Position, through)
+	if err != nil {
+		return nil, err
+	}
+	return pick(ctx, s.Pool, s.Schema, logged, f.Events, 0)
+}
+
+// QueueAdvance moves a feed on to a position, unless a rebuild has moved it.
+func (s Store) QueueAdvance(b *pgx.Batch, f Feed, to int64) {
+	b.Queue(s.Schema.SQL(`
+		UPDATE settle.subscriptions SET position = $4::bigint
+		WHERE name = $1::text AND generation = $2::bigint AND position = $3::bigint`), f.Name, f.Generation, f.Position, to)
+}
+
+// CommandID names the command that delivers an event. The journal makes a repeat
+// harmless. The signature keeps a producer from delivering an event twice or out
+// of turn, and from taking the id before the true delivery does.
+func (f Feed) CommandID(e *event.Record) string { return f.commandID(e, f.Generation) }
+
+func (f Feed) commandID(e *event.Record, generation int64) string {
+	const signatureBytes = 12
+	id := fmt.Sprintf("event-%d-%d-", e.Version, generation)
+	mac := hmac.New(sha256.New, []byte(f.secret))
+	mac.Write([]byte(id + e.Stream.String()))
+	return fmt.Sprintf("%s%x", id, mac.Sum(nil)[:signatureBytes])
+}
+
+// A claim is what a command says that it delivers.
+type claim struct {
+	subscriber *engine.Subscriber
+	generation int64
+	event      event.Record
+}
+
+// Deliveries are the events that some commands claim to deliver.
+type Deliveries struct {
+	schema postgres.Schema
+	feeds  map[string]Feed
+	claims map[journal.Key]*claim
+}
+
+// QueueDeliveries reads the events for those of the commands that are addressed
+// to a subscriber. If none is, it queues nothing.
+func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry, keys []journal.Key) *Deliveries {
+	d := &Deliveries{schema: schema, feeds: map[string]Feed{}, claims: map[journal.Key]*claim{}}
+	var records []*event.Record
+	for _, key := range keys {
+		s, source := registry.Inbox(key.Stream.Aggregate)
+		if s == nil || d.claims[key] != nil {
+			continue
+		}
+		c := &claim{subscriber: s, event: event.Record{Stream: event.StreamID{Aggregate: source, ID: key.Stream.ID}}}
+		if parts := strings.Split(key.CommandID, "-"); len(parts) == 4 { // any nonsense will fail the signature
+			c.event.Version, _ = strconv.ParseInt(parts[1], 10, 64)
+			c.generation, _ = strconv.ParseInt(parts[2], 10, 64)
+		}
+		d.claims[key], records = c, append(records, &c.event)
+	}
+	if len(records) > 0 {
+		queueFeeds(b, schema, func(f Feed) { d.feeds[f.Name] = f })
+		queueLoad(b, schema, records, maxBulkData)
+	}
+	return d
+}
+
+// Get answers for engine.EventEnv, once the batch has run. Goroutines may share it.
+func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.Key) (*engine.Delivery, error) {
+	c := d.claims[key]
+	s := c.subscriber
+	f, registered := d.feeds[s.Name]
+	switch name := engine.NameOf(&c.event); {
+	case !registered || !hmac.Equal([]byte(key.CommandID), []byte(f.commandID(&c.event, c.generation))):
+		return nil, errors.Unauthorized("%s takes events from Settle alone, and this command is not one of them", s.Name)
+	case c.generation != f.Generation:
+		return nil, nil // a rebuild has covered it
+	case f.fingerprint != s.Fingerprint:
+		return nil, errors.Unavailable("the tables of read model %s are those of another build: waiting for it, or for a rebuild", s.Name)
+	case name.Type == "":
+		return nil, missingEvent(&c.event)
+	case !s.Handles(&c.event) && slices.Contains(f.Events, name):
+		return nil, errors.Unavailable("waiting for the build in which %s handles %s", s.Name, name)
+	case !s.Handles(&c.event):
+		return nil, nil // no build handles it any more
+	}
+	e, err := whole(ctx, db, d.schema, c.event)
+	if err != nil {
+		return nil, errors.Storage(errors.Retryable, "", err) // whose fault it is, the batch will find out
+	}
+	return &engine.Delivery{Event: e, Generation: c.generation}, nil
+}
