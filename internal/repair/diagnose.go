@@ -51,11 +51,11 @@ func cite(f *engine.Failure) string {
 }
 
 func passesNow(was *engine.Failure) string {
-	const passes = "A plain redrive would pass now."
+	const advice = "A plain redrive would pass now."
 	if was == nil {
-		return passes
+		return advice
 	}
-	summary := "It failed with " + cite(was) + ". " + passes
+	summary := "It failed with " + cite(was) + ". " + advice
 	switch was.Code {
 	case errors.CodeRejected, errors.CodeUnauthorized:
 		summary += " The sender may have acted on the refusal, so make sure that the command is still wanted."

@@ -95,9 +95,11 @@ func (r *looseReader) escape(opening rune) {
 // bareValue reads a value with no quotes. What is not a JSON literal becomes a
 // string, for the schema stage to make sense of.
 func (r *looseReader) bareValue(inObject bool) error {
-	if number := commaNumber.FindString(r.rest()); number != "" && inObject {
-		r.replace(len(number), quote(number), guessed(UnquotedValue, "%s is read as one value, though a comma ends a JSON number", quoted(number)))
-		return nil
+	if inObject {
+		if number := commaNumber.FindString(r.rest()); number != "" {
+			r.replace(len(number), quote(number), guessed(UnquotedValue, "%s is read as one value, though a comma ends a JSON number", quoted(number)))
+			return nil
+		}
 	}
 	if match := literal.FindStringSubmatch(r.rest()); match != nil {
 		switch word := match[1]; word {

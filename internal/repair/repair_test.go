@@ -107,6 +107,12 @@ func TestLongBodies(t *testing.T) {
 	}
 	checkPrintable(t, p)
 
+	// A reader that looked ahead from each of these would take many minutes.
+	p = propose(t, subject(tune, `{"extra":{"a":[`+strings.Repeat("1,", 200_000)+`]}}`), options(repair.Conservative))
+	if p.Outcome != repair.Repaired || trail(p) != "trailing_comma" {
+		t.Errorf("%s by %s", p.Outcome, trail(p))
+	}
+
 	// One step mends a mistake however often it was made.
 	p = propose(t, subject(place, `{total:1,items:[`+strings.Repeat(`{sku:'s',count:'1'},`, 5000)+`]}`), options(repair.Conservative))
 	if p.Outcome != repair.Repaired || trail(p) != "unquoted_key single_quotes trailing_comma quoted_number" {
@@ -141,7 +147,7 @@ func TestAssist(t *testing.T) {
 	}{
 		{repair.Aggressive, `{"sum":5}`, `{"amount":5}`, true, `{"amount":5}`},
 		{repair.Aggressive, `{"sum":5}`, "Here:\n```json\n{\"amount\":5}\n```\n", true, `{"amount":5}`},
-		{repair.Aggressive, `{"sum":5,"refrence":"r"}`, `{"amount":5}`, true, `{"amount":5}`},
+		{repair.Aggressive, `{"sum":5,"referenc":"r"}`, `{"amount":5}`, true, `{"amount":5}`},
 		{repair.Aggressive, `{"sum":5}`, `{"amount":5`, true, "one JSON object"},
 		{repair.Aggressive, `{"sum":5}`, "NONE\x1b[2J", true, "one JSON object"},
 		{repair.Aggressive, `{"sum":5}`, "", true, "one JSON object"},

@@ -120,7 +120,7 @@ func TestSchema(t *testing.T) {
 		{place, `{"total":1,"rate":""}`, "default_value?", `{"total":1,"rate":null}`},
 		{place, `{"total":1,"orderNote":"n"}`, "field_name", `{"total":1,"order_note":"n"}`},
 		{deposit, `{"amuont":1}`, "field_name?", `{"amount":1}`},
-		{deposit, `{"amount":1,"refrence":"r"}`, "field_name?", `{"amount":1,"reference":"r"}`},
+		{deposit, `{"amount":1,"referenc":"r"}`, "field_name?", `{"amount":1,"reference":"r"}`},
 		{open, `{"owner":"a","ccy":"EUR"}`, "field_name?", `{"owner":"a","currency":"EUR"}`},
 		{deposit, `{"currency":"EUR", "amount":1}`, "unknown_field?", `{"amount":1}`},
 		{deposit, `{"x":0,"amuont":"1"}`, "field_name? quoted_number unknown_field?", `{"amount":1}`},
