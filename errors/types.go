@@ -3,7 +3,7 @@ package errors
 import "fmt"
 
 // Detail is what the four error types have in common.
-type Detail struct {
+type Detail struct { //nolint:errname // It is a part of errors, not one to return.
 	Code  Code
 	Class Class
 	Stage Stage

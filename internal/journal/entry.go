@@ -14,7 +14,6 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/body"
 	"github.com/settle/settle/internal/engine"
 )
 
@@ -121,8 +120,8 @@ func (e *Entry) Reads() []Read {
 	return append([]Read{{Stream: e.Stream, Version: e.Version, Appended: e.Appended}}, e.Others...)
 }
 
-// Matches reports whether a command is the one that e decided: the same name,
-// and the same JSON value. Once the body is erased, only the same bytes match.
+// Matches reports whether e decided this command with exactly these bytes. It
+// can tell even once the body is erased.
 func (e *Entry) Matches(command string, data []byte) bool {
 	if e.Command != command {
 		return false
@@ -131,5 +130,5 @@ func (e *Entry) Matches(command string, data []byte) bool {
 		sum := sha256.Sum256(data)
 		return bytes.Equal(sum[:], e.BodyDigest)
 	}
-	return bytes.Equal(e.Body, data) || body.Equal(e.Body, data)
+	return bytes.Equal(e.Body, data)
 }

@@ -17,7 +17,7 @@ import (
 // decision then joins a later batch.
 type call struct {
 	input    engine.Input
-	ctx      context.Context //nolint:containedctx // Whoever waits for the call shares its deadline.
+	ctx      context.Context
 	span     telemetry.Span
 	decision atomic.Pointer[engine.Decision]
 	slow     atomic.Bool  // it outlasted its round

@@ -40,7 +40,7 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 			if tx, err = r.begin(ctx, leasesOf(spans)); err != nil {
 				return nil, err
 			}
-			defer tx.end(ctx) //nolint:gocritic // This branch runs once.
+			defer tx.end(ctx)
 		}
 		current, err := tx.moveHeads(ctx, v, heads, changes)
 		if err != nil {

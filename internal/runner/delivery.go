@@ -38,7 +38,7 @@ func parseDelivery(reply string) (delivery, error) {
 			return d, fmt.Errorf("a message came with the reply subject %q", reply)
 		}
 	}
-	d.count, d.seq, d.delivery, d.stored, d.pending = numbers[0], numbers[1], numbers[2], int64(numbers[3]), numbers[4] //nolint:gosec // Parsed as 63 bits.
+	d.count, d.seq, d.delivery, d.stored, d.pending = numbers[0], numbers[1], numbers[2], int64(numbers[3]), numbers[4]
 	return d, nil
 }
 

@@ -37,7 +37,7 @@ type session struct {
 	inbox      string
 	sub        *nats.Subscription
 
-	ctx    context.Context //nolint:containedctx // Handlers run under it, so it spans the session.
+	ctx    context.Context
 	cancel context.CancelCauseFunc
 	pokes  chan struct{}
 
@@ -188,7 +188,7 @@ func (s *session) deliver(m *nats.Msg, at instant) error {
 	address := r.config.Namespace.ParseAddress(m.Subject)
 	s.runner.scheduler.add(s, address.Aggregate+"."+address.Spelling, ticket{
 		seq: d.seq, delivery: d.delivery, arrived: at,
-		weight:  int32(m.Size() + commandOverhead), //nolint:gosec // NATS takes no message over 64 MiB.
+		weight:  int32(m.Size() + commandOverhead),
 		creates: r.registry.Creates(address.Aggregate, address.Command),
 		command: r.read(message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.seq, stored: d.stored}, address),
 	})

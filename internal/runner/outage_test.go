@@ -80,7 +80,7 @@ func TestWorkResumesInOrderAfterEitherServerRestarts(t *testing.T) {
 	w.Pool.Reset()
 	awaitReady(true)
 
-	w.Servers.NATS.Stop()
+	equal(t, "stop", []error{w.Servers.NATS.Stop()}, nil)
 	awaitReady(false)
 	// A replica without NATS leaves its partitions to any that has it.
 	testenv.Eventually(t, "the leases to be given up", func() bool { return w.count(`settle.leases WHERE owner IS NOT NULL`) == 0 })

@@ -101,7 +101,7 @@ func TestHandlerThatEndsBadlyGivesAReadableDeadLetter(t *testing.T) {
 		func() error { return errors.New("") },
 		func() error { return (*fragileError)(nil) },
 		func() error { return (*errors.HandlerError)(nil) },
-		func() error { panic(nil) }, //nolint:govet // That is the case.
+		func() error { panic(nil) },
 		func() error { runtime.Goexit(); return nil },
 	}
 	s := running(lists(func(_ *handlers.Context, _ list, item string) error {

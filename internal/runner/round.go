@@ -115,7 +115,7 @@ func (d *round) work() {
 	}()
 	for i := d.next.Add(1) - 1; i < int64(len(d.turns)); i = d.next.Add(1) - 1 {
 		t := &d.turns[i]
-		for at := t.from; at < t.to && d.play(t, at); at++ { //nolint:revive // The work is in the condition.
+		for at := t.from; at < t.to && d.play(t, at); at++ {
 		}
 		d.turnDone()
 	}

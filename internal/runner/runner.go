@@ -109,7 +109,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	work.Wait()
 
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // Being told to stop is no failure.
+		return nil
 	}
 	return context.Cause(running)
 }

@@ -68,15 +68,15 @@ func (r *Runner) logStep(ctx context.Context, s *step) {
 	if s.kind != stepDecide || s.entry.Failure == nil {
 		return
 	}
-	level, text := slog.LevelDebug, "a command failed"
+	level := slog.LevelDebug
 	if s.ruling.outcome == journal.DeadLettered && r.deadLetterLogs.Allow() {
-		level, text = slog.LevelWarn, "dead-lettered a command"
+		level = slog.LevelWarn
 	}
 	if !r.log.Enabled(ctx, level) {
 		return
 	}
 	// The failure's text may quote the body, so it stays in the journal.
-	r.log.LogAttrs(ctx, level, text,
+	r.log.LogAttrs(ctx, level, "a command failed",
 		slog.String("aggregate", s.entry.Stream.Aggregate), slog.String("aggregate_id", s.entry.Stream.ID),
 		slog.String("command", s.entry.Command), slog.String("command_id", s.command.givenID),
 		slog.String("code", string(s.entry.Failure.Code)), slog.Int("attempt", s.entry.Attempt),

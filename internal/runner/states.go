@@ -47,9 +47,9 @@ func newStates(r *Runner) *states {
 	return &states{
 		runner: r,
 		cache: otter.Must(&otter.Options[event.StreamID, *engine.State]{
-			MaximumWeight: uint64(r.config.CacheBytes), //nolint:gosec // Checked to be positive.
+			MaximumWeight: uint64(r.config.CacheBytes),
 			Weigher: func(id event.StreamID, s *engine.State) uint32 {
-				return uint32(min(stateOverhead+len(id.ID)+s.Weight(), 1<<30)) //nolint:gosec // Bounded here.
+				return uint32(min(stateOverhead+len(id.ID)+s.Weight(), 1<<30))
 			},
 		}),
 		poisoned: otter.Must(&otter.Options[event.StreamID, poison]{MaximumSize: maxPoisoned}),
@@ -66,7 +66,7 @@ func (s *states) cached(id event.StreamID) (*engine.State, error) {
 	if p, ok := s.poisoned.GetIfPresent(id); ok && time.Now().Before(p.until) {
 		return nil, errors.Lock(errors.CodeLockPoisoned, "the aggregate is poisoned", p.cause)
 	}
-	return nil, nil //nolint:nilnil // Nothing is known.
+	return nil, nil
 }
 
 func (s *states) remember(state *engine.State) { s.cache.Set(state.Stream, state) }

@@ -38,7 +38,7 @@ func (r *Runner) begin(ctx context.Context, leases []lease.Lease) (*transaction,
 	if err != nil {
 		return nil, postgres.Classify("get a connection", err)
 	}
-	return &transaction{runner: r, conn: conn, leases: leases, tag: rand.Int32()}, nil //nolint:gosec // It need not be secret.
+	return &transaction{runner: r, conn: conn, leases: leases, tag: rand.Int32()}, nil
 }
 
 // batch starts the statements of the next round trip.

@@ -17,7 +17,7 @@ import (
 // A view is the database as one try of a batch believes it to be.
 type view struct {
 	runner  *Runner
-	ctx     context.Context //nolint:containedctx // Loads outlive the handlers that start them.
+	ctx     context.Context
 	kind    batchKind
 	journal map[journal.Key][]journal.Entry
 	stops   map[event.StreamID]int64 // see journal.QueueFindStops
