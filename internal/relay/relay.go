@@ -55,8 +55,8 @@ const defaultCheckInterval = 2 * time.Second
 
 // A Relay publishes one namespace's outbox whenever it holds the lease.
 type Relay struct {
-	tracer  *telemetry.Tracer
 	config  Config
+	tracer  *telemetry.Tracer
 	pool    *pgxpool.Pool
 	schema  postgres.Schema
 	conn    *nats.Conn          // nil without NATS
@@ -81,9 +81,9 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 		return nil, errors.New("the relay has an EventTopic and no Publisher to send events to")
 	}
 	config.CheckInterval = cmp.Or(config.CheckInterval, defaultCheckInterval)
-	r := &Relay{tracer: telemetry.Global(),
+	r := &Relay{
 		config: config, pool: pool, schema: postgres.Schema(config.Namespace), conn: conn,
-		log: cmp.Or(config.Logger, slog.Default()),
+		log: cmp.Or(config.Logger, slog.Default()), tracer: telemetry.Global(),
 	}
 	var err error
 	if conn != nil {
