@@ -20,7 +20,7 @@ type call struct {
 	ctx      context.Context
 	span     telemetry.Span
 	decision atomic.Pointer[engine.Decision]
-	slow     atomic.Bool  // it outlasted its round
+	slow     atomic.Bool  // it took most of a slice, or more
 	loading  atomic.Int64 // time spent waiting for PostgreSQL
 	waiting  atomic.Bool
 }
@@ -74,7 +74,9 @@ func (d *round) call(t *turn, shared, c *command) *call {
 
 func (k *call) invoke(d *round) {
 	var decision *engine.Decision
+	began := now()
 	defer func() {
+		k.slow.Store(time.Duration(now()-began) > timeSlice/2)
 		if decision == nil {
 			decision = &engine.Decision{Err: errors.Handler(errors.CodePanic, errors.New("the handler called runtime.Goexit"))}
 		}

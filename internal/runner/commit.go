@@ -25,8 +25,8 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 		tx    *transaction
 		heads = map[event.StreamID]head{}
 	)
-	for number := range maxRounds {
-		d := v.decide(spans, number)
+	for range maxRounds {
+		d := v.decide(spans)
 		if d.aborted != nil {
 			return nil, d.aborted
 		}

@@ -99,6 +99,9 @@ const (
 	// joins a later batch.
 	timeSlice = 50 * time.Millisecond
 
+	// A lane that settles briskCommands in a slice is busy, not slow.
+	briskCommands = 64
+
 	// maxDetached limits the handlers that are still running after their slice.
 	maxDetached = 10_000
 

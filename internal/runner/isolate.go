@@ -52,7 +52,7 @@ func (r *Runner) work(ctx context.Context, b *batch, spans []span) error {
 			if err := r.work(ctx, b, first); err != nil {
 				return err
 			}
-			spans, strikes = second, strikes-1
+			spans, strikes = second, 0
 		case retry:
 			spans[0].waitForLock()
 		case deadLetter:

@@ -122,6 +122,7 @@ type lane struct {
 	// do not count as read ahead, so the partition reads on past them.
 	lagging bool
 	bytes   int // the weight of all its tickets
+	parked  int // how many of them are
 
 	stride int  // how many commands a batch may take; 0 for any number
 	solo   bool // the first command needs a batch of its own

@@ -29,11 +29,10 @@ const (
 // in a handler then find it sealed, and leave without touching anything shared.
 type round struct {
 	*view
-	number int // within its try, from 0
-	turns  []turn
-	next   atomic.Int64 // the first turn that no worker has taken
-	left   atomic.Int64
-	done   chan struct{}
+	turns []turn
+	next  atomic.Int64 // the first turn that no worker has taken
+	left  atomic.Int64
+	done  chan struct{}
 
 	mu      sync.Mutex
 	sealed  bool
@@ -56,9 +55,9 @@ type turn struct {
 	halted  bool                            // a dead letter of this round stops the aggregate
 }
 
-func (v *view) decide(spans []span, number int) *round {
+func (v *view) decide(spans []span) *round {
 	d := &round{
-		view: v, number: number, turns: make([]turn, len(spans)), done: make(chan struct{}),
+		view: v, turns: make([]turn, len(spans)), done: make(chan struct{}),
 		tips: make(map[event.StreamID]*engine.State, len(spans)),
 	}
 	for i, s := range spans {

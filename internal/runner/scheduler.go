@@ -81,6 +81,8 @@ func (s *scheduler) account(l *lane, t ticket, sign int) {
 	}
 	if t.command != nil {
 		s.memory += weight
+	} else {
+		l.parked += sign
 	}
 }
 
@@ -191,15 +193,18 @@ func (s *scheduler) takeBack(r *run) {
 	l.solo = l.solo || r.solo
 	s.keepFirst(l, r)
 
-	slow := r.hold != nil || r.pending != nil || r.solo
+	cut := r.hold != nil || r.pending != nil || r.solo
 	switch {
-	case slow:
+	case cut:
 		l.stride = 2*r.settled + 1
 	case l.stride > 0 && r.settled >= l.stride:
 		l.stride = min(l.stride*4, maxBatchCommands)
 	}
-	if slow || !l.lagging || l.tickets[len(l.tickets)-1].command != nil && l.stride >= maxBatchCommands {
-		s.setLagging(l, slow)
+	switch brisk := r.settled >= briskCommands; {
+	case r.hold != nil, cut && !brisk:
+		s.setLagging(l, true)
+	case brisk && l.parked == 0:
+		s.setLagging(l, false)
 	}
 
 	switch {
@@ -220,6 +225,7 @@ func (s *scheduler) keepFirst(l *lane, r *run) {
 	if first := &l.tickets[0]; first.command == nil && r.settled < len(r.commands) && r.commands[r.settled] != nil {
 		first.command = r.commands[r.settled]
 		s.memory += int(first.weight)
+		l.parked--
 	}
 }
 
@@ -231,17 +237,18 @@ func (s *scheduler) setLagging(l *lane, lagging bool) {
 	if l.lagging = lagging; lagging {
 		sign = -1
 		for i := len(l.tickets) - 1; i > 0; i-- {
-			s.parkIfShort(&l.tickets[i])
+			s.parkIfShort(l, &l.tickets[i])
 		}
 	}
 	l.session.ahead += sign * len(l.tickets)
 	l.session.aheadBytes += sign * l.bytes
 }
 
-func (s *scheduler) parkIfShort(t *ticket) {
+func (s *scheduler) parkIfShort(l *lane, t *ticket) {
 	if t.command != nil && s.memory > parkAboveBytes {
 		t.command = nil
 		s.memory -= int(t.weight)
+		l.parked++
 	}
 }
 
@@ -255,7 +262,7 @@ func (s *scheduler) hold(l *lane, h hold, unspent bool) {
 		s.makeReady(l)
 		return
 	}
-	s.parkIfShort(&l.tickets[0])
+	s.parkIfShort(l, &l.tickets[0])
 	l.state = laneWaiting
 	var timer *time.Timer
 	timer = time.AfterFunc(h.delay, func() {

@@ -51,12 +51,7 @@ func (r *Runner) settle(ctx context.Context, d *round) {
 	for i := range d.turns {
 		t := &d.turns[i]
 		t.settled += t.taken
-		if t.stopped = t.settled < t.to; t.calling != nil {
-			t.calling.slow.Store(true)
-		}
-		// A handler that outlasts a round in which the locks were held would
-		// find its streams changed again.
-		t.pending, t.solo = t.calling, t.hogged || t.calling != nil && d.number > 0
+		t.stopped, t.pending, t.solo = t.settled < t.to, t.calling, t.hogged
 	}
 }
 
