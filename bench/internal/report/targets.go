@@ -1,0 +1,71 @@
+package report
+
+import (
+	"cmp"
+
+	"github.com/settle/settle/bench/internal/workload"
+)
+
+// A Relation says on which side of its limit a figure must be.
+type Relation string
+
+// The relations.
+const (
+	AtLeast Relation = "at least"
+	AtMost  Relation = "at most"
+	Under   Relation = "under"
+)
+
+// sameMemory is how far two peaks may differ and count as the same: the peak of
+// a garbage-collected process depends on when its collections fall.
+const sameMemory = 1.2
+
+// A Target is one of Settle's goals, with what was measured.
+type Target struct {
+	Workload string   `json:"workload"`
+	Measure  string   `json:"measure"`
+	Value    float64  `json:"value"`
+	Relation Relation `json:"relation"`
+	Limit    float64  `json:"limit"`
+	Met      bool     `json:"met"`
+}
+
+// judge leaves out the targets whose runs are missing.
+func (r *Report) judge() (targets []Target) {
+	// Settle's figure is divided by base, which is 0 if it was not measured.
+	add := func(name, measure string, figure func(Median) float64, base float64, relation Relation, limit float64) {
+		m := r.median(name, workload.Settle)
+		if m.Runs == 0 || base == 0 {
+			return
+		}
+		value := figure(m) / base
+		met := map[Relation]bool{AtLeast: value >= limit, AtMost: value <= limit, Under: value < limit}[relation]
+		targets = append(targets, Target{Workload: name, Measure: measure, Value: value, Relation: relation, Limit: limit, Met: met})
+	}
+	rate := func(m Median) float64 { return m.Rate }
+	memory := func(m Median) float64 { return m.ConsumerMB }
+	backlog := r.median(workload.Backlog, workload.Settle)
+	share := func(name string, limit float64) { add(name, "rate / backlog's", rate, backlog.Rate, AtLeast, limit) }
+	latency := func(measure string, figure func(Median) float64) {
+		a, b := figure(r.median(workload.Steady, workload.Peer)), figure(r.median(workload.Steady, workload.PeerOrdered))
+		add(workload.Steady, measure, figure, min(cmp.Or(a, b), cmp.Or(b, a)), AtMost, 1)
+	}
+
+	if peer := r.median(workload.Backlog, workload.Peer); peer.Runs > 0 {
+		add(workload.Backlog, "rate / fastest peer's", rate, max(peer.Rate, r.median(workload.Backlog, workload.PeerOrdered).Rate), AtLeast, 10)
+	}
+	add(workload.Backlog, "rate / floor's", rate, r.median(workload.Backlog, workload.Floor).Rate, AtLeast, 0.7)
+	share(workload.Hot, 0.5)
+	share(workload.Cold, 0.5)
+	add(workload.Cold, "consumer's peak MB", memory, 1, Under, 256)
+	share(workload.Failures, 0.7)
+	share(workload.Transfers, 0.5)
+	share(workload.Tenfold, 0.8)
+	add(workload.Tenfold, "consumer's peak / backlog's", memory, backlog.ConsumerMB, AtMost, sameMemory)
+	share(workload.SlowDB, 0.7)
+	latency("p50 / best peer's", func(m Median) float64 { return m.P50 })
+	latency("p99 / best peer's", func(m Median) float64 { return m.P99 })
+	add(workload.Idle, "consumer, % of a core", func(m Median) float64 { return m.ConsumerCPU }, 1, Under, 1)
+	add(workload.Idle, "relay, % of a core", func(m Median) float64 { return m.RelayCPU }, 1, Under, 1)
+	return targets
+}

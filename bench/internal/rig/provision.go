@@ -1,0 +1,118 @@
+package rig
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/nats-io/nuid"
+
+	"github.com/settle/settle/bench/internal/peer"
+	"github.com/settle/settle/bench/internal/workload"
+	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/wire"
+)
+
+// fillWindow is how many commands are published for each one that awaits its ack.
+const fillWindow = 4000
+
+// Accounts are opened in SQL, as if their events had been published long ago.
+const (
+	seedHeads  = `INSERT INTO settle.streams (stream, version) SELECT stream, 1 FROM (` + workload.StreamsSQL + `) s`
+	seedEvents = `
+		INSERT INTO settle.events (stream, version, id, type, schema_version, data, recorded_at)
+		SELECT stream, 1, md5(stream)::uuid, 'opened', 1, '{"owner":"Ada","currency":"USD"}', now() FROM (` + workload.StreamsSQL + `) s`
+	seedBalances = `
+		INSERT INTO settle_read.balances (account, currency) SELECT split_part(stream, '/', 2), 'USD' FROM (` + workload.StreamsSQL + `) s`
+	seedPeer = `INSERT INTO settle.accounts SELECT stream, 1, 0 FROM (` + workload.StreamsSQL + `) s`
+)
+
+// provision creates the namespace, with its accounts open.
+func (r *run) provision(ctx context.Context) error {
+	r.onExit(func() error {
+		_, err := r.pool.Exec(context.WithoutCancel(ctx), fmt.Sprintf(`DROP SCHEMA IF EXISTS %[1]s, %[1]s_read CASCADE`, r.namespace))
+		return err
+	})
+	if r.isPeer() {
+		return r.provisionPeer(ctx)
+	}
+	return r.provisionSettle(ctx)
+}
+
+func (r *run) isPeer() bool { return r.system == workload.Peer || r.system == workload.PeerOrdered }
+
+// sql points a statement at the run's schema, and at that of its read models.
+func (r *run) sql(statement string) string {
+	return strings.ReplaceAll(r.schema.SQL(statement), "settle_read.", r.schema.Name()+"_read.")
+}
+
+// provisionSettle serves the floor too.
+func (r *run) provisionSettle(ctx context.Context) error {
+	if out, err := r.command(ctx, filepath.Join(r.bin, "consumer"), r.options.Env, "migrate").CombinedOutput(); err != nil {
+		return fmt.Errorf("consumer migrate: %w\n%s", err, out)
+	}
+	if err := r.seed(ctx, "settle.streams", seedHeads); err != nil {
+		return err
+	}
+	if err := r.seed(ctx, "settle.events", seedEvents); err != nil {
+		return err
+	}
+	return r.seed(ctx, "settle_read.balances", seedBalances)
+}
+
+func (r *run) provisionPeer(ctx context.Context) error {
+	streams := wire.Streams{Namespace: r.namespace}
+	commands := streams.Commands()
+	commands.SubjectTransform = nil // the peer has no use for partitions
+	for _, config := range []jetstream.StreamConfig{commands, streams.Events(), streams.DeadLetters()} {
+		if _, err := r.js.CreateStream(ctx, config); err != nil {
+			return err
+		}
+	}
+	if _, err := r.pool.Exec(ctx, "CREATE SCHEMA "+r.schema.Name()+";"+r.sql(peer.Schema)); err != nil {
+		return err
+	}
+	return r.seed(ctx, "settle.accounts", seedPeer)
+}
+
+// seed fills a table, and does at once what autovacuum would do during the run.
+func (r *run) seed(ctx context.Context, table, insert string) error {
+	if _, err := r.pool.Exec(ctx, r.sql(insert), r.workload.Accounts); err != nil {
+		return fmt.Errorf("seed %s: %w", table, err)
+	}
+	_, err := r.pool.Exec(ctx, r.sql("VACUUM ANALYZE "+table))
+	return err
+}
+
+// fill publishes the whole plan.
+func (r *run) fill(ctx context.Context) error {
+	for i, c := range r.plan.Commands {
+		m, sent := r.message(c), i+1
+		if sent%fillWindow != 0 && sent != len(r.plan.Commands) {
+			if err := r.conn.PublishMsg(m); err != nil {
+				return err
+			}
+			continue
+		}
+		ack, err := r.js.PublishMsg(ctx, m)
+		if err != nil {
+			return fmt.Errorf("fill the backlog: %w", err)
+		}
+		if ack.Sequence != uint64(sent) {
+			return fmt.Errorf("the stream stored %d commands out of %d", ack.Sequence, sent)
+		}
+	}
+	return nil
+}
+
+// message gives a command the subject and the id that Settle's client would.
+func (r *run) message(c workload.Command) *nats.Msg {
+	return &nats.Msg{
+		Subject: r.namespace.CommandSubject(ledger.Name, c.Name(), c.AccountID()),
+		Header:  nats.Header{wire.HeaderCommandID: {nuid.Next()}},
+		Data:    c.Body(),
+	}
+}

@@ -1,0 +1,104 @@
+// Package workload defines what the benchmark sends, and the answers that it
+// expects. It does no I/O, and the same workload always gives the same commands.
+package workload
+
+import "time"
+
+// The systems that can be measured.
+const (
+	Settle      = "settle"
+	Peer        = "peer"
+	PeerOrdered = "peer-ordered"
+	Floor       = "floor"
+)
+
+// Systems lists them in the order of their turns.
+var Systems = []string{Settle, Peer, PeerOrdered, Floor}
+
+// The names of the workloads.
+const (
+	Backlog   = "backlog"
+	Hot       = "hot"
+	Cold      = "cold"
+	Failures  = "failures"
+	Transfers = "transfers"
+	Tenfold   = "tenfold"
+	SlowDB    = "slow-db"
+	Steady    = "steady"
+	Idle      = "idle"
+)
+
+// A Workload is one row of the table of targets.
+type Workload struct {
+	Name    string
+	Title   string
+	Note    string // what a reader must know to judge the figure
+	Systems []string
+	Long    bool // takes minutes at full size
+
+	Commands int
+	Accounts int // opened beforehand
+	Replicas int // of the consumer
+
+	DatabaseDelay time.Duration // added to each round trip
+	Rate          int           // commands a second; 0 for a backlog
+	Rest          time.Duration // if set, only this long a rest after the commands is measured
+}
+
+// All returns the workloads, with their sizes multiplied by scale.
+func All(scale float64) []Workload {
+	n := func(full int) int { return scaled(full, scale) }
+	alone := []string{Settle}
+	commands, accounts := n(200_000), n(10_000)
+	return []Workload{
+		{
+			Name: Backlog, Title: "Backlog of deposits", Systems: Systems, Commands: commands, Accounts: accounts, Replicas: 1,
+			Note: "The peers get a smaller backlog over the same accounts, sized to take about 10 s at full scale. Rates are compared.",
+		},
+		{Name: Hot, Title: "One hot account", Systems: alone, Commands: commands, Accounts: 1, Replicas: 1},
+		{
+			Name: Cold, Title: "Distinct accounts, cold cache", Systems: alone, Long: true, Commands: n(1_000_000), Accounts: n(1_000_000), Replicas: 1,
+			Note: "One deposit to each account, in random order. The consumer's cache is cold; the operating system's is not.",
+		},
+		{
+			Name: Failures, Title: "1% failures, 1% retries", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 1,
+			Note: "The failures are overdrafts and malformed bodies. A retry is a deposit to an account whose open command comes later " +
+				"in the backlog, and wakes it. The clock stops at the last event or dead letter, so it covers every retry and its wait.",
+		},
+		{
+			Name: Transfers, Title: "10% transfers, two replicas", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 2,
+			Note: "Both replicas start on the full backlog, so sharing out the partitions is timed too.",
+		},
+		{Name: Tenfold, Title: "Ten times the backlog", Systems: alone, Long: true, Commands: 10 * commands, Accounts: accounts, Replicas: 1},
+		{
+			Name: SlowDB, Title: "2 ms added to the database", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 1,
+			DatabaseDelay: 2 * time.Millisecond,
+			Note:          "Consumer and relay reach PostgreSQL through a proxy in the benchmark's process, which shares their cores.",
+		},
+		{
+			Name: Steady, Title: "Steady 500 commands a second", Systems: []string{Settle, Peer, PeerOrdered},
+			Commands: n(5_000), Accounts: accounts, Replicas: 1, Rate: 500,
+			Note: "Latency runs from the publish to the event's time in the stream. The first tenth of the commands is a warm-up.",
+		},
+		{
+			Name: Idle, Title: "Idle", Systems: alone, Commands: n(1_000), Accounts: accounts, Replicas: 1,
+			Rest: max(time.Second, time.Duration(min(scale, 1)*float64(10*time.Second))),
+		},
+	}
+}
+
+// For returns the workload as the system gets it.
+func (w Workload) For(system string) Workload {
+	switch {
+	case w.Name == Backlog && system == Peer:
+		w.Commands = scaled(w.Commands, 0.075)
+	case w.Name == Backlog && system == PeerOrdered:
+		w.Commands = scaled(w.Commands, 0.025)
+	}
+	return w
+}
+
+// minSize is the least that still holds every kind of command.
+const minSize = 200
+
+func scaled(n int, by float64) int { return max(int(float64(n)*by), minSize) }
