@@ -10,6 +10,18 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
+// unsafeToTry says why a dead letter must get no dry run, or returns "".
+func unsafeToTry(subject Subject, registry *engine.Registry) string {
+	switch {
+	case registry.IsEventHandler(subject.Stream.Aggregate):
+		return "This is an event for a read model or a reaction, which has no edit and no dry run. Fix the cause, then redrive it."
+	case subject.Failure != nil && subject.Failure.Code == errors.CodeCrashed:
+		return "This command kept killing the process, so it got no dry run. Fix its handler, then redrive it."
+	default:
+		return ""
+	}
+}
+
 // diagnose reports on a search that went from start to end.
 func diagnose(subject Subject, start, end *draft, refusals []Refusal) Proposal {
 	p := Proposal{Stage: errors.Describe(start.err).Stage, Steps: end.allSteps()}

@@ -146,11 +146,8 @@ func Propose(ctx context.Context, subject Subject, options Options) (Proposal, e
 	case options.Registry == nil || options.DryRun == nil:
 		return Proposal{}, errors.New("repair needs a registry and a dry run")
 	}
-	if subject.Failure != nil && subject.Failure.Code == errors.CodeCrashed {
-		return Proposal{
-			Outcome: Unrepaired, Stage: errors.StageExecution, Steps: []Step{}, Failure: subject.Failure,
-			Summary: "This command kept killing the process, so it got no dry run. Fix its handler, then redrive it.",
-		}, nil
+	if why := unsafeToTry(subject, options.Registry); why != "" {
+		return Proposal{Outcome: Unrepaired, Stage: errors.StageExecution, Summary: why, Steps: []Step{}, Failure: subject.Failure}, nil
 	}
 	s := search{Options: options}
 	start, err := s.examine(ctx, nil, change{to: Command{subject.Stream, subject.Command, subject.Body}})

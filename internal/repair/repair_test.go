@@ -60,6 +60,14 @@ func TestExecutionMakesNoEdit(t *testing.T) {
 	}
 }
 
+func TestEventHandlersAreLeftAlone(t *testing.T) {
+	t.Parallel()
+	p := propose(t, subject(engine.InboxName("mail", "account")+".opened.alice", `{}`), options(repair.Aggressive))
+	if p.Outcome != repair.Unrepaired || len(p.Steps) > 0 || !strings.Contains(p.Summary, "no edit and no dry run") {
+		t.Errorf("%+v", p)
+	}
+}
+
 func TestAnOutageIsNoDiagnosis(t *testing.T) {
 	t.Parallel()
 	outage := errors.New("the database is down")

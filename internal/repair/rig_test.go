@@ -106,7 +106,9 @@ var registry = func() *engine.Registry {
 	for _, name := range []string{"freeze", "block", "clock"} {
 		handlers.CreateOrHandle(shop, name, accept[struct{}])
 	}
-	r, err := engine.NewRegistry(ledger.Aggregate(), shop)
+	mail := handlers.NewReaction("mail")
+	handlers.React(mail, func(*handlers.ReactionContext, event.Of[ledger.Opened]) error { panic("repair ran a reaction") })
+	r, err := engine.NewRegistry(ledger.Aggregate(), shop, mail)
 	if err != nil {
 		panic(err)
 	}
