@@ -26,6 +26,14 @@ func (e *modelError) Unwrap() error { return e.error }
 // writeModels runs the application's statements in a round trip of their own,
 // so that a failure can be told from one of Settle's.
 func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) error {
+	if len(w.events)+len(w.projected) == 0 {
+		return nil
+	}
+	if !tx.begun { // no head was locked, so the gate has not answered yet
+		if err := tx.send(ctx, "begin", tx.batch()); err != nil {
+			return err
+		}
+	}
 	b := tx.batch()
 	if err := r.queueModels(b, tx.models, w); err != nil {
 		return &modelError{errors.Repository(errors.CodeModel, "write read models", err)}

@@ -18,7 +18,7 @@ import (
 type Gate struct {
 	schema   postgres.Schema
 	registry *engine.Registry
-	open     map[string]openModel
+	open     map[string]openModel // nil until the batch has run
 }
 
 type openModel struct {
@@ -29,7 +29,7 @@ type openModel struct {
 // QueueGate queues the statement that must come before a commit of commands locks
 // any stream. The Gate is ready once the batch has run.
 func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) *Gate {
-	g := &Gate{schema: schema, registry: registry, open: map[string]openModel{}}
+	g := &Gate{schema: schema, registry: registry}
 	models := []string{}
 	for _, s := range registry.Subscribers() {
 		if s.Kind != engine.Reaction {
@@ -41,6 +41,7 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 			name, tables string
 			generation   int64
 		)
+		g.open = map[string]openModel{}
 		_, err := pgx.ForEachRow(rows, []any{&name, &generation, &tables}, func() error {
 			model := openModel{generation: generation}
 			err := json.Unmarshal([]byte(tables), &model.tables)
@@ -56,6 +57,9 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 // that deliveries to async models have decided on. It leaves out those that a
 // rebuild has covered, or is going to.
 func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record, decided []*engine.Writes) error {
+	if g.open == nil {
+		return refuse("read models were about to be written before the gate had answered")
+	}
 	for _, s := range g.registry.Subscribers() {
 		model, open := g.open[s.Name]
 		if !open {
