@@ -1,0 +1,210 @@
+package settletest
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle"
+	"github.com/settle/settle/client"
+	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	// patience is how long a Stack waits. Only a failing test waits it out.
+	patience  = 90 * time.Second
+	pollEvery = 20 * time.Millisecond
+)
+
+// A Stack is a namespace of one test's own, on a real PostgreSQL and a real NATS
+// server that listen on loopback. Everything is stopped when the test ends.
+type Stack struct {
+	Namespace   string
+	DatabaseURL string
+	NATSURL     string
+
+	Pool   *pgxpool.Pool // finds the tables of read models without a schema
+	NATS   *nats.Conn
+	Client *client.Client
+
+	t      testing.TB
+	schema postgres.Schema
+}
+
+// Start runs an application on a new [Stack], and returns when it takes commands.
+func Start(t testing.TB, app *settle.App, adjust ...func(*settle.Options)) *Stack {
+	t.Helper()
+	s := NewStack(t)
+	s.Serve(app, adjust...)
+	return s
+}
+
+// NewStack returns a Stack on which nothing runs yet.
+func NewStack(t testing.TB) *Stack {
+	t.Helper()
+	s := &Stack{t: t}
+	s.Namespace, s.DatabaseURL, s.NATSURL = shared.join(t)
+	s.schema = postgres.Schema(s.Namespace)
+
+	config, err := pgxpool.ParseConfig(s.DatabaseURL)
+	s.must(err)
+	config.ConnConfig.RuntimeParams["search_path"] = subscription.ReadSchema(s.schema) + ", public"
+	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeDescribeExec // a rebuild may change a table's columns
+	s.Pool, err = pgxpool.NewWithConfig(context.Background(), config)
+	s.must(err)
+	t.Cleanup(s.Pool.Close)
+	s.NATS, err = wire.Connect(s.NATSURL, "settletest", nats.Timeout(patience))
+	s.must(err)
+	t.Cleanup(s.NATS.Close)
+	s.Client, err = client.New(s.NATS, client.Options{Namespace: s.Namespace, StoreTimeout: patience, VerdictTimeout: patience})
+	s.must(err)
+	t.Cleanup(s.Client.Close)
+	return s
+}
+
+// Serve runs a replica of an application, with a relay, until stop is called or
+// the test ends. Call it again for a second replica, a restart or a new build.
+//
+// The options differ from the defaults in having few partitions, short delays
+// between attempts, and a log of warnings in the test's output.
+func (s *Stack) Serve(app *settle.App, adjust ...func(*settle.Options)) (stop func()) {
+	s.t.Helper()
+	ready, done := make(chan struct{}), make(chan struct{})
+	options := settle.Options{
+		Namespace: s.Namespace, DatabaseURL: s.DatabaseURL, NATSURL: s.NATSURL, Relay: true, Build: "test",
+		Partitions: 2, BackoffInitial: 10 * time.Millisecond, BackoffMax: 500 * time.Millisecond,
+		Logger:  slog.New(slog.NewTextHandler(s.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
+		OnReady: func() { close(ready) },
+	}
+	for _, change := range adjust {
+		change(&options)
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	go func() {
+		defer close(done)
+		if err := settle.Run(ctx, app, options); err != nil {
+			s.t.Errorf("the service failed: %v", err)
+		}
+	}()
+	stop = sync.OnceFunc(func() { cancel(); <-done })
+	s.t.Cleanup(stop)
+	select {
+	case <-ready:
+	case <-done:
+		s.t.FailNow()
+	case <-time.After(patience):
+		s.t.Fatalf("the service was not ready after %s", patience)
+	}
+	return stop
+}
+
+// Send sends a command, and fails the test unless it is applied. The body is as
+// for [Scenario.When]. For a command that may fail, use [Stack.Client].
+func (s *Stack) Send(aggregate, command, id string, body any) client.Verdict {
+	s.t.Helper()
+	if text, ok := body.(string); ok {
+		body = []byte(text)
+	}
+	verdict, err := s.Client.Send(s.t.Context(), client.Command{Aggregate: aggregate, Name: command, AggregateID: id, Body: body})
+	if err != nil {
+		s.t.Fatalf("%s %s %q: %v", aggregate, command, id, err)
+	}
+	return verdict
+}
+
+// FireTimers makes every scheduled message due now.
+func (s *Stack) FireTimers() {
+	s.t.Helper()
+	_, err := s.Pool.Exec(s.t.Context(), s.schema.SQL(`UPDATE settle.outbox_schedule SET due_at = clock_timestamp() WHERE due_at > now()`))
+	s.must(err)
+}
+
+// Wait returns when the service has nothing left to do: each command, follow-up,
+// read model and reaction has run, and only messages that are not yet due remain.
+func (s *Stack) Wait() {
+	s.t.Helper()
+	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	defer cancel()
+	js, err := jetstream.New(s.NATS)
+	s.must(err)
+	for busy := ""; ; time.Sleep(pollEvery) {
+		reason, err := s.busy(ctx, js)
+		switch {
+		case err != nil && busy != "" && ctx.Err() != nil:
+			s.t.Fatalf("after %s, %s", patience, busy)
+		case err != nil:
+			s.t.Fatalf("wait: %v", err)
+		case reason == "":
+			return
+		}
+		busy = reason
+	}
+}
+
+// busy says what is still to do. Work moves from PostgreSQL to NATS and back, so
+// it looks at PostgreSQL on both sides of NATS.
+func (s *Stack) busy(ctx context.Context, js jetstream.JetStream) (string, error) {
+	before, reason, err := s.busyInDatabase(ctx)
+	if err != nil || reason != "" {
+		return reason, err
+	}
+	stream, err := js.Stream(ctx, wire.Namespace(s.Namespace).CommandStream())
+	if err != nil {
+		return "", err
+	}
+	if n := stream.CachedInfo().State.Msgs; n > 0 {
+		return fmt.Sprintf("%d commands or deliveries of events have no verdict", n), nil
+	}
+	after, reason, err := s.busyInDatabase(ctx)
+	if reason == "" && after != before {
+		reason = "commands keep coming"
+	}
+	return reason, err
+}
+
+func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason string, err error) {
+	err = s.Pool.QueryRow(ctx, s.schema.SQL(`
+		SELECT (SELECT count(*) FROM settle.journal), coalesce(
+			(SELECT 'the outbox is not empty' WHERE EXISTS (
+				SELECT FROM settle.event_outbox UNION ALL SELECT FROM settle.outbox UNION ALL SELECT FROM settle.dead_letter_outbox
+				UNION ALL SELECT FROM settle.outbox_schedule WHERE due_at <= now())),
+			(SELECT min(s.name || ' awaits a rebuild' || coalesce(', which failed: ' || problem, ''))
+			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
+			 WHERE stale OR m.catalog ->> ('subscriber ' || s.name) <> fingerprint),
+			(SELECT min(name || ' has not been given every event') FROM settle.subscriptions JOIN settle.subscribers USING (name)
+			 WHERE kind <> 'inline' AND position < (SELECT max(last_position) FROM settle.event_log)),
+			'')`)).Scan(&decisions, &reason)
+	return decisions, reason, err
+}
+
+// Query returns the rows of a query. T is a column's type, or for several columns
+// a struct with a field for each, in order.
+func Query[T any](s *Stack, sql string, args ...any) []T {
+	s.t.Helper()
+	rows, _ := s.Pool.Query(s.t.Context(), sql, args...)
+	values, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (T, error) {
+		if len(row.FieldDescriptions()) == 1 {
+			return pgx.RowTo[T](row)
+		}
+		return pgx.RowToStructByPos[T](row)
+	})
+	s.must(err)
+	return values
+}
+
+func (s *Stack) must(err error) {
+	s.t.Helper()
+	if err != nil {
+		s.t.Fatalf("settletest: %v", err)
+	}
+}
