@@ -16,7 +16,7 @@ import (
 type RunCmd struct {
 	program.ServeFlags `embed:""`
 
-	AdminAddr string `hidden:"" default:"127.0.0.1:8080" help:"Address of the console."`
+	AdminFlags `embed:""`
 
 	MaxAttempts    int           `group:"Commands" default:"10" help:"Attempts before a retryable failure becomes a dead letter."`
 	BackoffInitial time.Duration `group:"Commands" default:"200ms" help:"Delay before the second attempt. It doubles each time."`
@@ -43,7 +43,7 @@ func (c *RunCmd) Validate() error {
 	case strings.Trim(c.InboxPrefix, ".") == "" || strings.ContainsAny(c.InboxPrefix, "*> \t\r\n"):
 		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX, with no wildcard")
 	}
-	if err := program.CheckAddr("--admin-addr", c.AdminAddr); err != nil {
+	if err := c.checkAdmin(); err != nil {
 		return err
 	}
 	return c.ServeFlags.Validate()
@@ -75,5 +75,6 @@ func (c *RunCmd) Serve(ctx context.Context, env *Env, dev *Dev) error {
 		MaxBody: c.MaxBody, CacheBytes: c.CacheBytes, RecordRejections: c.OnRejected == "record",
 		InboxPrefix: strings.TrimSuffix(c.InboxPrefix, ".") + ".",
 	}.Services()
+	services = append(services, c.console(env, dev)...)
 	return host.Serve(ctx, config, services...)
 }

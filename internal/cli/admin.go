@@ -1,0 +1,77 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/console"
+	"github.com/settle/settle/internal/host"
+)
+
+const (
+	usualAdminAddr = "127.0.0.1:8080"
+	adminOff       = "off"
+)
+
+// AdminFlags place and protect the console and the JSON API.
+type AdminFlags struct {
+	AdminAddr  string `group:"Console" placeholder:"127.0.0.1:8080" help:"Address of the console and the JSON API, or off. Port 0 picks a free one."`
+	AdminToken string `group:"Console" placeholder:"TOKEN" help:"Secret that the console and the API ask for. Needed on any address but loopback."`
+}
+
+func (f AdminFlags) checkAdmin() error {
+	if f.AdminAddr == adminOff {
+		return nil
+	}
+	addr := cmp.Or(f.AdminAddr, usualAdminAddr)
+	if err := program.CheckAddr("--admin-addr", addr); err != nil {
+		return err
+	}
+	return console.CheckAccess(addr, f.AdminToken)
+}
+
+// listen insists on an address that was asked for. The default one only gives
+// way, since a busy port is no reason to leave commands undecided.
+func (f AdminFlags) listen(ctx context.Context, usual string, logger *slog.Logger) (net.Listener, error) {
+	listener, err := console.Listen(ctx, cmp.Or(f.AdminAddr, usual), f.AdminToken)
+	if err != nil && f.AdminAddr == "" {
+		logger.Warn("the console's usual address is taken, so it will use a free port: set --admin-addr", "error", err)
+		listener, err = console.Listen(ctx, "127.0.0.1:0", f.AdminToken)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: choose another --admin-addr, where port 0 picks a free one", err)
+	}
+	return listener, nil
+}
+
+// console returns the console's service, unless it is off. It belongs last, so
+// that the runner still decides the commands that requests wait for at a stop.
+func (c *RunCmd) console(env *Env, dev *Dev) []host.Factory {
+	if c.AdminAddr == adminOff {
+		return nil
+	}
+	return []host.Factory{func(ctx context.Context, h *host.Host) (host.Service, error) {
+		listener, err := c.listen(ctx, usualAdminAddr, h.Logger)
+		if err != nil {
+			return nil, err
+		}
+		server, err := console.New(console.Config{
+			Listener: listener, Token: c.AdminToken,
+			Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Registry: env.Registry, Build: h.Build, Logger: h.Logger,
+			MaxBody: c.MaxBody, InboxPrefix: c.InboxPrefix, HandlerTimeout: c.HandlerTimeout,
+		})
+		if err != nil {
+			_ = listener.Close() // it has served nobody
+			return nil, err
+		}
+		h.Logger.Info("serving the console and /api/v1", "admin_addr", listener.Addr().String())
+		if dev != nil {
+			env.Notef("\nConsole: %s\n\n", server.URL())
+		}
+		return server, nil
+	}}
+}

@@ -1,0 +1,95 @@
+package console
+
+import (
+	"cmp"
+	"net/http"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/console/timeline"
+	"github.com/settle/settle/internal/eventsql"
+)
+
+type aggregateList struct {
+	Aggregates []timeline.Head `json:"aggregates"`
+	Next       string          `json:"next,omitempty"`
+}
+
+func (c *Console) findAggregates(r *http.Request, aggregate, prefix string) (list aggregateList, err error) {
+	limit, err := limitOf(r)
+	if err != nil {
+		return list, err
+	}
+	list.Aggregates, err = c.history.Find(r.Context(), aggregate, prefix, r.FormValue("cursor"), limit+1)
+	if len(list.Aggregates) > limit {
+		list.Aggregates, list.Next = list.Aggregates[:limit], list.Aggregates[limit-1].AggregateID
+	}
+	return list, err
+}
+
+func (c *Console) getAggregates(r *http.Request) (aggregateList, error) {
+	return c.findAggregates(r, r.PathValue("aggregate"), r.FormValue("prefix"))
+}
+
+func (c *Console) getState(r *http.Request) (timeline.State, error) {
+	version, err := integer(r, "version", eventsql.Latest)
+	if err != nil {
+		return timeline.State{}, err
+	}
+	return c.history.State(r.Context(), streamOf(r), version)
+}
+
+func (c *Console) getTimeline(r *http.Request) (timeline.Page, error) {
+	limit, err := limitOf(r)
+	if err != nil {
+		return timeline.Page{}, err
+	}
+	return c.history.Page(r.Context(), streamOf(r), r.FormValue("cursor"), limit)
+}
+
+// streamOf reads an aggregate's address from the path of the API, or the query of a page.
+func streamOf(r *http.Request) event.StreamID {
+	return event.StreamID{Aggregate: cmp.Or(r.PathValue("aggregate"), r.FormValue("aggregate")), ID: cmp.Or(r.PathValue("id"), r.FormValue("id"))}
+}
+
+type aggregatesPage struct {
+	aggregateList
+	Kinds  []string
+	Wanted event.StreamID
+	Self   string
+}
+
+func (c *Console) aggregatesPage(r *http.Request) (v view, err error) {
+	page := aggregatesPage{Wanted: streamOf(r), Self: r.URL.RequestURI()}
+	for _, a := range c.config.Registry.Aggregates() {
+		page.Kinds, page.Wanted.Aggregate = append(page.Kinds, a.Name), cmp.Or(page.Wanted.Aggregate, a.Name)
+	}
+	if page.aggregateList, err = c.findAggregates(r, page.Wanted.Aggregate, page.Wanted.ID); err != nil {
+		return v, err
+	}
+	if len(page.Aggregates) == 1 && page.Aggregates[0].AggregateID == page.Wanted.ID {
+		return seeOther(timelineURL(page.Wanted))
+	}
+	return view{template: "aggregates", Title: "Aggregates", Section: "aggregates", Data: page}, nil
+}
+
+type timelinePage struct {
+	timeline.Page
+	Stream       event.StreamID
+	State        timeline.State
+	StateProblem error
+	Self         string
+	Older        bool // this is not the first page
+}
+
+// timelinePage shows the history even if this build cannot fold it, since that
+// is when an operator needs it most.
+func (c *Console) timelinePage(r *http.Request) (v view, err error) {
+	page := timelinePage{Stream: streamOf(r), Self: r.URL.RequestURI(), Older: r.FormValue("cursor") != ""}
+	if page.Page, err = c.getTimeline(r); err != nil {
+		return v, err
+	}
+	if page.Version > 0 {
+		page.State, page.StateProblem = c.getState(r)
+	}
+	return view{template: "timeline", Title: showID(page.Stream), Section: "aggregates", Data: page}, nil
+}

@@ -1,0 +1,100 @@
+// Package console serves the admin address: pages for operators, and the JSON
+// API under /api/v1. Both are thin over the services that the command line uses.
+//
+//	routes.go     every route, and what a request passes on its way to one
+//	server.go     listening and stopping
+//	overview.go   status, charts (chart.go), pause and resume
+//	letters.go    finding dead letters; letter.go works on one, bulk.go on many
+//	aggregates.go timelines and states
+//	replay.go     deciding again
+//
+// Pages are rendered on the server by html/template, and work without JavaScript.
+package console
+
+import (
+	"cmp"
+	"log/slog"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/console/guard"
+	"github.com/settle/settle/internal/console/ingress"
+	"github.com/settle/settle/internal/console/timeline"
+	"github.com/settle/settle/internal/console/traffic"
+	"github.com/settle/settle/internal/deadletter"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Config describes a Console.
+type Config struct {
+	Listener net.Listener // from [Listen]
+	Token    string       // empty for none
+
+	Namespace wire.Namespace
+	Pool      *pgxpool.Pool
+	NATS      *nats.Conn
+	Registry  *engine.Registry
+	Build     string
+	Logger    *slog.Logger
+
+	// The consumer's settings. Zero values give its defaults.
+	MaxBody        int
+	InboxPrefix    string
+	HandlerTimeout time.Duration
+}
+
+// A Console is the service on the admin address.
+type Console struct {
+	config   Config
+	guard    guard.Guard
+	mux      *http.ServeMux
+	js       jetstream.JetStream
+	commands *ingress.Handler
+	letters  *deadletter.Service
+	history  timeline.Reader
+	meter    *traffic.Meter
+	jobs     *jobs
+	summary  recent[summary]
+
+	working   chan struct{} // holds a token for each request that may use the pool
+	replaying chan struct{} // holds a token while a range is replayed
+}
+
+// New returns a Console, which serves once it is run.
+func New(config Config) (*Console, error) {
+	addr := config.Listener.Addr().String()
+	if err := CheckAccess(addr, config.Token); err != nil { // a name may have resolved to anything
+		return nil, err
+	}
+	config.MaxBody = cmp.Or(config.MaxBody, wire.DefaultMaxBody)
+	js, jsErr := jetstream.New(config.NATS)
+	commands, err := ingress.New(ingress.Config{
+		Namespace: config.Namespace, NATS: config.NATS, MaxBody: config.MaxBody, Headers: config.Registry.AllowedHeaders(),
+		InboxPrefix: strings.TrimSuffix(cmp.Or(config.InboxPrefix, wire.DefaultInboxPrefix), "."),
+	})
+	if err := errors.Join(jsErr, err); err != nil {
+		return nil, err
+	}
+	c := &Console{
+		config: config, js: js, commands: commands, jobs: newJobs(),
+		guard: guard.Guard{Token: config.Token, Namespace: string(config.Namespace), Loopback: guard.IsLoopback(addr)},
+		letters: deadletter.New(deadletter.Config{
+			Namespace: config.Namespace, Pool: config.Pool, Registry: config.Registry, NATS: config.NATS,
+			HandlerTimeout: config.HandlerTimeout, MaxBody: config.MaxBody,
+		}),
+		history: timeline.Reader{DB: config.Pool, Schema: postgres.Schema(config.Namespace), Registry: config.Registry},
+		meter:   &traffic.Meter{DB: config.Pool, JS: js, Namespace: config.Namespace},
+		working: make(chan struct{}, maxWorking), replaying: make(chan struct{}, 1),
+	}
+	c.mux = c.routes()
+	return c, nil
+}

@@ -1,0 +1,154 @@
+package console
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"html/template"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/wire"
+)
+
+// How much of a user's text a page shows, in bytes.
+const (
+	maxBrief = 200
+	maxLine  = 2000
+	maxBlock = 64 << 10
+)
+
+// functions all return plain values and never template.HTML, so that nothing
+// can pass around the templates' escaping.
+var functions = template.FuncMap{
+	"id":        showID,
+	"brief":     func(v any) string { return wire.Printable(strings.Join(strings.Fields(asText(v)), " "), maxBrief) },
+	"line":      func(v any) string { return wire.Printable(asText(v), maxLine) },
+	"text":      func(v any) string { return showBlock(asText(v)) },
+	"json":      showJSON,
+	"number":    func(n any) string { return groupDigits(fmt.Sprint(n)) },
+	"plural":    plural,
+	"words":     func(v any) string { return strings.ReplaceAll(asText(v), "_", " ") },
+	"tone":      func(v any) string { return tone(asText(v)) },
+	"ago":       func(t time.Time) string { return ago(time.Since(t)) },
+	"stamp":     func(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000 UTC") },
+	"iso":       func(t time.Time) string { return t.UTC().Format(time.RFC3339) },
+	"compare":   func(a, b any) diff { return compare(showBlock(asText(a)), showBlock(asText(b))) },
+	"timeline":  timelineURL,
+	"stream":    func(aggregate, id string) event.StreamID { return event.StreamID{Aggregate: aggregate, ID: id} },
+	"withQuery": withQuery,
+	"sentence":  sentence,
+	"list":      func(words ...string) []string { return words },
+}
+
+// asText takes strings and byte slices of any named type.
+func asText(v any) string { return fmt.Sprintf("%s", v) }
+
+// showID quotes an id whose ends would not be seen.
+func showID(v any) string {
+	id := asText(v)
+	if id == "" || id != strings.TrimSpace(id) {
+		return `"` + wire.Printable(id, maxLine) + `"`
+	}
+	return wire.Printable(id, maxLine)
+}
+
+// showBlock is wire.Printable for text whose lines should stay lines.
+func showBlock(text string) string {
+	var out strings.Builder
+	for line := range strings.Lines(text) {
+		if out.Len() >= maxBlock {
+			return out.String() + "…"
+		}
+		content := strings.TrimSuffix(strings.TrimSuffix(line, "\n"), "\r")
+		out.WriteString(wire.Printable(strings.ReplaceAll(content, "\t", "  "), maxBlock-out.Len()))
+		if strings.HasSuffix(line, "\n") {
+			out.WriteByte('\n')
+		}
+	}
+	return out.String()
+}
+
+// showJSON indents without decoding, so that numbers stay exact.
+func showJSON(v any) string {
+	text := asText(v)
+	var out bytes.Buffer
+	if len(text) > maxBlock || json.Indent(&out, []byte(text), "", "  ") != nil {
+		return showBlock(text)
+	}
+	return showBlock(out.String())
+}
+
+// sentence turns one of Settle's own names, such as other_build, into a heading.
+func sentence(name any) string {
+	text := strings.ReplaceAll(asText(name), "_", " ")
+	first := min(len(text), 1)
+	return strings.ToUpper(text[:first]) + text[first:]
+}
+
+func thousands(n int64) string { return groupDigits(strconv.FormatInt(n, 10)) }
+
+func groupDigits(digits string) string {
+	for i := len(digits) - 3; i > 0 && digits[i-1] != '-'; i -= 3 {
+		digits = digits[:i] + "," + digits[i:]
+	}
+	return digits
+}
+
+func plural(n any, noun string) string {
+	digits := fmt.Sprint(n)
+	if digits != "1" {
+		noun += "s"
+	}
+	return groupDigits(digits) + " " + noun
+}
+
+func ago(d time.Duration) string {
+	switch {
+	case d < 5*time.Second:
+		return "just now"
+	case d < time.Minute:
+		return fmt.Sprintf("%d s ago", d/time.Second)
+	case d < time.Hour:
+		return fmt.Sprintf("%d min ago", d/time.Minute)
+	case d < 48*time.Hour:
+		return fmt.Sprintf("%d h ago", d/time.Hour)
+	}
+	return fmt.Sprintf("%d days ago", d/(24*time.Hour))
+}
+
+// tone names the colour of an outcome or a status.
+func tone(word string) string {
+	switch word {
+	case "applied", "duplicate", "resolved", "repaired", "exact_match", "match_within_tolerance":
+		return "good"
+	case "rejected", "retry", "replay_failed", "unrepaired", "refused":
+		return "warn"
+	case "dead_lettered", "open", "mismatch":
+		return "bad"
+	case "redriving", "pending", "redrive", "changed":
+		return "info"
+	}
+	return "plain"
+}
+
+// timelineURL puts the id in the query, since a browser would rewrite ".." in a path.
+func timelineURL(stream event.StreamID) string {
+	return withQuery("/timeline", "aggregate", stream.Aggregate, "id", stream.ID)
+}
+
+// withQuery sets parameters of a URL from pairs of name and value. An empty value removes one.
+func withQuery(target string, pairs ...any) string {
+	path, raw, _ := strings.Cut(target, "?")
+	query, _ := url.ParseQuery(raw) // what cannot be read is left out
+	for i := 0; i+1 < len(pairs); i += 2 {
+		name, value := fmt.Sprint(pairs[i]), fmt.Sprint(pairs[i+1])
+		if query.Del(name); value != "" {
+			query.Set(name, value)
+		}
+	}
+	return strings.TrimSuffix(path+"?"+query.Encode(), "?")
+}

@@ -1,0 +1,56 @@
+package console
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/internal/console/traffic"
+)
+
+func TestADiffMarksOnlyWhatChanged(t *testing.T) {
+	t.Parallel()
+	show := func(spans []span) string {
+		var out strings.Builder
+		for _, s := range spans {
+			if s.Changed {
+				s.Text = "«" + s.Text + "»"
+			}
+			out.WriteString(s.Text)
+		}
+		return out.String()
+	}
+	long := strings.Repeat("x ", 1000)
+	for _, want := range [][2]string{
+		{`{"a": 1«,»}`, `{"a": 1}`},
+		{`{«'»zoë«'»: «10»}`, `{«"»zoë«"»: «100»}`},
+		{``, `«new»`},
+		{"same\n", "same\n"},
+		{"(«a " + long + "b»)", "(«c " + long + "d»)"}, // past the limit on alignment
+	} {
+		plain := strings.NewReplacer("«", "", "»", "").Replace
+		d := compare(plain(want[0]), plain(want[1]))
+		require.Equal(t, want, [2]string{show(d.Before), show(d.After)})
+	}
+}
+
+func TestAChartLeavesAGapForAnOutage(t *testing.T) {
+	t.Parallel()
+	var points []traffic.Point
+	for i, lag := range []*float64{new(0.0), new(2000.0), nil, new(1000.0)} {
+		points = append(points, traffic.Point{Time: time.Unix(int64(i)*15, 0), Lag: lag})
+	}
+	all := charts(points)
+	require.Equal(t, []string{"M250,1000 500,0 h0M1000,500 h0", "1,000", "2,000"}, []string{all[1].Stroke, all[1].Now, all[1].Peak})
+	require.Equal(t, []string{"", "–"}, []string{all[0].Stroke, all[0].Now})
+}
+
+func TestShownTextHidesNothing(t *testing.T) {
+	t.Parallel()
+	require.Equal(t, "a\n  \\x00\\xff\\u202e\\rb", showBlock("a\r\n\t\x00\xff\u202e\rb"))
+	require.Equal(t, `"alice "`, showID("alice "))
+	require.Equal(t, "{\n  \"n\": 9007199254740993\n}", showJSON(`{"n":9007199254740993}`))
+	require.Less(t, len(showBlock(strings.Repeat("line\n", maxBlock))), maxBlock+10)
+}

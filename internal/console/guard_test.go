@@ -1,0 +1,124 @@
+package console
+
+import (
+	"encoding/base64"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/testenv"
+)
+
+const token = "a-token-for-the-tests"
+
+func withToken(c *Config) { c.Token = token }
+
+var changing = []string{
+	"/api/v1/commands", "/api/v1/commands/account/open/a", "/api/v1/pause", "/api/v1/resume", "/api/v1/replay",
+	"/api/v1/dead-letters/1/redrive", "/api/v1/dead-letters/1/repair", "/api/v1/dead-letters/1/discard", "/pause", "/resume", "/replay",
+}
+
+func TestOffLoopbackNeedsAToken(t *testing.T) {
+	t.Parallel()
+	for _, addr := range []string{":8080", "0.0.0.0:0", "[::]:0", "192.0.2.1:80", "localhost.example:80", "127.0.0.1.example:80"} {
+		require.ErrorContains(t, CheckAccess(addr, ""), "needs a token", addr)
+		require.ErrorContains(t, CheckAccess(addr, "short"), "at least 16", addr)
+		require.NoError(t, CheckAccess(addr, token), addr)
+	}
+	for _, addr := range []string{"127.0.0.1:0", "127.8.0.1:80", "[::1]:0", "localhost:8080"} {
+		require.NoError(t, CheckAccess(addr, ""), addr)
+	}
+}
+
+func TestOtherSitesCannotActThroughABrowser(t *testing.T) {
+	t.Parallel()
+	r := newConsole(t, testenv.New(t))
+	for _, path := range append([]string{"/bulk", "/dead-letters/1", "/sign-in", "/api/v1/dead-letters/discard"}, changing...) {
+		r.post(path, "", "Origin", "http://other.example").is(http.StatusForbidden, "another origin")
+		r.post(path, "", "Origin", "null").is(http.StatusForbidden)
+		r.post(path, "", "Sec-Fetch-Site", "same-site").is(http.StatusForbidden)
+		r.post(path, "", "Host", "other.example", "Origin", "http://other.example").is(http.StatusForbidden, "Host header")
+	}
+	for _, path := range changing {
+		require.Equal(t, http.MethodPost, r.get(path).is(http.StatusMethodNotAllowed).header.Get("Allow"))
+	}
+	for _, name := range []string{"other.example", "localhost.example:8080", "127.0.0.1.example"} {
+		r.get("/api/v1/status", "Host", name).is(http.StatusForbidden)
+		r.get("/", "Host", name).is(http.StatusForbidden)
+	}
+	r.get("/api/v1/status", "Host", "localhost:9999").is(http.StatusOK, `"paused":false`, `"received":0`)
+	r.submit("/pause").is(http.StatusOK, "Paused")
+}
+
+func TestEveryAnswerHasThePolicy(t *testing.T) {
+	t.Parallel()
+	r := newConsole(t, testenv.New(t))
+	for path, status := range map[string]int{
+		"/": 200, "/dead-letters": 200, "/dead-letters/list": 200, "/aggregates": 200, "/bulk?verb=redrive": 200,
+		"/timeline?aggregate=account&id=x": 200, "/static/console.js": 200, "/api/v1/traffic": 200,
+		"/nowhere": 404, "/api/v1/nowhere": 404, "/dead-letters/7": 404, "/jobs/x": 404, "/templates/layout.html": 404,
+		"/static/..%2Ftemplates%2Flayout.html": 400, "/timeline": 400, "/dead-letters?since=soon": 400,
+		"/dead-letters?code=%00": 400, "/aggregates?id=%ff": 400, "/api/v1/dead-letters?limit=0": 400,
+	} {
+		a := r.get(path)
+		require.Equal(t, status, a.status, "%s: %s", path, a.body)
+		require.Contains(t, a.header.Get("Content-Security-Policy"), "default-src 'none'", path)
+		require.Equal(t, "nosniff", a.header.Get("X-Content-Type-Options"), path)
+	}
+}
+
+func TestTheTokenGuardsEverythingButTheSignIn(t *testing.T) {
+	t.Parallel()
+	r := newConsole(t, testenv.New(t), withToken)
+	for _, path := range changing {
+		r.post(path, "").is(http.StatusUnauthorized)
+	}
+	for _, wrong := range []string{"", "Bearer ", "Bearer " + token + "x", token, "Basic " + base64.StdEncoding.EncodeToString([]byte(token+":"))} {
+		r.get("/api/v1/status", "Authorization", wrong).is(http.StatusUnauthorized, `"unauthorized"`)
+	}
+	r.get("/api/v1/status", "Authorization", "bearer "+token).is(http.StatusOK, `"paused":false`)
+	r.get("/api/v1/status", "Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte("any:"+token))).is(http.StatusOK)
+	r.get("/static/base.css").is(http.StatusOK)
+
+	form := r.get("/dead-letters?code=invalid").is(http.StatusUnauthorized, "Sign in")
+	require.NotContains(t, form.body, string(r.env.Namespace))
+	r.submit("/sign-in", "token", "wrong").is(http.StatusUnauthorized, "not the token")
+	page := r.submit("/sign-in", "token", token, "name", "Ada", "next", form.field("next")).is(http.StatusOK, "Sign out")
+	require.Equal(t, "/dead-letters?code=invalid", page.path)
+	r.submit("/pause").is(http.StatusOK, "by Ada (console, 127.0.0.1)")
+	r.submit("/sign-out").is(http.StatusUnauthorized)
+}
+
+func TestASignInLeadsOnlyToThisSite(t *testing.T) {
+	t.Parallel()
+	for _, next := range []string{"", "//other.example", `/\other.example`, "/\t/other.example", "https://other.example", `/./\other.example`} {
+		require.Equal(t, "/", localPath(next), next)
+	}
+}
+
+func TestTheTokenIsNotPassedToHandlers(t *testing.T) {
+	t.Parallel()
+	r := newService(t, withToken, func(c *Config) {
+		c.Registry = registryOf(t, ledger.Aggregate(), engine.Headers{"Authorization", "X-Tenant"})
+	})
+	r.apply("open", "a", `{"owner":"o"}`, "Authorization", "Bearer "+token, "X-Tenant", "north", "X-Other", "dropped")
+	var detail string
+	require.NoError(t, r.env.Pool.QueryRow(t.Context(), r.env.Schema.SQL(`SELECT detail::text FROM settle.journal`)).Scan(&detail))
+	require.JSONEq(t, `{"headers":{"X-Tenant":"north"}}`, detail)
+}
+
+func TestBodiesAreBounded(t *testing.T) {
+	t.Parallel()
+	r := newConsole(t, testenv.New(t), func(c *Config) { c.MaxBody = 100 })
+	r.post(commandPath("open", "a"), strings.Repeat(" ", 101)).is(http.StatusRequestEntityTooLarge, "limit is 100")
+	r.post(commandPath("open", "a"), strings.Repeat(" ", 70<<10)).is(http.StatusRequestEntityTooLarge, "100 bytes")
+	huge := strings.Repeat("x", requestRoom+1000)
+	r.post("/api/v1/replay", huge).is(http.StatusRequestEntityTooLarge)
+	r.submit("/dead-letters/1", "body", huge).is(http.StatusRequestEntityTooLarge)
+	r.submit("/sign-in", "token", huge[:maxSignIn]).is(http.StatusRequestEntityTooLarge)
+	r.get("/api/v1/status").is(http.StatusOK, `"received":0`)
+}

@@ -1,0 +1,143 @@
+package console
+
+import (
+	"net/http"
+	"strconv"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/deadletter"
+)
+
+// filterOf reads a filter from a query or a form.
+func filterOf(r *http.Request) (deadletter.Filter, error) {
+	since, sinceErr := moment(r, "since")
+	until, untilErr := moment(r, "until")
+	through, throughErr := integer(r, "through", 0)
+	return deadletter.Filter{
+		Cause: r.FormValue("cause"), Code: errors.Code(r.FormValue("code")), Stage: errors.Stage(r.FormValue("stage")),
+		Aggregate: r.FormValue("aggregate"), AggregateID: r.FormValue("aggregate_id"),
+		Command: r.FormValue("command"), CommandID: r.FormValue("command_id"),
+		Status: deadletter.Status(r.FormValue("status")), Since: since, Until: until, Through: through,
+	}, errors.Join(sinceErr, untilErr, throughErr)
+}
+
+// filterURL is the inverse of filterOf. It gives times and not ages, so that a
+// link goes on meaning the same letters.
+func filterURL(path string, f deadletter.Filter) string {
+	pairs := []any{
+		"cause", f.Cause, "code", f.Code, "stage", f.Stage, "aggregate", f.Aggregate, "aggregate_id", f.AggregateID,
+		"command", f.Command, "command_id", f.CommandID, "status", f.Status,
+	}
+	if !f.Since.IsZero() {
+		pairs = append(pairs, "since", f.Since.Format(exactTime))
+	}
+	if !f.Until.IsZero() {
+		pairs = append(pairs, "until", f.Until.Format(exactTime))
+	}
+	if f.Through > 0 {
+		pairs = append(pairs, "through", f.Through)
+	}
+	return withQuery(path, pairs...)
+}
+
+const exactTime = "2006-01-02T15:04:05.999999Z07:00"
+
+func letterID(r *http.Request) (int64, error) {
+	id, err := strconv.ParseInt(r.PathValue("letter"), 10, 64)
+	if err != nil {
+		return 0, respond.Problemf(http.StatusNotFound, "%.40q is not the id of a dead letter", r.PathValue("letter"))
+	}
+	return id, nil
+}
+
+func (c *Console) getLetter(r *http.Request) (deadletter.Detail, error) {
+	id, err := letterID(r)
+	if err != nil {
+		return deadletter.Detail{}, err
+	}
+	return c.letters.Show(r.Context(), id)
+}
+
+func (c *Console) getLetters(r *http.Request) (deadletter.Listing, error) {
+	filter, filterErr := filterOf(r)
+	limit, limitErr := limitOf(r)
+	after, afterErr := integer(r, "cursor", 0)
+	if err := errors.Join(filterErr, limitErr, afterErr); err != nil {
+		return deadletter.Listing{}, err
+	}
+	return c.letters.List(r.Context(), filter, deadletter.Page{After: after, Limit: limit, Newest: true})
+}
+
+func (c *Console) getCauses(r *http.Request) (deadletter.Grouping, error) {
+	filter, filterErr := filterOf(r)
+	limit, limitErr := limitOf(r)
+	if err := errors.Join(filterErr, limitErr); err != nil {
+		return deadletter.Grouping{}, err
+	}
+	return c.letters.Groups(r.Context(), filter, limit)
+}
+
+type repairList struct {
+	Repairs []deadletter.RepairCount `json:"repairs"`
+}
+
+func (c *Console) getRepairs(r *http.Request) (repairList, error) {
+	counts, err := c.letters.RepairCounts(r.Context())
+	return repairList{counts}, err
+}
+
+// A search is what both lists of dead letters have above them.
+type search struct {
+	Filter deadletter.Filter
+	Since  string // as it was typed
+	Self   string
+	Listed bool // letter by letter, and not by cause
+}
+
+func searchOf(r *http.Request, listed bool) search {
+	filter, _ := filterOf(r) // the caller has read it too
+	return search{Filter: filter, Since: r.FormValue("since"), Self: r.URL.RequestURI(), Listed: listed}
+}
+
+// Changeable reports whether the search can have open letters.
+func (s search) Changeable() bool {
+	return s.Filter.Status != deadletter.Resolved && s.Filter.Status != deadletter.Discarded && s.Filter.Status != deadletter.Redriving
+}
+
+// At gives another page the same filter.
+func (s search) At(path string) string {
+	return withQuery(filterURL(path, s.Filter), "since", s.Since)
+}
+
+type causesPage struct {
+	search
+	deadletter.Grouping
+	repairList
+}
+
+func (c *Console) causesPage(r *http.Request) (v view, err error) {
+	page := causesPage{search: searchOf(r, false)}
+	if page.Grouping, err = c.getCauses(r); err == nil {
+		page.repairList, err = c.getRepairs(r)
+	}
+	return view{template: "causes", Title: "Dead letters", Section: "dead-letters", Data: page}, err
+}
+
+type lettersPage struct {
+	search
+	deadletter.Listing
+	Group *deadletter.Group // if the filter names a cause
+	Older bool
+}
+
+func (c *Console) lettersPage(r *http.Request) (v view, err error) {
+	page := lettersPage{search: searchOf(r, true), Older: r.FormValue("cursor") != ""}
+	if page.Listing, err = c.getLetters(r); err == nil && page.Filter.Cause != "" {
+		var causes deadletter.Grouping
+		if causes, err = c.getCauses(r); len(causes.Groups) > 0 {
+			page.Group = &causes.Groups[0]
+		}
+	}
+	return view{template: "letters", Title: "Dead letters", Section: "dead-letters", Data: page}, err
+}

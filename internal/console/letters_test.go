@@ -1,0 +1,151 @@
+package console
+
+import (
+	"fmt"
+	"net/url"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/internal/deadletter"
+)
+
+// counts is the part of a report that tests compare.
+type counts struct {
+	Selected                             int
+	Rejections                           int `json:"rejections_left_out"`
+	Diagnoses, Trials, Effects, Verdicts map[string]int
+}
+
+func TestTheAPITakesDeadLettersFromCauseToVerdict(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	for n := range 3 {
+		r.kill("deposit", "a", fmt.Sprintf(`{"amount": %d,}`, n+1))
+	}
+	missing, overdraft, hopeless := r.kill("deposit", "b", `{"amount":50}`), r.kill("withdraw", "a", `{"amount":5}`), r.kill("deposit", "a", `{}`)
+	causes := as[deadletter.Grouping](r.get("/api/v1/dead-letters/causes").is(200))
+	require.Equal(t, []int64{4, 3}, []int64{causes.Causes, causes.Groups[0].Count})
+
+	r.post("/api/v1/dead-letters/discard", ``).is(400, "say which")
+	r.post("/api/v1/dead-letters/discard", `{"filter":{"all":true},"dryrun":true}`).is(400, "dryrun")
+	r.post("/api/v1/dead-letters/discard?dry_run=true", `{"filter":{"all":true}}`).is(400, "query")
+	require.Equal(t, counts{Selected: 6}, as[counts](r.post("/api/v1/dead-letters/discard", `{"filter":{"all":true},"dry_run":true}`).is(200)))
+
+	preview := r.post("/api/v1/dead-letters/repair", `{"filter":{"all":true},"dry_run":true}`).is(200, "trailing_comma")
+	require.Equal(t, counts{Selected: 5, Rejections: 1, Diagnoses: map[string]int{"repaired": 3, "unrepaired": 2}}, as[counts](preview))
+	require.Zero(t, r.balance("a"))
+	repaired := r.post("/api/v1/dead-letters/repair", `{"filter":{"cause":"`+causes.Groups[0].Cause+`"},"wait":"60s"}`).is(200)
+	require.Equal(t, map[string]int{"applied": 3}, as[counts](repaired).Verdicts)
+	r.get("/api/v1/dead-letters/repairs").is(200, `"count":3`)
+
+	r.open("b")
+	require.Equal(t, map[string]int{"applied": 1}, as[counts](r.post("/api/v1"+missing+"/redrive", `{"dry_run":true}`).is(200)).Trials)
+	r.post("/api/v1"+missing+"/redrive", `{"wait":"60s"}`).is(200, `"verdicts":{"applied":1}`)
+	r.post("/api/v1"+hopeless+"/redrive", `{"edit":{"body":"{\"amount\":100}"},"wait":"60s"}`).is(200, `"verdicts":{"applied":1}`)
+	r.post("/api/v1"+overdraft+"/discard", `{"note":"no"}`, "Settle-Actor", "Ada").is(200)
+	r.post("/api/v1"+overdraft+"/redrive", ``).is(409)
+	r.post("/api/v1/dead-letters/999/redrive", ``).is(404)
+
+	r.get("/api/v1"+overdraft).is(200, `"actor":"Ada (api, 127.0.0.1)"`)
+	require.Empty(t, as[deadletter.Listing](r.get("/api/v1/dead-letters")).Letters)
+	require.Equal(t, []int64{106, 50}, []int64{r.balance("a"), r.balance("b")})
+}
+
+func TestAGroupIsChangedOnlyAsFarAsItWasCounted(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	for range 3 {
+		r.kill("deposit", "a", `{"amount": "10"}`)
+	}
+	group := r.get(r.get("/dead-letters").find(`class="open" href="([^"]*)"`)).is(200, "3 commands with one cause")
+	action := r.get(group.find(`href="([^"]*)">Repair`)).is(200, "Repair 3 dead letters?").find(`method="post" action="(/bulk[^"]*)"`)
+	late := r.kill("deposit", "a", `{"amount": "10"}`)
+
+	preview := r.await(r.submit(action, "dry_run", "1").path, "Finished").is(200, "Repair and redrive 3", "<mark>")
+	require.Zero(t, r.balance("a"))
+	r.await(r.submit(preview.find(`action="(/bulk[^"]*)"`)).path, "Finished").is(200, "Applied")
+	require.Equal(t, int64(30), r.balance("a"))
+	r.get("/api/v1"+late).is(200, `"status":"open"`)
+	r.get("/dead-letters").is(200, "Repairs so far", "quoted number")
+
+	r.submit("/bulk?verb=discard").is(400, "counts its dead letters")
+	r.await(r.submit(r.get("/bulk?verb=redrive").find(`action="(/bulk[^"]*)"`), "dry_run", "1").path, "Finished").is(200, "Would be dead lettered")
+	r.await(r.submit(r.get("/bulk?verb=discard").find(`action="(/bulk[^"]*)"`)).path, "Finished").is(200, "Discarded")
+	r.get("/dead-letters").is(200, "No dead letters")
+	r.get(late).is(200, "It will never run")
+}
+
+func TestABulkChangeCanBeStopped(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	const letters = 100 // at one a second, longer than a test waits
+	for range letters {
+		r.post(commandPath("deposit", "a"), `{`).is(422)
+	}
+	job := r.submit(r.get("/bulk?verb=discard").find(`action="(/bulk[^"]*)"`), "rate", "1").is(200, "Running").path
+	r.await(r.submit(job).path, "Stopped")
+	require.NotZero(t, as[deadletter.Grouping](r.get("/api/v1/dead-letters/causes")).Letters)
+}
+
+func TestOnlyTheRepairThatWasShownIsApplied(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	path := r.kill("deposit", "a", `{"amount": 10`)
+	seen := r.get(path).is(200, "Try guessing").field("seen")
+	guess := r.submit(path, "seen", seen, "action", "diagnose", "mode", "aggressive").is(200, "Contains a guess")
+
+	r.submit(path, "seen", seen, "action", "repair", "fingerprint", guess.field("fingerprint")).is(409, "no longer applies")
+	r.submit(path, "seen", seen, "action", "repair", "mode", "aggressive", "fingerprint", "other").is(409, "no longer applies")
+	r.submit(path, "seen", "0", "action", "discard").is(409, "failed again")
+	require.Zero(t, r.balance("a"))
+	r.submit(path, "seen", seen, "action", "repair", "mode", "aggressive", "fingerprint", guess.field("fingerprint")).is(200)
+	r.await(path, "Resolved")
+	require.Equal(t, int64(10), r.balance("a"))
+}
+
+func TestTheEditorKeepsWhatWasNotEdited(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	path := r.kill("deposit", "a\nb", "\n{\n\"amount\": 7\r}")
+	r.open("a\nb")
+	page := r.get(path).is(200)
+	form := func(action, body string) answer {
+		return r.submit(path, "seen", page.field("seen"), "action", action, "body", strings.ReplaceAll(body, "\n", "\r\n"),
+			"aggregate", "account", "aggregate_id", page.field("aggregate_id"), "command", "deposit")
+	}
+	form("redrive", `{"amount": "my edit"}`).is(400, "would fail too", "my edit")
+	form("dry-run", `{"amount": 8}`).is(200, "it would be applied", "balance&#34;:8")
+	form("redrive", page.find(`(?s)<textarea[^>]*>\n(.*)</textarea>`)).is(200)
+	r.await(path, "Resolved")
+	require.Nil(t, as[deadletter.Detail](r.get("/api/v1" + path)).Actions[0].Body, "the original bytes ran")
+	require.Equal(t, int64(7), r.balance("a\nb"))
+}
+
+func TestUsersTextStaysTextOnEveryPage(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	const markup = `"'></textarea><xmp>`
+	id := markup + "\x1b[2J\u202e"
+	r.open(id)
+	r.apply("deposit", id, `{"amount":1,"reference":"</code><xmp>"}`, "Settle-Command-Id", markup)
+	letter := r.kill("deposit", id, `{"</textarea><xmp>":1}`, "Settle-Command-Id", markup+"2", "Settle-Correlation-Id", markup)
+	r.post("/api/v1/pause", "", "Settle-Actor", markup).is(200)
+	query := url.QueryEscape(id)
+	pages := []answer{r.submit("/replay", "aggregate", "account", "id", query, "command_id", url.QueryEscape(markup))}
+	for _, path := range []string{
+		"/", "/dead-letters", "/dead-letters/list", letter, "/bulk?verb=discard", "/aggregates",
+		"/timeline?aggregate=account&id=" + query, "/dead-letters/" + url.PathEscape(markup), "/dead-letters?code=" + url.QueryEscape(markup),
+	} {
+		pages = append(pages, r.get(path))
+	}
+	for _, page := range pages {
+		require.Contains(t, page.body, "&lt;xmp&gt;", page.path)
+		require.NotContains(t, page.body, "<xmp", page.path)
+	}
+	require.Contains(t, r.get(letter).body, `\x1b[2J\u202e`)
+}

@@ -1,0 +1,105 @@
+package console
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/settle/settle/internal/console/traffic"
+	"github.com/settle/settle/internal/deadletter"
+	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/status"
+)
+
+const (
+	overviewCauses   = 4
+	overviewPatience = 8 * time.Second // less than the page's script waits
+)
+
+func (c *Console) getStatus(r *http.Request) (status.Report, error) {
+	return status.Read(r.Context(), c.config.Pool, c.js, c.config.Namespace)
+}
+
+type trafficList struct {
+	Points []traffic.Point `json:"points"`
+}
+
+func (c *Console) getTraffic(*http.Request) (trafficList, error) {
+	return trafficList{c.meter.Points()}, nil
+}
+
+type holdChange struct {
+	status.Hold
+	Changed bool `json:"changed"`
+}
+
+func (c *Console) pause(r *http.Request) (holdChange, error) {
+	hold, changed, err := status.Pause(r.Context(), c.config.Pool, c.config.Namespace, actorOf(r))
+	return c.held(r, holdChange{hold, changed}), err
+}
+
+func (c *Console) resume(r *http.Request) (holdChange, error) {
+	hold, changed, err := status.Resume(r.Context(), c.config.Pool, c.config.Namespace)
+	return c.held(r, holdChange{hold, changed}), err
+}
+
+func (c *Console) held(r *http.Request, change holdChange) holdChange {
+	if c.summary.forget(); change.Changed {
+		c.config.Logger.Info("an operator has paused or resumed the service", "paused", change.Paused, "actor", actorOf(r))
+	}
+	return change
+}
+
+func thenOverview(change func(*http.Request) (holdChange, error)) func(*http.Request) (view, error) {
+	return func(r *http.Request) (view, error) {
+		_, err := change(r)
+		return view{redirect: "/"}, err
+	}
+}
+
+// A summary is the part of the overview that takes queries.
+type summary struct {
+	status.Report
+	Causes deadletter.Grouping
+}
+
+type overviewPage struct {
+	summary
+	Problem error // why the summary is missing
+	Charts  []chart
+	Owners  []owner
+	Orphans []status.Partition
+	Relays  []status.Member
+}
+
+// An owner is a consumer with its partitions.
+type owner struct {
+	status.Member
+	Partitions []status.Partition
+}
+
+// overviewPage still shows the charts when PostgreSQL is down.
+func (c *Console) overviewPage(r *http.Request) (view, error) {
+	ctx, cancel := context.WithTimeout(r.Context(), overviewPatience)
+	defer cancel()
+	page := overviewPage{Charts: charts(c.meter.Points())}
+	page.summary, page.Problem = c.summary.get(func() (s summary, err error) {
+		if s.Report, err = c.getStatus(r.WithContext(ctx)); err == nil {
+			s.Causes, err = c.letters.Groups(ctx, deadletter.Filter{}, overviewCauses)
+		}
+		return s, err
+	})
+	ownedBy := func(name string) []status.Partition {
+		return slices.DeleteFunc(slices.Clone(page.Partitions), func(p status.Partition) bool { return p.Owner != name })
+	}
+	for _, member := range page.Members {
+		if member.Role == lease.RoleConsumer {
+			page.Owners = append(page.Owners, owner{member, ownedBy(member.Name)})
+		} else if member.Role == lease.RoleRelay {
+			page.Relays = append(page.Relays, member)
+		}
+	}
+	page.Orphans = ownedBy("")
+	return view{template: "overview", Title: "Overview", Section: "overview", Data: page}, nil
+}

@@ -1,0 +1,80 @@
+package console
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"net/url"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/replay"
+)
+
+// How many results a replay answers with. Its totals cover everything.
+const (
+	defaultReplayResults = 100
+	maxReplayResults     = 1000
+)
+
+type replayRequest struct {
+	replay.Selection
+	replay.Options
+	Limit int `json:"limit"`
+}
+
+func (c *Console) postReplay(r *http.Request) (*replay.Report, error) {
+	request, err := decode[replayRequest](r)
+	if err != nil {
+		return nil, err
+	}
+	return c.replay(r.Context(), request)
+}
+
+func (c *Console) replay(ctx context.Context, request replayRequest) (*replay.Report, error) {
+	if request.Limit < 0 || request.Limit > maxReplayResults {
+		return nil, errors.Invalid("limit must be from 1 to %d", maxReplayResults)
+	}
+	request.HandlerTimeout = c.config.HandlerTimeout
+	replayer, err := replay.New(c.config.Registry, c.config.Build, request.Options)
+	if err = cmp.Or(err, request.Validate()); err != nil {
+		return nil, errors.Handler(errors.CodeInvalid, err)
+	}
+	oneCommand := request.AggregateID != "" && request.CommandID != ""
+	if !oneCommand { // a range takes memory and cores that the runner needs too
+		select {
+		case c.replaying <- struct{}{}:
+			defer func() { <-c.replaying }()
+		default:
+			return nil, respond.Problemf(http.StatusServiceUnavailable, "another replay is running on this replica")
+		}
+	}
+	source := replay.NewDatabase(c.config.Pool, postgres.Schema(c.config.Namespace))
+	report, err := replayer.Collect(ctx, source, request.Selection, cmp.Or(request.Limit, defaultReplayResults))
+	if err == nil && report.Total == 0 && request.CommandID != "" {
+		return nil, respond.Problemf(http.StatusNotFound, "the journal has no decision on command %.300q", request.CommandID)
+	}
+	return report, err
+}
+
+type replayPage struct {
+	*replay.Report
+	Stream    event.StreamID
+	CommandID string
+}
+
+// replayPage takes its values escaped, since a browser rewrites line ends in a form's fields.
+func (c *Console) replayPage(r *http.Request) (v view, err error) {
+	var page replayPage
+	for name, into := range map[string]*string{"aggregate": &page.Stream.Aggregate, "id": &page.Stream.ID, "command_id": &page.CommandID} {
+		if *into, err = url.QueryUnescape(r.PostFormValue(name)); err != nil || *into == "" {
+			return v, errors.Invalid("the form's %s is missing or damaged", name)
+		}
+	}
+	page.Report, err = c.replay(r.Context(), replayRequest{
+		Selection: replay.Selection{Aggregate: page.Stream.Aggregate, AggregateID: page.Stream.ID, CommandID: page.CommandID},
+	})
+	return view{template: "replay", Title: "Replay", Section: "aggregates", Data: page}, err
+}

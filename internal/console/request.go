@@ -1,0 +1,82 @@
+package console
+
+import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/settle/settle/errors"
+)
+
+// How many rows a list gives at a time.
+const (
+	defaultLimit = 50
+	maxLimit     = 500
+)
+
+// unreadable blames the sender for a request that could not be read.
+func unreadable(err error) error {
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge || err == nil {
+		return err
+	}
+	return errors.Invalid("the request cannot be read: %w", err)
+}
+
+func parseForm(r *http.Request) error { return unreadable(r.ParseForm()) }
+
+// decode reads a request's JSON, or takes an empty body for {}. It refuses an
+// unknown key, since a misspelt filter or dry_run would change more than was meant.
+func decode[T any](r *http.Request) (value T, err error) {
+	if r.URL.RawQuery != "" {
+		return value, errors.Invalid("this request takes its options as JSON in the body, and none in the query")
+	}
+	data, err := io.ReadAll(r.Body)
+	if data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF"))); err != nil || len(data) == 0 {
+		return value, unreadable(err)
+	}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	decoder.DisallowUnknownFields()
+	if err = decoder.Decode(&value); err == nil && decoder.InputOffset() < int64(len(data)) {
+		err = errors.New("text follows the JSON object")
+	}
+	return value, unreadable(err)
+}
+
+func integer(r *http.Request, name string, fallback int64) (int64, error) {
+	text := r.FormValue(name)
+	if text == "" {
+		return fallback, nil
+	}
+	n, err := strconv.ParseInt(text, 10, 64)
+	if err != nil || n < 0 {
+		return 0, errors.Invalid("%s must be a whole number, 0 or more, and is %.40q", name, text)
+	}
+	return n, nil
+}
+
+func limitOf(r *http.Request) (int, error) {
+	n, err := integer(r, "limit", defaultLimit)
+	if err != nil || n < 1 || n > maxLimit {
+		return 0, errors.Invalid("limit must be from 1 to %d", maxLimit)
+	}
+	return int(n), nil
+}
+
+// moment reads a time, or an age such as 2h.
+func moment(r *http.Request, name string) (time.Time, error) {
+	text := r.FormValue(name)
+	if text == "" {
+		return time.Time{}, nil
+	}
+	if age, err := time.ParseDuration(text); err == nil {
+		return time.Now().Add(-age).UTC(), nil
+	}
+	t, err := time.Parse(time.RFC3339, text)
+	if err != nil {
+		return t, errors.Invalid("%s must be an age such as 2h or a time such as 2026-01-31T09:00:00Z, and is %.40q", name, text)
+	}
+	return t, nil
+}

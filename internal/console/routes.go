@@ -1,0 +1,197 @@
+package console
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/deadletter"
+)
+
+const (
+	// maxWorking keeps most of the pool for the runner, however many people look.
+	maxWorking = 6
+
+	// readPatience bounds a GET. A POST lasts for as long as its sender waits.
+	readPatience = 30 * time.Second
+
+	// requestRoom is for all of a request but a command's body, which JSON's
+	// escapes can make six times as long.
+	requestRoom = 2 << 20
+)
+
+func (c *Console) routes() *http.ServeMux {
+	private := http.NewServeMux()
+	for pattern, handler := range map[string]http.Handler{
+		"POST /api/v1/commands":                               c.commands,
+		"POST /api/v1/commands/{aggregate}/{command}":         c.commands,
+		"POST /api/v1/commands/{aggregate}/{command}/{id...}": c.commands,
+
+		"GET /api/v1/status":  endpoint(c, c.getStatus),
+		"GET /api/v1/traffic": endpoint(c, c.getTraffic),
+		"POST /api/v1/pause":  endpoint(c, c.pause),
+		"POST /api/v1/resume": endpoint(c, c.resume),
+
+		"GET /api/v1/dead-letters":                   endpoint(c, c.getLetters),
+		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses),
+		"GET /api/v1/dead-letters/repairs":           endpoint(c, c.getRepairs),
+		"GET /api/v1/dead-letters/{letter}":          endpoint(c, c.getLetter),
+		"POST /api/v1/dead-letters/redrive":          endpoint(c, c.postOrder(deadletter.Redrive)),
+		"POST /api/v1/dead-letters/repair":           endpoint(c, c.postOrder(deadletter.Repair)),
+		"POST /api/v1/dead-letters/discard":          endpoint(c, c.postOrder(deadletter.Discard)),
+		"POST /api/v1/dead-letters/{letter}/redrive": endpoint(c, c.postOrder(deadletter.Redrive)),
+		"POST /api/v1/dead-letters/{letter}/repair":  endpoint(c, c.postOrder(deadletter.Repair)),
+		"POST /api/v1/dead-letters/{letter}/discard": endpoint(c, c.postOrder(deadletter.Discard)),
+
+		"GET /api/v1/aggregates/{aggregate}":               endpoint(c, c.getAggregates),
+		"GET /api/v1/aggregates/{aggregate}/{id}":          endpoint(c, c.getState),
+		"GET /api/v1/aggregates/{aggregate}/{id}/timeline": endpoint(c, c.getTimeline),
+		"POST /api/v1/replay":                              endpoint(c, c.postReplay),
+
+		"GET /{$}":                    c.page(c.overviewPage),
+		"POST /pause":                 c.page(thenOverview(c.pause)),
+		"POST /resume":                c.page(thenOverview(c.resume)),
+		"GET /dead-letters":           c.page(c.causesPage),
+		"GET /dead-letters/list":      c.page(c.lettersPage),
+		"GET /dead-letters/{letter}":  c.page(c.letterPage),
+		"POST /dead-letters/{letter}": c.page(c.letterAction),
+		"GET /bulk":                   c.page(c.bulkPage),
+		"POST /bulk":                  c.page(c.startBulk),
+		"GET /jobs/{job}":             c.page(c.jobPage),
+		"POST /jobs/{job}":            c.page(c.stopJob),
+		"GET /aggregates":             c.page(c.aggregatesPage),
+		"GET /timeline":               c.page(c.timelinePage),
+		"POST /replay":                c.page(c.replayPage),
+	} {
+		private.Handle(pattern, handler)
+	}
+
+	mux := http.NewServeMux()
+	mux.Handle("GET /static/{file}", http.FileServerFS(files))
+	mux.HandleFunc("POST /sign-in", c.signIn)
+	mux.HandleFunc("POST /sign-out", c.signOut)
+	mux.Handle("/", c.admit(private))
+	return mux
+}
+
+// ServeHTTP screens every request, whatever its path.
+func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if err := c.guard.Screen(w, r); err != nil {
+		c.fail(w, r, err)
+		return
+	}
+	c.mux.ServeHTTP(w, r)
+}
+
+type actorKey struct{}
+
+// actorOf returns who made a request, for the history of what it changes.
+func actorOf(r *http.Request) string { return r.Context().Value(actorKey{}).(string) }
+
+// admit lets in the requests that have the token, if there is one.
+func (c *Console) admit(private *http.ServeMux) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		name, ok := c.guard.Identify(r)
+		if !ok {
+			c.challenge(w, r)
+			return
+		}
+		via := "console"
+		if isAPI(r) {
+			via = "api"
+		}
+		address, _, _ := net.SplitHostPort(r.RemoteAddr)
+		r = r.WithContext(context.WithValue(r.Context(), actorKey{}, cmp.Or(name, "someone")+" ("+via+", "+address+")"))
+		if c.guard.Token != "" {
+			r.Header.Del("Authorization") // an application may let its handlers see this header, and the journal keeps it
+		}
+		r.Header.Del("Cookie")
+
+		if _, pattern := private.Handler(r); pattern == "" {
+			c.fail(w, r, unrouted(private, w, r))
+			return
+		}
+		private.ServeHTTP(w, r)
+	}
+}
+
+func (c *Console) challenge(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("WWW-Authenticate", `Bearer realm="settle"`)
+	switch {
+	case isAPI(r):
+		c.fail(w, r, respond.Problemf(http.StatusUnauthorized, "send the admin token as Authorization: Bearer TOKEN"))
+	case r.Method == http.MethodGet:
+		c.render(w, r, signInView(signInPage{Next: r.URL.RequestURI()}))
+	default:
+		c.render(w, r, signInView(signInPage{Next: "/"}))
+	}
+}
+
+// unrouted tells a wrong method from a wrong path.
+func unrouted(mux *http.ServeMux, w http.ResponseWriter, r *http.Request) error {
+	for _, method := range []string{http.MethodGet, http.MethodPost} {
+		other := r.Clone(r.Context())
+		other.Method = method
+		if _, pattern := mux.Handler(other); pattern != "" {
+			w.Header().Set("Allow", method)
+			return respond.Problemf(http.StatusMethodNotAllowed, "%.200s takes %s", r.URL.Path, method)
+		}
+	}
+	return respond.Problemf(http.StatusNotFound, "there is nothing at %.200s", r.URL.Path)
+}
+
+func endpoint[T any](c *Console, handle func(*http.Request) (T, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if answer, err := limited(c, w, r, handle); err != nil {
+			c.fail(w, r, err)
+		} else {
+			respond.JSON(w, http.StatusOK, answer)
+		}
+	}
+}
+
+func (c *Console) page(handle func(*http.Request) (view, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		v, err := limited(c, w, r, func(r *http.Request) (view, error) {
+			if err := parseForm(r); err != nil {
+				return view{}, err
+			}
+			return handle(r)
+		})
+		if err != nil {
+			c.fail(w, r, err)
+			return
+		}
+		c.render(w, r, v)
+	}
+}
+
+// limited runs a handler within the limits on size, time and concurrency.
+func limited[T any](c *Console, w http.ResponseWriter, r *http.Request, handle func(*http.Request) (T, error)) (answer T, err error) {
+	ctx, cancel := context.WithTimeout(r.Context(), readPatience)
+	defer cancel()
+	select {
+	case c.working <- struct{}{}:
+		defer func() { <-c.working }()
+	case <-ctx.Done():
+		return answer, respond.Problemf(http.StatusServiceUnavailable, "the console is busy with other requests")
+	}
+	if r.Method != http.MethodPost {
+		r = r.WithContext(ctx)
+	}
+	r.Body = http.MaxBytesReader(w, r.Body, 6*int64(c.config.MaxBody)+requestRoom)
+	// The time for writing must not run out while the handler works.
+	control := http.NewResponseController(w)
+	_ = control.SetWriteDeadline(time.Time{}) // a connection that refuses has no deadline
+	defer func() { _ = control.SetWriteDeadline(time.Now().Add(writeTimeout)) }()
+
+	answer, err = handle(r)
+	if errors.Is(err, deadletter.ErrNotFound) {
+		err = respond.Problemf(http.StatusNotFound, "%v", err)
+	}
+	return answer, err
+}
