@@ -61,7 +61,7 @@ func TestEveryAnswerHasThePolicy(t *testing.T) {
 		"/": 200, "/dead-letters": 200, "/dead-letters/list": 200, "/aggregates": 200, "/bulk?verb=redrive": 200,
 		"/timeline?aggregate=account&id=x": 200, "/static/console.js": 200, "/api/v1/traffic": 200,
 		"/nowhere": 404, "/api/v1/nowhere": 404, "/dead-letters/7": 404, "/jobs/x": 404, "/templates/layout.html": 404,
-		"/static/..%2Ftemplates%2Flayout.html": 400, "/timeline": 400, "/dead-letters?since=soon": 400,
+		"/static/..%2Ftemplates%2Flayout.html": 404, "/timeline": 400, "/dead-letters?since=soon": 400,
 		"/dead-letters?code=%00": 400, "/aggregates?id=%ff": 400, "/api/v1/dead-letters?limit=0": 400,
 	} {
 		a := r.get(path)

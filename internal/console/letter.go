@@ -71,7 +71,7 @@ func (c *Console) loadLetter(r *http.Request) (*letterPage, error) {
 	d, err := c.getLetter(r)
 	return &letterPage{
 		Detail: d, Key: journal.Key{Stream: d.Stream(), CommandID: cmp.Or(d.NewID, d.CommandID)}, Draft: draftOf(&d),
-		Seen: strconv.FormatInt(d.FailedAt.UnixMicro(), 10), Editable: true,
+		Seen: strconv.FormatInt(d.FailedAt.UnixMicro(), 10), Editable: !c.config.Registry.IsEventHandler(d.Aggregate),
 	}, err
 }
 

@@ -3,6 +3,7 @@ package console
 import (
 	"cmp"
 	"context"
+	"io/fs"
 	"net"
 	"net/http"
 	"time"
@@ -71,7 +72,8 @@ func (c *Console) routes() *http.ServeMux {
 	}
 
 	mux := http.NewServeMux()
-	mux.Handle("GET /static/{file}", http.FileServerFS(files))
+	static, _ := fs.Sub(files, "static") // the name is well formed
+	mux.Handle("GET /static/{file}", http.StripPrefix("/static", http.FileServerFS(static)))
 	mux.HandleFunc("POST /sign-in", c.signIn)
 	mux.HandleFunc("POST /sign-out", c.signOut)
 	mux.Handle("/", c.admit(private))

@@ -70,7 +70,7 @@ type (
 func tillWithFee(t *testing.T, fee int) func(*Config) {
 	a := handlers.NewAggregate[till]("till")
 	handlers.On(a, "sold", func(s *till, e sold) { s.Total += e.Charged })
-	handlers.Create(a, "sell", func(_ *handlers.Context, c sale) (handlers.Events, error) {
+	handlers.Create(a, "sell", func(_ *handlers.Context, _ till, c sale) (handlers.Events, error) {
 		return handlers.Events{sold{c.Price + fee}}, nil
 	})
 	return func(c *Config) { c.Registry, c.Build = registryOf(t, a), fmt.Sprint("fee-", fee) }

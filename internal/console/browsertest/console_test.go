@@ -1,0 +1,128 @@
+//go:build browser
+
+package browsertest
+
+import (
+	"net/http"
+	"testing"
+
+	"github.com/chromedp/chromedp"
+	"github.com/chromedp/chromedp/kb"
+)
+
+func TestFromDeadLetterThroughRepairToTheRightBalance(t *testing.T) {
+	s := startService(t, "--admin-token", token)
+	s.send(200, "open", "alice", `{"owner": "Alice"}`)
+	s.send(200, "deposit", "alice", `{"amount": 100}`)
+
+	b := s.browse("/")
+	b.press("wrong")
+	b.follow(kb.Enter)
+	b.see("main", "That is not the token")
+	b.await(`document.activeElement.name === "token"`)
+	b.press(token + "\tAda")
+	b.follow(kb.Enter)
+	b.see("main", "No dead letters")
+
+	s.send(422, "deposit", "alice", `{'amount': "250",}`)
+	b.see("main", "1 from 1 cause") // with no reload
+	b.click("Dead letters")
+	b.load(chromedp.Click(chromedp.CSS("a.open")))
+	b.click("#1")
+	b.see("#repair", "Cannot change the meaning", "Trailing comma", "Quoted number", `"balance":350`)
+	s.wantBalance("alice", 100)
+
+	b.click("Repair and redrive")
+	b.see("#status", "resolved")
+	b.see("#history", "by Ada")
+	b.see("#message", `{'amount': "250",}`)
+	b.see("#state", `"balance": 350`)
+	s.wantBalance("alice", 350)
+
+	b.click("Timeline")
+	b.see("#state", `"balance": 350`)
+	b.load(chromedp.Click(chromedp.CSS("#v2")))
+	b.see("#state", `"balance": 100`)
+	b.click("Replay")
+	b.see("main", "exact match")
+}
+
+func TestMarkupIsShownAsText(t *testing.T) {
+	const markup = `"></textarea><img id=injected src=/static/icon.svg><script>document.title='x'</script>=1+1`
+	s := startService(t)
+	s.send(200, "open", markup, `{"owner": `+quote(markup)+`}`)
+	s.send(422, "deposit", markup, markup+"\x1b[2J")
+
+	b := s.browse("/dead-letters/list")
+	onlyText := func(selector string) {
+		t.Helper()
+		b.see(selector, markup)
+		if eval[bool](b, `document.getElementById("injected") !== null || document.scripts.length !== 1`) {
+			t.Fatal("a user's markup became part of the page")
+		}
+	}
+	onlyText("tbody")
+	b.click("#1")
+	onlyText("h1")
+	b.see("#message", markup+`\x1b[2J`)
+	if got := eval[string](b, `document.querySelector("textarea").value`); got != markup+"\x1b[2J" {
+		t.Fatalf("the editor has %q", got)
+	}
+	b.click("Timeline")
+	onlyText("h1")
+	b.click("Replay")
+	onlyText("main")
+	b.click("Aggregates")
+	onlyText("tbody")
+}
+
+func TestEverythingByKeyboard(t *testing.T) {
+	s := startService(t)
+	s.send(200, "open", "bob", `{"owner": "Bob"}`)
+	s.send(422, "deposit", "bob", `{}`)
+	s.send(422, "deposit", "bob", `{}`)
+	s.send(422, "withdraw", "bob", `{"amount": 5}`)
+
+	b := s.browse("/")
+	b.press("?")
+	b.see("dialog[open]", "Keyboard shortcuts")
+	b.press(kb.Escape)
+
+	// A live update must not take the focus away.
+	b.tabTo("Pause the service")
+	eval[bool](b, `document.getElementById("overview").stale = true`)
+	b.await(`!document.getElementById("overview").stale`)
+	b.follow(kb.Enter)
+	b.see("main", "Commands wait in the stream")
+	b.tabTo("Resume")
+	b.follow(kb.Enter)
+
+	b.follow("gd")
+	b.follow("jjk" + kb.Enter)
+	b.see("main", "2 commands with one cause")
+	b.follow("jj" + kb.Enter)
+	b.press("e")
+	eval[bool](b, `(document.activeElement.select(), true)`) // the key for selecting all differs by system
+	b.press(`{"amount": 40, "reference": "gd jk"}`)
+	b.load(chromedp.KeyEvent(kb.Enter, chromedp.KeyModifiers(kb.ModifierCtrl)))
+	b.see("#trial", "it would be applied", `"balance":40`)
+	s.wantBalance("bob", 0)
+	b.tabTo("Redrive")
+	b.follow(kb.Enter)
+	b.see("#status", "resolved")
+	s.wantBalance("bob", 40)
+
+	b.follow("gd")
+	b.tabTo("Discard…")
+	b.follow(kb.Enter)
+	b.tabTo("Discard 2")
+	b.follow(kb.Enter)
+	b.see("main", "Finished")
+	b.follow("gd")
+	b.see("main", "No dead letters")
+
+	b.follow("ga")
+	b.follow("/bob" + kb.Enter)
+	b.see("#state", `"balance": 40`)
+	s.call(http.MethodPost, "/dead-letters/3/redrive", "", http.StatusConflict)
+}
