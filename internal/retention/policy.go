@@ -1,0 +1,61 @@
+package retention
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/settle/settle/errors"
+)
+
+const (
+	day = 24 * time.Hour
+
+	// MinAge is far beyond any resend that Settle's own client makes, and refuses
+	// "6m" from someone who means months.
+	MinAge = time.Hour
+
+	maxAge = 36_500 * day
+)
+
+// An Age is a duration that may be written in days, as in "90d".
+type Age time.Duration
+
+// UnmarshalText implements [encoding.TextUnmarshaler].
+func (a *Age) UnmarshalText(text []byte) error {
+	d, err := time.ParseDuration(string(text))
+	if number, inDays := strings.CutSuffix(string(text), "d"); inDays {
+		var days uint64
+		days, err = strconv.ParseUint(number, 10, 16)
+		d = time.Duration(days) * day //nolint:gosec // Sixteen bits of days fit.
+	}
+	if err != nil || d < 0 || d > maxAge {
+		return fmt.Errorf("expected an age of up to 100 years, in whole days (90d) or hours (36h), not %.40q", text)
+	}
+	*a = Age(d)
+	return nil
+}
+
+// A Policy says at what age things go. Zero keeps them for good.
+type Policy struct {
+	Journal     Age // since a command's last decision, when its rows are deleted
+	Bodies      Age // since a command's last decision, when its bodies are erased
+	DeadLetters Age // since a dead letter was resolved or discarded
+}
+
+// Off reports whether everything is kept for good.
+func (p Policy) Off() bool { return p == Policy{} }
+
+// Validate refuses ages that are unsafe or could have no effect.
+func (p Policy) Validate() error {
+	for _, age := range []Age{p.Journal, p.Bodies, p.DeadLetters} {
+		if age != 0 && time.Duration(age) < MinAge {
+			return fmt.Errorf("a retention must be at least 1h, or 0 to keep everything, not %s", time.Duration(age))
+		}
+	}
+	if p.Journal != 0 && p.Bodies >= p.Journal {
+		return errors.New("bodies must be retained for less time than the journal that holds them")
+	}
+	return nil
+}
