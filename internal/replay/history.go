@@ -13,7 +13,7 @@ import (
 const (
 	// bulkEvents is how many events are read at once for a run of decisions.
 	// The first read is smaller, in case the events are large.
-	bulkEvents      = 8192
+	bulkEvents      = 16_384
 	firstBulkEvents = 256
 
 	// pageEvents is how many events of one stream are read at a time. A stream

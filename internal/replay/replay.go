@@ -31,7 +31,7 @@ const (
 
 // chunksAhead is how many chunks may wait for their handlers, which keeps those
 // busy while the next events are read.
-const chunksAhead = 8
+const chunksAhead = 16
 
 // Options say how to run and compare. The zero value asks for exact answers
 // from recorded inputs alone.
@@ -101,12 +101,12 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 	if err := selection.Validate(); err != nil {
 		return summary, err
 	}
-	span, err := source.survey(ctx, selection)
+	within, err := source.survey(ctx, selection)
 	if err != nil {
 		return summary, err
 	}
 	if observer.Start != nil {
-		observer.Start(span.count)
+		observer.Start(within.count)
 	}
 
 	ctx, stop := context.WithCancel(ctx)
@@ -115,8 +115,9 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 	pages, chunks := make(chan []journal.Entry), make(chan []trial, chunksAhead)
 	readers.Go(func() error {
 		defer close(pages)
-		return source.decisions(ctx, selection, span, func(page []journal.Entry) error { return send(ctx, pages, page) })
+		return source.decisions(ctx, selection, within, func(page []journal.Entry) error { return send(ctx, pages, page) })
 	})
+	folded := false
 	readers.Go(func() error {
 		defer close(chunks)
 		h := newHistory(r.registry, source, r.options.CacheBytes)
@@ -125,6 +126,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 				return err
 			}
 		}
+		folded = true
 		return nil
 	})
 
@@ -135,12 +137,12 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 		}
 		return observer.Result(result)
 	})
-	if err != nil {
-		stop()
-	}
-	// Whichever stage failed first cancelled the others.
+	stop()
+	// A reader that failed has cancelled the other stages, and its error is the cause.
 	if readErr := readers.Wait(); readErr != nil && (err == nil || errors.Is(err, context.Canceled)) {
 		err = readErr
+	} else if err == nil && !folded {
+		err = errors.New("an event's apply function called runtime.Goexit")
 	}
 	summary.finish(time.Since(began))
 	return summary, err

@@ -110,10 +110,11 @@ func (v *Verdict) String() string {
 	return string(v.Outcome) + " (" + string(v.Error.Code) + ")"
 }
 
-// A Failure is why a decision did not apply. Its Message is not compared.
+// A Failure is why a decision did not apply. Only Code and Class are compared.
 type Failure struct {
 	Code    errors.Code  `json:"code"`
 	Class   errors.Class `json:"class"`
+	Stage   errors.Stage `json:"stage"`
 	Message string       `json:"message"`
 }
 
@@ -130,7 +131,8 @@ func eventOf(r *event.Record) Event {
 	return Event{r.Stream, r.Version, r.Type, r.SchemaVersion, r.Data}
 }
 
-func (e *Event) record() event.Record {
+// Record returns e in the form that the registry decodes.
+func (e *Event) Record() event.Record {
 	return event.Record{Stream: e.Stream, Version: e.Version, Type: e.Type, SchemaVersion: e.SchemaVersion, Data: e.Data}
 }
 
@@ -178,7 +180,7 @@ func failureOf(f *engine.Failure) *Failure {
 	if f == nil {
 		return nil
 	}
-	return &Failure{f.Code, f.Class, f.Message}
+	return &Failure{f.Code, f.Class, f.Stage, f.Message}
 }
 
 func newResult(t *trial) *Result {
