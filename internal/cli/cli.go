@@ -26,6 +26,8 @@ type root struct {
 	Events      eventsCmd        `cmd:"" help:"Print an aggregate's history and current state."`
 	Schema      schemaCmd        `cmd:"" help:"Print the JSON Schemas of commands and events."`
 	Projections projectionsCmd   `cmd:"" help:"List, rebuild or drop read models and reactions."`
+	Replay      replayCmd        `cmd:"" help:"Decide past commands again with this build, and explain every difference."`
+	Prune       pruneCmd         `cmd:"" help:"Delete old commands and closed dead letters, or erase old bodies."`
 	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
 }
 

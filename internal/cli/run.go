@@ -27,6 +27,8 @@ type RunCmd struct {
 	InboxPrefix    string        `group:"Commands" default:"_INBOX." help:"Verdicts are sent only to subjects under this prefix."`
 	CacheBytes     int64         `group:"Commands" placeholder:"33554432" help:"Memory for cached aggregate states."`
 	DrainTimeout   time.Duration `group:"Commands" placeholder:"1s" help:"How long a stop waits for commits under way."`
+
+	Retention RetentionFlags `embed:""`
 }
 
 // Validate implements kong's check of a parsed struct.
@@ -76,5 +78,6 @@ func (c *RunCmd) Serve(ctx context.Context, env *Env, dev *Dev) error {
 		InboxPrefix: strings.TrimSuffix(c.InboxPrefix, ".") + ".",
 	}.Services()
 	services = append(services, c.console(env, dev)...)
+	services = append(services, c.Retention.services(env)...)
 	return host.Serve(ctx, config, services...)
 }

@@ -1,0 +1,114 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/retention"
+)
+
+// RetentionFlags are shared by run, which prunes in the background, and prune.
+type RetentionFlags struct {
+	RetainJournal     retention.Age `group:"Retention" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
+	RetainBodies      retention.Age `group:"Retention" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
+	RetainDeadLetters retention.Age `group:"Retention" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
+}
+
+func (f RetentionFlags) policy() retention.Policy {
+	return retention.Policy{Journal: f.RetainJournal, Bodies: f.RetainBodies, DeadLetters: f.RetainDeadLetters}
+}
+
+// Validate implements kong's check of a parsed struct.
+func (f RetentionFlags) Validate() error { return f.policy().Validate() }
+
+func (f RetentionFlags) pruner(env *Env, pool *pgxpool.Pool, conn *nats.Conn) (retention.Pruner, error) {
+	js, err := jetstream.New(conn)
+	p := retention.Pruner{Pool: pool, JetStream: js, Namespace: env.Namespace(), Policy: f.policy()}
+	for _, s := range env.Registry.Subscribers() {
+		p.Subscriptions = append(p.Subscriptions, s.Name)
+	}
+	return p, err
+}
+
+// services returns the background pruner, if anything is to be pruned.
+func (f RetentionFlags) services(env *Env) []host.Factory {
+	if f.policy().Off() {
+		return nil
+	}
+	return []host.Factory{func(_ context.Context, h *host.Host) (host.Service, error) {
+		pruner, err := f.pruner(env, h.Pool, h.NATS)
+		if err != nil {
+			return nil, err
+		}
+		return retention.NewService(pruner, h.Build, h.Logger, h.Metrics)
+	}}
+}
+
+type pruneCmd struct {
+	Retention RetentionFlags `embed:""`
+
+	DryRun bool `env:"-" help:"Count what would be pruned, and change nothing."`
+}
+
+// Run says what was done even if it is interrupted, since each batch is final.
+func (c *pruneCmd) Run(ctx context.Context, env *Env) error {
+	policy := c.Retention.policy()
+	if policy.Off() {
+		return program.Usagef("say what to prune, with --retain-journal, --retain-bodies or --retain-dead-letters")
+	}
+	pool, err := env.Pool(ctx)
+	if err != nil {
+		return err
+	}
+	conn, err := env.NATS()
+	if err != nil {
+		return fmt.Errorf("prune must see which commands are still waiting in NATS: %w", err)
+	}
+	pruner, err := c.Retention.pruner(env, pool, conn)
+	if err != nil {
+		return err
+	}
+	var bar program.Progress
+	pruner.DryRun, pruner.Step = c.DryRun, func() { bar.Add(1) }
+	pruner.Begin = func(what string, batches int) {
+		bar.Clear()
+		bar = env.Progress(what, batches)
+	}
+	report, err := pruner.Prune(ctx)
+	bar.Clear()
+	if err != nil {
+		return fmt.Errorf("%w\nup to then: %s", err, describePruned(policy, report))
+	}
+	if report.HeldBy != "" {
+		env.Notef("Ages are counted from %s, when %s was stored.\n", report.AsOf.Format(time.RFC3339), report.HeldBy)
+	}
+	if env.JSON {
+		return env.PrintJSON(report)
+	}
+	env.Printf("%s\n", describePruned(policy, report))
+	return nil
+}
+
+func describePruned(policy retention.Policy, r retention.Report) string {
+	text, verbs := "", [2]string{"Deleted", "Erased"}
+	if r.DryRun {
+		verbs = [2]string{"Would delete", "Would erase"}
+	}
+	if policy.DeadLetters > 0 {
+		text += fmt.Sprintf(" %s %d closed dead letters.", verbs[0], r.DeadLetters)
+	}
+	if policy.Journal > 0 {
+		text += fmt.Sprintf(" %s %d commands with %d decisions.", verbs[0], r.Commands, r.Decisions)
+	}
+	if policy.Bodies > 0 {
+		text += fmt.Sprintf(" %s %d bodies.", verbs[1], r.Bodies)
+	}
+	return text[1:]
+}
