@@ -29,6 +29,10 @@ type root struct {
 	Replay      replayCmd        `cmd:"" help:"Decide past commands again with this build, and explain every difference."`
 	Prune       pruneCmd         `cmd:"" help:"Delete old commands and closed dead letters, or erase old bodies."`
 	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
+	Status      statusCmd        `cmd:"" help:"Print lag, partition owners, the outbox backlog and open dead letters."`
+	DLQ         dlqCmd           `cmd:"" name:"dlq" help:"List, show, repair, redrive and discard dead letters."`
+	Pause       pauseCmd         `cmd:"" help:"Stop every consumer from taking commands."`
+	Resume      resumeCmd        `cmd:"" help:"Undo pause."`
 }
 
 // Config is what an application's main decides.

@@ -23,6 +23,7 @@ type RunCmd struct {
 	BackoffMax     time.Duration `group:"Commands" default:"30s" help:"Longest delay between attempts."`
 	HandlerTimeout time.Duration `group:"Commands" default:"30s" help:"Time that a handler has for one attempt."`
 	OnRejected     string        `group:"Commands" enum:"dead-letter,record" default:"dead-letter" help:"What becomes of a business rejection: ${enum}."`
+	AutoRepair     bool          `group:"Commands" help:"Apply conservative repairs to new dead letters, without approval."`
 	MaxBody        int           `group:"Commands" default:"524288" placeholder:"BYTES" help:"Limit on a command's body."`
 	InboxPrefix    string        `group:"Commands" default:"_INBOX." help:"Verdicts are sent only to subjects under this prefix."`
 	CacheBytes     int64         `group:"Commands" placeholder:"33554432" help:"Memory for cached aggregate states."`
@@ -77,6 +78,7 @@ func (c *RunCmd) Serve(ctx context.Context, env *Env, dev *Dev) error {
 		MaxBody: c.MaxBody, CacheBytes: c.CacheBytes, RecordRejections: c.OnRejected == "record",
 		InboxPrefix: strings.TrimSuffix(c.InboxPrefix, ".") + ".",
 	}.Services()
+	services = append(services, c.deadLetters(env))
 	services = append(services, c.console(env, dev)...)
 	services = append(services, c.Retention.services(env)...)
 	return host.Serve(ctx, config, services...)

@@ -55,15 +55,22 @@ func addTally(to []tally, id int64, stage errors.Stage, strategy repair.Strategy
 	return to
 }
 
+// Finding returns the result that the proposal is counted under, once it is applied.
+func (p *Proposal) Finding() Finding {
+	switch {
+	case p.Outcome == repair.Repaired:
+		return Repaired
+	case p.Outcome == repair.Redrive:
+		return NeedsNoEdit
+	case slices.ContainsFunc(p.Refusals, func(r repair.Refusal) bool { return r.Guess }):
+		return NeedsGuess
+	}
+	return Unrepaired
+}
+
 // tallies counts a proposal that is no repair, under the strategies that it could not use.
 func (p *Proposal) tallies() (all []tally) {
-	result := Unrepaired
-	switch {
-	case p.Outcome == repair.Redrive:
-		result = NeedsNoEdit
-	case slices.ContainsFunc(p.Refusals, func(r repair.Refusal) bool { return r.Guess }):
-		result = NeedsGuess
-	}
+	result := p.Finding()
 	for _, r := range p.Refusals {
 		all = addTally(all, p.ID, r.Stage, r.Strategy, result)
 	}

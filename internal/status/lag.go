@@ -41,7 +41,9 @@ func (r *Report) readLag(ctx context.Context, js jetstream.JetStream) error {
 	waiting := map[string]*int64{}
 	consumers := stream.ListConsumers(ctx)
 	for c := range consumers.Info() {
-		waiting[c.Config.FilterSubject] = new(int64(c.NumPending) + int64(c.NumAckPending))
+		for _, filter := range append(c.Config.FilterSubjects, c.Config.FilterSubject) {
+			waiting[filter] = new(int64(c.NumPending) + int64(c.NumAckPending))
+		}
 	}
 	if err := consumers.Err(); err != nil {
 		return wire.Classify("list the consumers", err)

@@ -1,0 +1,143 @@
+package cli
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"os"
+	"os/user"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/deadletter"
+)
+
+type dlqCmd struct {
+	List    dlqListCmd    `cmd:"" help:"List dead letters, or their causes."`
+	Show    dlqShowCmd    `cmd:"" help:"Print everything about one dead letter, and the next step."`
+	Repair  dlqRepairCmd  `cmd:"" help:"Diagnose dead letters, propose edits, and redrive them with those."`
+	Redrive dlqRedriveCmd `cmd:"" help:"Run dead letters again."`
+	Discard dlqDiscardCmd `cmd:"" help:"Give up on dead letters. Their bytes are kept."`
+	Stats   dlqStatsCmd   `cmd:"" help:"Count repairs by stage, strategy and result."`
+}
+
+// letterFilter is the arguments and flags that choose dead letters.
+type letterFilter struct {
+	IDs []int64 `arg:"" optional:"" name:"ids" help:"Ids of dead letters."`
+
+	Cause       string     `group:"Filters" env:"-" help:"A cause, as \"dlq list --group\" names it."`
+	Code        string     `group:"Filters" env:"-" help:"An error code, such as malformed."`
+	Stage       string     `group:"Filters" env:"-" help:"One of syntax, schema, semantic, execution."`
+	Aggregate   string     `group:"Filters" env:"-" help:"A kind of aggregate, such as account."`
+	AggregateID string     `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" help:"An aggregate's id, not escaped."`
+	Command     string     `group:"Filters" env:"-" help:"A command's name."`
+	CommandID   string     `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
+	Since       pastMoment `group:"Filters" env:"-" aliases:"newer-than" placeholder:"WHEN" help:"Failed since an age (90m, 7d), a date or an RFC 3339 time."`
+	Until       pastMoment `group:"Filters" env:"-" aliases:"older-than" placeholder:"WHEN" help:"Failed before then."`
+	Status      string     `group:"Filters" env:"-" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
+}
+
+func (f *letterFilter) filter(all bool) deadletter.Filter {
+	return deadletter.Filter{
+		IDs: f.IDs, Cause: f.Cause, Code: errors.Code(f.Code), Stage: errors.Stage(f.Stage),
+		Aggregate: f.Aggregate, AggregateID: f.AggregateID, Command: f.Command, CommandID: f.CommandID,
+		Since: f.Since.at, Until: f.Until.at, Status: deadletter.Status(f.Status), All: all,
+	}
+}
+
+// A pastMoment is an age, a date in UTC, or a time.
+type pastMoment struct{ at time.Time }
+
+// UnmarshalText implements [encoding.TextUnmarshaler].
+func (m *pastMoment) UnmarshalText(text []byte) error {
+	s := string(text)
+	if age, err := time.ParseDuration(s); err == nil && age >= 0 {
+		m.at = time.Now().Add(-age)
+		return nil
+	}
+	if days, err := strconv.ParseUint(strings.TrimSuffix(s, "d"), 10, 16); err == nil && strings.HasSuffix(s, "d") {
+		m.at = time.Now().UTC().AddDate(0, 0, -int(days))
+		return nil
+	}
+	for _, layout := range []string{time.RFC3339, time.DateOnly} {
+		if at, err := time.Parse(layout, s); err == nil && !at.IsZero() {
+			m.at = at
+			return nil
+		}
+	}
+	return fmt.Errorf("%.40q is not an age such as 90m or 7d, a date, or an RFC 3339 time", s)
+}
+
+// dryRunLimits repeat the consumer's settings, under the same variables.
+type dryRunLimits struct {
+	HandlerTimeout time.Duration `group:"Dry runs" default:"30s" help:"Time that a handler has."`
+	MaxBody        int           `group:"Dry runs" default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body."`
+}
+
+func deadLetterService(ctx context.Context, env *Env, limits dryRunLimits, wake bool) (*deadletter.Service, error) {
+	if limits.HandlerTimeout < 0 || limits.MaxBody < 0 {
+		return nil, program.Usagef("--handler-timeout and --max-body must not be negative")
+	}
+	pool, err := env.Pool(ctx)
+	if err != nil {
+		return nil, err
+	}
+	config := deadletter.Config{
+		Namespace: env.Namespace(), Pool: pool, Registry: env.Registry, HandlerTimeout: limits.HandlerTimeout, MaxBody: limits.MaxBody,
+	}
+	if wake {
+		config.NATS, _ = env.NATS() // without it, a redrive waits in the outbox for the relay's poll
+	}
+	return deadletter.New(config), nil
+}
+
+// asUsage gives the service's complaints about its arguments the exit status of wrong usage.
+func asUsage(err error) error {
+	if errors.CodeOf(err) == errors.CodeInvalid {
+		return program.Usagef("%w", err)
+	}
+	return err
+}
+
+type actorFlag struct {
+	Actor string `placeholder:"NAME" help:"Who is doing this, for the record. The default is user@host."`
+}
+
+func (f actorFlag) name() string {
+	if f.Actor != "" {
+		return f.Actor
+	}
+	name := "uid" + strconv.Itoa(os.Getuid())
+	if current, err := user.Current(); err == nil {
+		name = current.Username
+	}
+	host, _ := os.Hostname() // the user's name will do
+	return name + "@" + host
+}
+
+// askApproval returns nil if the operator answers a question with yes.
+func askApproval(ctx context.Context, env *Env, question string) error {
+	if !program.IsTerminal(env.Stdin) {
+		return program.Usagef("%s Nothing was changed: there is no terminal to ask, so pass --yes", question)
+	}
+	env.Notef("%s [y/N] ", question)
+	answers := make(chan string, 1)
+	go func() { // a read of a terminal cannot be interrupted, so it ends with the process
+		line, _ := bufio.NewReader(env.Stdin).ReadString('\n') // no answer is a no
+		answers <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case answer := <-answers:
+		if answer != "y" && answer != "yes" {
+			return errors.New("nothing was changed")
+		}
+		return nil
+	}
+}
+
+func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }

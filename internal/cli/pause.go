@@ -1,0 +1,57 @@
+package cli
+
+import (
+	"context"
+
+	"github.com/settle/settle/internal/status"
+)
+
+// A holdReport is what pause and resume print as JSON.
+type holdReport struct {
+	status.Hold
+	Changed bool `json:"changed"`
+}
+
+type pauseCmd struct {
+	Who actorFlag `embed:""`
+}
+
+func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
+	pool, err := env.Pool(ctx)
+	if err != nil {
+		return err
+	}
+	hold, changed, err := status.Pause(ctx, pool, env.Namespace(), c.Who.name())
+	switch {
+	case err != nil:
+		return err
+	case env.JSON:
+		return env.PrintJSON(holdReport{hold, changed})
+	case changed:
+		env.Printf("Paused. Consumers stop within a second, and commands wait in the stream until \"%s resume\".\n", env.Name)
+	default:
+		env.Printf("Already paused by %s at %s.\n", hold.PausedBy, stamp(hold.PausedAt))
+	}
+	return nil
+}
+
+type resumeCmd struct{}
+
+func (resumeCmd) Run(ctx context.Context, env *Env) error {
+	pool, err := env.Pool(ctx)
+	if err != nil {
+		return err
+	}
+	hold, changed, err := status.Resume(ctx, pool, env.Namespace())
+	switch {
+	case err != nil:
+		return err
+	case env.JSON:
+		return env.PrintJSON(holdReport{hold, changed})
+	case changed:
+		env.Printf("Resumed.\n")
+	default:
+		env.Printf("The service was not paused.\n")
+	}
+	return nil
+}

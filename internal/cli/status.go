@@ -1,0 +1,142 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/status"
+)
+
+type statusCmd struct{}
+
+// Run prints what PostgreSQL knows even if NATS is down, and then exits with 1.
+func (statusCmd) Run(ctx context.Context, env *Env) error {
+	pool, err := env.Pool(ctx)
+	if err != nil {
+		return err
+	}
+	var js jetstream.JetStream
+	conn, natsErr := env.NATS()
+	if natsErr == nil {
+		js, natsErr = jetstream.New(conn)
+	}
+	report, err := status.Read(ctx, pool, js, env.Namespace())
+	if err != nil {
+		return err
+	}
+	if natsErr != nil {
+		report.NATSError = natsErr.Error()
+	}
+	if env.JSON {
+		err = env.PrintJSON(report)
+	} else {
+		err = printStatus(env, &report)
+	}
+	if err == nil && report.NATSError != "" {
+		return program.ErrFinding
+	}
+	return err
+}
+
+func printStatus(env *Env, r *status.Report) error {
+	table := env.Table()
+	table.Row("Namespace", r.Namespace)
+	if r.Paused {
+		table.Row("Paused", "by "+r.PausedBy+" at "+stamp(r.PausedAt))
+	}
+	if r.Lag == nil {
+		table.Row("Lag", "unknown: "+r.NATSError)
+	} else {
+		table.Row("Lag", describeQueue("command", relay.Queue{Count: r.Lag.Waiting, OldestSeconds: r.Lag.OldestSeconds}))
+	}
+	table.Row("Outbox", strings.Join([]string{
+		describeQueue("event", r.Outbox.Events), describeQueue("dead letter", r.Outbox.DeadLetters), describeQueue("message", r.Outbox.Messages),
+		fmt.Sprintf("%d scheduled", r.Outbox.Scheduled),
+	}, ", "))
+	table.Row("Dead letters", fmt.Sprintf("%d open, %d redriving", r.DeadLetters.Open, r.DeadLetters.Redriving))
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	if err := printMembers(env, r); err != nil {
+		return err
+	}
+	for _, warning := range statusWarnings(env.Name, r) {
+		env.Notef("%s\n", warning)
+	}
+	return nil
+}
+
+func describeQueue(noun string, q relay.Queue) string {
+	if q.Count == 0 {
+		return count(0, noun)
+	}
+	return fmt.Sprintf("%s (oldest %s)", count(int(q.Count), noun), time.Duration(q.OldestSeconds*float64(time.Second)).Round(100*time.Millisecond))
+}
+
+func printMembers(env *Env, r *status.Report) error {
+	if len(r.Members) == 0 {
+		return nil
+	}
+	env.Printf("\n")
+	table := env.Table("ROLE", "PROCESS", "BUILD", "STARTED", "HOLDS")
+	for _, m := range r.Members {
+		holds := "standing by"
+		switch {
+		case m.Leaving:
+			holds = "leaving"
+		case m.Leases > 0 && m.Role == lease.RoleConsumer:
+			holds = describePartitions(r.Partitions, m.Name)
+		case m.Leases > 0:
+			holds = "the lease"
+		}
+		table.Row(m.Role, m.Name, m.Build, stamp(m.StartedAt), holds)
+	}
+	return table.Flush()
+}
+
+// describePartitions lists an owner's partitions, each with the commands that wait in it.
+func describePartitions(partitions []status.Partition, owner string) string {
+	var names []string
+	for _, p := range partitions {
+		name := strconv.Itoa(p.Partition)
+		if p.Strays {
+			name = "strays"
+		}
+		if p.Waiting != nil && *p.Waiting > 0 {
+			name += fmt.Sprintf(" (%d waiting)", *p.Waiting)
+		}
+		if p.Owner == owner {
+			names = append(names, name)
+		}
+	}
+	return "partitions " + strings.Join(names, ", ")
+}
+
+func statusWarnings(name string, r *status.Report) (warnings []string) {
+	running := func(role string) bool {
+		return slices.ContainsFunc(r.Members, func(m status.Member) bool { return m.Role == role })
+	}
+	warn := func(when bool, format string, args ...any) {
+		if when {
+			warnings = append(warnings, fmt.Sprintf(format, args...))
+		}
+	}
+	unowned := slices.ContainsFunc(r.Partitions, func(p status.Partition) bool { return p.Owner == "" })
+	warn(r.Paused, "Commands wait until \"%s resume\".", name)
+	warn(!running(lease.RoleConsumer), "No consumer is running, so commands wait.")
+	warn(running(lease.RoleConsumer) && unowned, "No live consumer owns %s.", describePartitions(r.Partitions, ""))
+	warn(!running(lease.RoleRelay), "No relay is running, so events and redrives wait in the outbox.")
+	warn(r.Outbox.HeldKeys > 0, "Outbox keys whose first message was refused, and will be tried again: %d.", r.Outbox.HeldKeys)
+	warn(r.Outbox.SetAside > 0, "Outbox messages that cannot be published, and need an operator: %d.", r.Outbox.SetAside)
+	warn(r.DeadLetters.Open > 0, "For the causes of the dead letters, run \"%s dlq list --group\".", name)
+	return warnings
+}
