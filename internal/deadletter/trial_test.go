@@ -1,0 +1,47 @@
+package deadletter
+
+import (
+	"testing"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/repair"
+)
+
+func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
+	r := newRig(t)
+	r.kill("account.deposit.alice", `{"amount":100}`)
+	r.kill("account.transfer.alice", `{"to":"bob","amount":70}`)
+	r.kill("account.withdraw.alice", `{"amount":70}`)
+	r.send("account.open.alice", `{"owner":"A"}`)
+	r.send("account.open.bob", `{"owner":"B"}`)
+	r.settle()
+
+	const rows = `SELECT (SELECT count(*) FROM settle.journal) + (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.streams) +
+		(SELECT count(*) FROM settle.dead_letter_actions) + (SELECT count(*) FROM settle.repair_attempts)`
+	before := r.count(rows)
+	trials := r.dryRun(everything())
+	r.proposals(Filter{All: true}, RepairOptions{Mode: repair.Aggressive})
+	equal(t, "rows", r.count(rows), before)
+	equal(t, "dry run", outcomes(trials), []Outcome{Applied, Applied, Rejected})
+	equal(t, "the transfer's first event", string(trials[1].Events[0].Data), `{"amount":70,"balance":30}`)
+	equal(t, "alone", outcomes(r.dryRun(byID(3, 99))), []Outcome{Rejected, NotRun})
+
+	r.redrive(everything())
+	r.settle()
+	equal(t, "balances, as foretold", []int64{r.balance("alice"), r.balance("bob")}, []int64{30, 70})
+}
+
+func TestDryRunSurvivesItsHandler(t *testing.T) {
+	r := newRig(t)
+	id := r.kill("diary.note.d", `{`)
+	try := func(body string) Trial {
+		return r.dryRun(Order{Filter: byID(id).Filter, Edit: Edit{Body: Bytes(body)}})[0]
+	}
+	equal(t, "Goexit", try(`{"text":"exit"}`).Error.Code, errors.CodePanic)
+	r.config.HandlerTimeout = time.Millisecond
+	equal(t, "a hang", try(`{"text":"hang"}`).Error.Code, errors.CodeTimeout)
+
+	must(r.env.Pool.Exec(r.ctx, r.schema.SQL(`UPDATE settle.dead_letters SET code = 'crashed'`)))
+	equal(t, "a command that kills its process", try(`{"text":"a"}`).Outcome, NotRun)
+}
