@@ -7,7 +7,7 @@ import (
 	"github.com/settle/settle/internal/host"
 )
 
-// deadLetters is the background service that has the dead letters' metrics, and runs --auto-repair.
+// deadLetters is the background service that exports the repair counts, and runs --auto-repair.
 func (c *RunCmd) deadLetters(env *Env) host.Factory {
 	return func(_ context.Context, h *host.Host) (host.Service, error) {
 		service := deadletter.New(deadletter.Config{

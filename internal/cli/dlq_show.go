@@ -49,7 +49,7 @@ func (c *dlqShowCmd) Run(ctx context.Context, env *Env) error {
 		env.Printf("\nState of %s at version %d: %s\n", state.Stream, state.Version, state.State)
 	}
 	env.Printf("\nNext: %s\n", d.NextStep.Text)
-	if verb := d.NextStep.Verb; verb == deadletter.Redrive {
+	if verb := d.NextStep.Verb; verb == deadletter.Redrive && d.CanDryRun {
 		env.Printf("  %s dlq redrive %d --dry-run\n", env.Name, d.ID)
 	} else if verb != "" {
 		env.Printf("  %s dlq %s %d\n", env.Name, verb, d.ID)

@@ -162,6 +162,10 @@ func (s *Service) plan(ctx context.Context, verb Verb, o Order, letters []Letter
 			m.resend = m.Status == Redriving // so it was named by its id
 			continue
 		}
+		if m.edited && s.config.Registry.IsEventHandler(m.Aggregate) {
+			m.refusal = "it is an event handler's, and cannot be edited"
+			continue
+		}
 		var err error
 		if m.target, err = s.aim(ctx, &m.Letter, o.Edit); err != nil {
 			return nil, err

@@ -34,6 +34,8 @@ func advise(d *Detail) Advice {
 		return Advice{Text: "It has been redriven, and awaits its verdict. If that does not come, check that a relay and a consumer are running."}
 	case !d.unresolved():
 		return Advice{Text: "Nothing: it has been " + string(d.Status) + "."}
+	case d.EventHandler:
+		return Advice{"An event handler failed on an event. Fix the cause, then redrive it to handle that event again.", Redrive}
 	case d.Code == errors.CodeNotFound && d.State != nil && d.State.Version > 0:
 		return Advice{"An aggregate that it needs did not exist. Its own does now, so a redrive may pass.", Redrive}
 	case known:

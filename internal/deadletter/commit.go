@@ -26,6 +26,7 @@ type move struct {
 	edited  bool
 	changes []repair.Step // of a repair
 	resend  bool
+	refusal string
 	action  uuid.UUID
 }
 
@@ -137,6 +138,8 @@ func judge(verb Verb, m *move, now standing) Receipt {
 	switch {
 	case now.status == "":
 		r.Reason = noSuchLetter
+	case m.refusal != "":
+		r.Reason = m.refusal
 	case now.status == Open && (m.Status != Open || !now.failedAt.Equal(m.FailedAt)):
 		r.Reason = "it has been redriven meanwhile, and has failed again"
 	case now.status == Open && verb == Discard:

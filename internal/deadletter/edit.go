@@ -36,6 +36,9 @@ func (s *Service) checkEdit(e Edit, f Filter) error {
 	if e.AggregateID != "" && len(f.IDs) == 0 && f.AggregateID == "" {
 		return errors.Invalid("another aggregate id is for dead letters that are chosen by id, or by their aggregate id")
 	}
+	if s.config.Registry.IsEventHandler(e.Aggregate) {
+		return errors.Invalid("%s is an event handler, and takes no commands", e.Aggregate)
+	}
 	if len(e.Body) > s.config.MaxBody {
 		return errors.Handler(errors.CodeTooLarge, fmt.Errorf("the edited body is over the limit of %d bytes", s.config.MaxBody))
 	}

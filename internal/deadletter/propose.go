@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"iter"
 	"slices"
 
 	"github.com/settle/settle/errors"
@@ -25,7 +26,8 @@ type Proposal struct {
 	ID int64 `json:"id"`
 	repair.Proposal
 
-	letter Letter // as it was diagnosed
+	letter    Letter // as it was diagnosed
+	diagnosed bool
 }
 
 // Letter returns the letter as it was diagnosed.
@@ -105,7 +107,7 @@ func (r *rehearsal) propose(ctx context.Context, l Letter, options RepairOptions
 		repair.Options{
 			Registry: r.config.Registry, Mode: options.Mode, MaxBody: r.config.MaxBody, DryRun: try, Twins: r.twins, Assist: options.Assist,
 		})
-	p := Proposal{ID: l.ID, Proposal: found, letter: l}
+	p := Proposal{ID: l.ID, Proposal: found, letter: l, diagnosed: true}
 	if err != nil || found.Fixed == nil {
 		return p, err
 	}
@@ -151,7 +153,7 @@ func (s *Service) Apply(ctx context.Context, o Order, proposals []Proposal, each
 }
 
 // pagesOf splits proposals into pages, by their count and by the bytes of their edits.
-func pagesOf(proposals []Proposal, size int) func(yield func([]Proposal) bool) {
+func pagesOf(proposals []Proposal, size int) iter.Seq[[]Proposal] {
 	const maxPageBytes = 8 << 20
 	return func(yield func([]Proposal) bool) {
 		from, weight := 0, 0
@@ -172,7 +174,7 @@ func pagesOf(proposals []Proposal, size int) func(yield func([]Proposal) bool) {
 func (s *Service) planRepairs(ctx context.Context, proposals []Proposal) (moves []move, unrepaired []tally, err error) {
 	for _, p := range proposals {
 		switch {
-		case p.letter.Status != Open:
+		case !p.diagnosed:
 		case p.Outcome == repair.Repaired:
 			m := move{Letter: p.letter, edited: true, changes: p.Steps}
 			if m.target, err = s.aim(ctx, &p.letter, p.Edit()); err != nil {

@@ -144,10 +144,10 @@ func TestRepairsAreCountedOnce(t *testing.T) {
 	sums := map[string]float64{}
 	for _, family := range must(metrics.Gather()) {
 		for _, m := range family.GetMetric() {
-			sums[family.GetName()] += m.GetCounter().GetValue() + m.GetGauge().GetValue()
+			sums[family.GetName()] += m.GetCounter().GetValue()
 		}
 	}
-	equal(t, "metrics", []float64{sums["settle_dead_letters"], sums["settle_repairs_total"]}, []float64{1, float64(len(counts) + 1)})
+	equal(t, "metrics", sums["settle_repairs_total"], float64(len(counts)+1))
 }
 
 func TestTwins(t *testing.T) {

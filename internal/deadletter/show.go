@@ -38,6 +38,12 @@ type Detail struct {
 	Actions  []Action  `json:"actions"` // oldest first
 	State    *State    `json:"state"`   // nil if the letter names no aggregate that this build has
 	NextStep Advice    `json:"next_step"`
+
+	CanDryRun bool `json:"can_dry_run"`
+
+	// EventHandler means that a projection or reaction failed on an event. Such
+	// a letter can be redriven or discarded, but not edited or tried.
+	EventHandler bool `json:"event_handler,omitempty"`
 }
 
 // An Attempt is one decision on a letter's command.
@@ -110,6 +116,7 @@ func (s *Service) Show(ctx context.Context, id int64) (Detail, error) {
 	}
 	var err error
 	d.State, err = s.state(ctx, stream)
+	d.CanDryRun, d.EventHandler = s.unrunnable(&d.Letter) == "", s.config.Registry.IsEventHandler(d.Aggregate)
 	d.NextStep = advise(&d)
 	return d, err
 }

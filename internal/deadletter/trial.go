@@ -95,6 +95,8 @@ func (s *Service) unrunnable(l *Letter) string {
 	switch {
 	case !l.unresolved():
 		return "it has been " + string(l.Status)
+	case s.config.Registry.IsEventHandler(l.Aggregate):
+		return "it is an event handler's, which has effects and no body to edit, and only a redrive runs it"
 	case l.Code == errors.CodeCrashed:
 		return "it has killed the process that ran it, and could kill this one"
 	}
