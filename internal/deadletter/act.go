@@ -157,12 +157,12 @@ func (s *Service) plan(ctx context.Context, verb Verb, o Order, letters []Letter
 	moves := make([]move, len(letters))
 	for i := range letters {
 		m := &moves[i]
-		m.Letter, m.edited = letters[i], !o.Edit.IsZero()
+		m.Letter, m.hasEdit = letters[i], !o.Edit.IsZero()
 		if verb == Discard || m.Status != Open {
 			m.resend = m.Status == Redriving // so it was named by its id
 			continue
 		}
-		if m.edited && s.config.Registry.IsEventHandler(m.Aggregate) {
+		if m.hasEdit && s.config.Registry.IsEventHandler(m.Aggregate) {
 			m.refusal = "it is an event handler's, and cannot be edited"
 			continue
 		}

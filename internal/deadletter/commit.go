@@ -23,7 +23,7 @@ const maxContentions = 3
 type move struct {
 	Letter
 	target
-	edited  bool
+	hasEdit bool
 	changes []repair.Step // of a repair
 	resend  bool
 	refusal string
@@ -154,7 +154,7 @@ func judge(verb Verb, m *move, now standing) Receipt {
 		r.Effect, r.Reason = Unchanged, "it has been discarded already"
 	case now.status == Discarded:
 		r.Reason = "it has been discarded"
-	case m.edited:
+	case m.hasEdit:
 		r.Reason = "it is " + string(now.status) + " already, without this edit"
 	case now.status == Redriving && m.resend:
 		r.Effect, r.Token = Resent, now.token

@@ -59,8 +59,13 @@ type target struct {
 	body    []byte // nil for the one that failed last
 }
 
-// aim returns what a letter's redrive runs. It keeps the letter's identity,
-// with one exception: see [Service.tookOver].
+// aim returns what a letter's redrive runs. It keeps the letter's identity, with
+// one exception.
+//
+// When a producer corrects a broken command and resends it under the same id,
+// there are two letters: the broken one, and an id_conflict with an id of its
+// own. To repair the first and redrive the second would apply one command twice.
+// So whichever goes second takes the other's id, and ends as its duplicate.
 func (s *Service) aim(ctx context.Context, l *Letter, e Edit) (target, error) {
 	t := target{
 		Key: journal.Key{
@@ -69,12 +74,24 @@ func (s *Service) aim(ctx context.Context, l *Letter, e Edit) (target, error) {
 		},
 		command: cmp.Or(e.Command, l.Command), body: e.Body,
 	}
-	if !l.conflicted() {
+	if !l.conflicted() && !l.edited && e.IsZero() {
 		return t, nil
 	}
-	same, err := s.tookOver(ctx, l, t)
+	body := t.body
+	if body == nil {
+		c, err := s.content(ctx, l.ID)
+		if err != nil {
+			return t, err
+		}
+		body = c.body
+	}
+	other := journal.Key{Stream: t.Stream, CommandID: l.CommandID}
+	if !l.conflicted() {
+		other.CommandID = journal.ConflictID(l.CommandID, t.command, body)
+	}
+	same, err := s.holds(ctx, other, t.command, body)
 	if same {
-		t.CommandID = l.CommandID
+		t.Key = other
 	}
 	return t, err
 }
@@ -84,22 +101,10 @@ func (l *Letter) conflicted() bool {
 	return l.journalID != l.CommandID && strings.HasPrefix(l.journalID, journal.ConflictPrefix)
 }
 
-// tookOver reports whether the command that holds a conflicting letter's id has
-// since been edited into the same command. That is what happens when a producer
-// resends a broken command corrected, and an operator repairs it too. Running
-// the letter under its new id would then apply one command twice.
-func (s *Service) tookOver(ctx context.Context, l *Letter, t target) (bool, error) {
-	body := t.body
-	if body == nil {
-		c, err := s.content(ctx, l.ID)
-		if err != nil {
-			return false, err
-		}
-		body = c.body
-	}
-	holder := journal.Key{Stream: t.Stream, CommandID: l.CommandID}
+// holds reports whether this very command has been applied under a key, or is being redriven under it.
+func (s *Service) holds(ctx context.Context, holder journal.Key, command string, body []byte) (bool, error) {
 	var pending []journal.Entry
-	// In this order, a redrive that runs between the two statements is seen by both.
+	// In this order, a redrive that runs between the two statements is not missed.
 	b := postgres.NewPinnedBatch()
 	b.Queue(s.schema.SQL(`
 		SELECT a.command, a.body FROM settle.dead_letters d JOIN settle.dead_letter_actions a ON a.token = d.redrive
@@ -115,6 +120,6 @@ func (s *Service) tookOver(ctx context.Context, l *Letter, t target) (bool, erro
 		return false, err
 	}
 	return slices.ContainsFunc(append(pending, decided[holder]...), func(e journal.Entry) bool {
-		return e.Outcome == journal.Applied && dryrun.Same(s.config.Registry, &e, t.command, body)
+		return e.Outcome == journal.Applied && dryrun.Same(s.config.Registry, &e, command, body)
 	}), nil
 }

@@ -44,11 +44,12 @@ type Letter struct {
 	Cause       string       `json:"cause"` // names its [Group]
 
 	journalID string
+	edited    bool      // the body that failed last is not the original
 	token     uuid.UUID // while it is redriving
 }
 
 const letterColumns = `d.id, d.command_id, d.stream, d.command, d.code, d.class, d.stage, d.message, d.attempts, d.status,
-	d.failed_at, d.cause, d.journal_id, d.redrive`
+	d.failed_at, d.cause, d.journal_id, d.redrive, d.edited_body IS NOT NULL`
 
 // scanLetter reads a row that starts with letterColumns.
 func scanLetter(row pgx.Row, more ...any) (Letter, error) {
@@ -60,7 +61,7 @@ func scanLetter(row pgx.Row, more ...any) (Letter, error) {
 	)
 	err := row.Scan(append([]any{
 		&l.ID, &l.CommandID, &stream, &l.Command, &l.Code, &l.Class, &l.Stage, &l.Message, &l.Attempts, &l.Status,
-		&l.FailedAt, &cause, &l.journalID, &token,
+		&l.FailedAt, &cause, &l.journalID, &token, &l.edited,
 	}, more...)...)
 	id := event.ParseStreamID(stream)
 	l.Aggregate, l.AggregateID, l.FailedAt, l.Cause = id.Aggregate, id.ID, l.FailedAt.UTC(), causeName(l.Code, cause)

@@ -176,7 +176,7 @@ func (s *Service) planRepairs(ctx context.Context, proposals []Proposal) (moves 
 		switch {
 		case !p.diagnosed:
 		case p.Outcome == repair.Repaired:
-			m := move{Letter: p.letter, edited: true, changes: p.Steps}
+			m := move{Letter: p.letter, hasEdit: true, changes: p.Steps}
 			if m.target, err = s.aim(ctx, &p.letter, p.Edit()); err != nil {
 				return nil, nil, err
 			}

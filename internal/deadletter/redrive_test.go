@@ -175,22 +175,35 @@ func TestIDConflictRunsUnderANewID(t *testing.T) {
 }
 
 func TestCommandThatIsBothRepairedAndResentAppliesOnce(t *testing.T) {
-	for _, settled := range []bool{true, false} {
-		t.Run(fmt.Sprint("settled=", settled), func(t *testing.T) {
+	for name, c := range map[string]struct{ repairFirst, settled bool }{
+		"repaired, then redriven":     {true, true},
+		"redriven, then repaired":     {false, true},
+		"redriven during the repair":  {true, false},
+		"repaired during the redrive": {false, false},
+	} {
+		t.Run(name, func(t *testing.T) {
 			r := newIdleRig(t)
 			r.consume()
 			broken, resent := r.kill("diary.note.d", `{"text":"a",}`, "c1"), r.kill("diary.note.d", `{"text": "a"}`, "c1")
-			must(r.Apply(r.ctx, byID(), r.proposals(byID(broken).Filter, RepairOptions{}), nil))
-			if settled {
+			first := func() (receipts []Receipt) {
+				must(r.Apply(r.ctx, byID(), r.proposals(byID(broken).Filter, RepairOptions{}), appendTo(&receipts)))
+				return receipts
+			}
+			second := func() []Receipt { return r.redrive(byID(resent)) }
+			if !c.repairFirst {
+				first, second = second, first
+			}
+			if first(); c.settled {
 				r.relay()
 				r.settle()
 			}
-			receipts := r.redrive(byID(resent))
-			if !settled {
+			receipts := second()
+			if !c.settled {
 				r.relay()
 			}
 			equal(t, "verdicts", r.wait(receipts), []Outcome{Duplicate})
 			equal(t, "notes", r.texts("diary", "d"), []string{"a"})
+			equal(t, "unresolved", len(must(r.List(r.ctx, Filter{}, Page{})).Letters), 0)
 		})
 	}
 }

@@ -1,10 +1,19 @@
 package deadletter
 
 import (
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/feeder"
+	"github.com/settle/settle/internal/host"
 	"github.com/settle/settle/internal/repair"
 )
 
@@ -44,4 +53,37 @@ func TestDryRunSurvivesItsHandler(t *testing.T) {
 
 	must(r.env.Pool.Exec(r.ctx, r.schema.SQL(`UPDATE settle.dead_letters SET code = 'crashed'`)))
 	equal(t, "a command that kills its process", try(`{"text":"a"}`).Outcome, NotRun)
+}
+
+func TestOnlyARedriveRunsAReaction(t *testing.T) {
+	r := newIdleRig(t)
+	var calls atomic.Int64
+	welcome := handlers.NewReaction("welcome")
+	handlers.React(welcome, func(*handlers.ReactionContext, event.Of[ledger.Opened]) error {
+		if calls.Add(1) == 1 {
+			return errors.Invalid("no such address")
+		}
+		return nil
+	})
+	r.config.Registry = must(engine.NewRegistry(ledger.Aggregate(), welcome))
+	r.serve(must(feeder.New(r.ctx, &host.Host{
+		Namespace: r.env.Namespace, Pool: r.env.Pool, NATS: r.env.NATS, Logger: r.env.Logger, Metrics: prometheus.NewRegistry(),
+	}, r.config.Registry)).Run)
+	r.consume()
+	r.relay()
+	auto := r.NewAutoRepairer("test", r.env.Logger)
+	id := r.kill("account.open.alice", `{"owner":"A"}`)
+
+	d := r.show(id)
+	equal(t, "event handler, dry run", []bool{d.EventHandler, d.CanDryRun}, []bool{true, false})
+	equal(t, "dry run", outcomes(r.dryRun(everything())), []Outcome{NotRun})
+	equal(t, "repair", r.proposals(Filter{All: true}, RepairOptions{Mode: repair.Aggressive})[0].Outcome, repair.Unrepaired)
+	must(auto.pass(r.ctx, 0))
+	edited := byID(id)
+	edited.Edit.AggregateID = "bob"
+	equal(t, "an edit", effects(r.redrive(edited)), []Effect{Refused})
+	equal(t, "calls", calls.Load(), 1)
+
+	equal(t, "verdicts", r.wait(r.redrive(everything())), []Outcome{Applied})
+	equal(t, "calls", calls.Load(), 2)
 }

@@ -1,12 +1,16 @@
 package journal
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
 	"time"
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/body"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -150,5 +154,16 @@ func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.Stream
 	return stops
 }
 
-// ConflictPrefix starts the id that a command is given when its own names another.
+// ConflictPrefix starts every [ConflictID].
 const ConflictPrefix = "conflict-"
+
+// ConflictID returns the id that a command is given when its own names another.
+// The same command with the same JSON value always gets the same one.
+func ConflictID(commandID, command string, data []byte) string {
+	value, ok := body.Canonical(data)
+	if !ok {
+		value = data
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %s", commandID, command, value))
+	return ConflictPrefix + hex.EncodeToString(sum[:12])
+}
