@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/alecthomas/kong"
+
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/deadletter"
@@ -28,24 +30,40 @@ type dlqCmd struct {
 type letterFilter struct {
 	IDs []int64 `arg:"" optional:"" name:"ids" help:"Ids of dead letters."`
 
-	Cause       string     `group:"Filters" env:"-" help:"A cause, as \"dlq list --group\" names it."`
-	Code        string     `group:"Filters" env:"-" help:"An error code, such as malformed."`
-	Stage       string     `group:"Filters" env:"-" help:"One of syntax, schema, semantic, execution."`
-	Aggregate   string     `group:"Filters" env:"-" help:"A kind of aggregate, such as account."`
-	AggregateID string     `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" help:"An aggregate's id, not escaped."`
-	Command     string     `group:"Filters" env:"-" help:"A command's name."`
-	CommandID   string     `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
+	Cause       givenText  `group:"Filters" env:"-" help:"A cause, as \"dlq list --group\" names it."`
+	Code        givenText  `group:"Filters" env:"-" help:"An error code, such as malformed."`
+	Stage       givenText  `group:"Filters" env:"-" help:"One of syntax, schema, semantic, execution."`
+	Aggregate   givenText  `group:"Filters" env:"-" help:"A kind of aggregate, such as account."`
+	AggregateID givenText  `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" help:"An aggregate's id, not escaped."`
+	Command     givenText  `group:"Filters" env:"-" help:"A command's name."`
+	CommandID   givenText  `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
 	Since       pastMoment `group:"Filters" env:"-" aliases:"newer-than" placeholder:"WHEN" help:"Failed since an age (90m, 7d), a date or an RFC 3339 time."`
 	Until       pastMoment `group:"Filters" env:"-" aliases:"older-than" placeholder:"WHEN" help:"Failed before then."`
-	Status      string     `group:"Filters" env:"-" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
+	Status      givenText  `group:"Filters" env:"-" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
 }
 
 func (f *letterFilter) filter(all bool) deadletter.Filter {
 	return deadletter.Filter{
-		IDs: f.IDs, Cause: f.Cause, Code: errors.Code(f.Code), Stage: errors.Stage(f.Stage),
-		Aggregate: f.Aggregate, AggregateID: f.AggregateID, Command: f.Command, CommandID: f.CommandID,
+		IDs: f.IDs, Cause: string(f.Cause), Code: errors.Code(f.Code), Stage: errors.Stage(f.Stage),
+		Aggregate: string(f.Aggregate), AggregateID: string(f.AggregateID), Command: string(f.Command), CommandID: string(f.CommandID),
 		Since: f.Since.at, Until: f.Until.at, Status: deadletter.Status(f.Status), All: all,
 	}
+}
+
+// A givenText is a flag's value that may not be empty, so that an unset shell
+// variable cannot widen a bulk change.
+type givenText string
+
+// Decode implements [kong.MapperValue].
+func (t *givenText) Decode(ctx *kong.DecodeContext) error {
+	token, err := ctx.Scan.PopValue("string")
+	if err != nil {
+		return err
+	}
+	if *t = givenText(fmt.Sprint(token.Value)); *t == "" {
+		return errors.New("the value is empty")
+	}
+	return nil
 }
 
 // A pastMoment is an age, a date in UTC, or a time.

@@ -13,11 +13,11 @@ type dlqRedriveCmd struct {
 	Wait   waitFlags    `embed:""`
 	Limits dryRunLimits `embed:""`
 
-	Body        *string `group:"Edit" env:"-" xor:"body" placeholder:"JSON" help:"Run this body instead. For one dead letter."`
-	BodyFile    string  `group:"Edit" env:"-" xor:"body" placeholder:"FILE" help:"Take the body from a file, or - for standard input."`
-	ToAggregate string  `group:"Edit" env:"-" placeholder:"NAME" help:"Send it to another kind of aggregate."`
-	ToID        string  `group:"Edit" env:"-" name:"to-id" placeholder:"ID" help:"Send it to the aggregate with this id."`
-	ToCommand   string  `group:"Edit" env:"-" placeholder:"NAME" help:"Run it as another command."`
+	Body        *string   `group:"Edit" env:"-" xor:"body" placeholder:"JSON" help:"Run this body instead. For one dead letter."`
+	BodyFile    givenText `group:"Edit" env:"-" xor:"body" placeholder:"FILE" help:"Take the body from a file, or - for standard input."`
+	ToAggregate givenText `group:"Edit" env:"-" placeholder:"NAME" help:"Send it to another kind of aggregate."`
+	ToID        givenText `group:"Edit" env:"-" name:"to-id" placeholder:"ID" help:"Send it to the aggregate with this id."`
+	ToCommand   givenText `group:"Edit" env:"-" placeholder:"NAME" help:"Run it as another command."`
 }
 
 func (c *dlqRedriveCmd) Run(ctx context.Context, env *Env) error {
@@ -49,12 +49,12 @@ func (c *dlqRedriveCmd) Run(ctx context.Context, env *Env) error {
 }
 
 func (c *dlqRedriveCmd) edit(ctx context.Context, env *Env) (deadletter.Edit, error) {
-	edit := deadletter.Edit{Aggregate: c.ToAggregate, AggregateID: c.ToID, Command: c.ToCommand}
+	edit := deadletter.Edit{Aggregate: string(c.ToAggregate), AggregateID: string(c.ToID), Command: string(c.ToCommand)}
 	switch {
 	case c.Body != nil:
 		edit.Body = append(deadletter.Bytes{}, *c.Body...)
 	case c.BodyFile != "":
-		text, err := readText(ctx, env, c.BodyFile, c.Limits.MaxBody*widestEncoding)
+		text, err := readText(ctx, env, string(c.BodyFile), c.Limits.MaxBody*widestEncoding)
 		if err != nil {
 			return edit, err
 		}
@@ -135,7 +135,7 @@ func (c *dlqDiscardCmd) Run(ctx context.Context, env *Env) error {
 	}
 	if c.Change.DryRun {
 		list := dlqListCmd{Choose: c.Change.Choose, Limit: new(0)}
-		list.Choose.Status = string(deadletter.Open)
+		list.Choose.Status = givenText(deadletter.Open)
 		defer env.Notef("Dry run: nothing was changed. This would discard %s.\n", count(int(selection.Count), "dead letter"))
 		return list.Run(ctx, env)
 	}
