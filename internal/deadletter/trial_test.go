@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/feeder"
 	"github.com/settle/settle/internal/host"
 	"github.com/settle/settle/internal/repair"
+	"github.com/settle/settle/internal/subscription"
 )
 
 func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
@@ -66,6 +67,7 @@ func TestOnlyARedriveRunsAReaction(t *testing.T) {
 		return nil
 	})
 	r.config.Registry = must(engine.NewRegistry(ledger.Aggregate(), welcome))
+	r.check(subscription.Store{Pool: r.env.Pool, Schema: r.schema, Registry: r.config.Registry}.Prepare(r.ctx))
 	r.serve(must(feeder.New(r.ctx, &host.Host{
 		Namespace: r.env.Namespace, Pool: r.env.Pool, NATS: r.env.NATS, Logger: r.env.Logger, Metrics: prometheus.NewRegistry(),
 	}, r.config.Registry)).Run)
