@@ -48,7 +48,8 @@ func run(ctx context.Context, args []string, out, progress io.Writer) (err error
 	peer := o.rig.Peer
 	setup := report.Setup{
 		Scale: o.scale, Env: strings.Join(o.rig.Env, " "),
-		Peer: fmt.Sprintf("%d subscribers and %d forwarders that poll every %s; one of each when ordered", peer.Subscribers, peer.Forwarders, peer.Poll),
+		Peer: fmt.Sprintf("%d subscribers and %d forwarders, or one of each when ordered; under the steady load, one forwarder that polls every %s",
+			peer.Subscribers, peer.Forwarders, peer.Poll),
 	}
 	if setup.Machine, err = r.Machine(ctx); err != nil {
 		return err
@@ -105,7 +106,7 @@ func (o *options) earlierRuns(setup report.Setup) ([]report.Run, error) {
 	if !o.add {
 		return nil, nil
 	}
-	data, err := os.ReadFile(o.json)
+	data, err := os.ReadFile(o.json) //nolint:gosec // The user names the file.
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {

@@ -57,7 +57,8 @@ func serve(ctx context.Context, encoded string) error {
 	defer conn.Close()
 	url := os.Getenv("DATABASE_URL")
 	if spec.Peer != nil {
-		url += fmt.Sprintf("&pool_min_conns=%[1]d&pool_max_conns=%[1]d", spec.Peer.Conns())
+		// Like Settle, the peer is kept from scanning an outbox that was empty when its query was planned.
+		url += fmt.Sprintf("&pool_min_conns=%[1]d&pool_max_conns=%[1]d&enable_seqscan=off&jit=off", spec.Peer.Conns())
 	}
 	pool, err := pgxpool.New(ctx, url)
 	if err != nil {

@@ -3,6 +3,7 @@ package rig
 import (
 	"context"
 	"errors"
+	"math"
 	"os"
 	"slices"
 	"time"
@@ -55,7 +56,8 @@ func (r *run) metered(ctx context.Context, work func(sample func()) error) error
 	})
 	for i, p := range processes {
 		cpu, peak, failure := p.usage()
-		usages[i].CPUSeconds, usages[i].PeakMB = usages[i].CPUSeconds+cpu, max(usages[i].PeakMB, peak)
+		usages[i].CPUSeconds = math.Round((usages[i].CPUSeconds+cpu)*ticksPerSecond) / ticksPerSecond
+		usages[i].PeakMB = max(usages[i].PeakMB, peak)
 		err = errors.Join(err, failure)
 	}
 	r.result.Processes = usages

@@ -49,13 +49,17 @@ type run struct {
 }
 
 // Run measures one system on one workload. A wrong answer is an error.
-func (r *Rig) Run(ctx context.Context, system string, w workload.Workload) (_ report.Run, err error) {
-	r.runs++
+func (r *Rig) Run(ctx context.Context, system string, w workload.Workload) (report.Run, error) {
 	w = w.For(system)
+	return r.runPlan(ctx, system, w, w.Plan())
+}
+
+func (r *Rig) runPlan(ctx context.Context, system string, w workload.Workload, plan *workload.Plan) (_ report.Run, err error) {
+	r.runs++
 	// As long as the default namespace, which is part of every subject.
 	name := fmt.Sprintf("run%03d", r.runs)
 	n := &run{
-		Rig: r, system: system, workload: w, plan: w.Plan(),
+		Rig: r, system: system, workload: w, plan: plan,
 		namespace: wire.Namespace(name), schema: postgres.Schema(name), dir: filepath.Join(r.dir, name), databaseURL: r.postgres.URL(),
 		processes: []*process{{name: "postgres", pid: r.postgresPID, tree: true}},
 		result:    report.Run{Workload: w.Name, System: system, Commands: w.Commands, Accounts: w.Accounts},

@@ -18,7 +18,12 @@ import (
 	"github.com/settle/settle/internal/devstack"
 )
 
-const logTail = 1500
+const (
+	logTail = 1500
+
+	// backlogPoll suits the peer where only throughput counts: a quicker poll costs CPU.
+	backlogPoll = 25 * time.Millisecond
+)
 
 // start starts the system, and returns a time no later than the first command taken.
 func (r *run) start(ctx context.Context) (began time.Time, err error) {
@@ -69,6 +74,8 @@ func (r *run) startPeer(ctx context.Context) (began time.Time, err error) {
 	}
 	if r.workload.Rate > 0 {
 		tuning.Forwarders = 1 // one keeps up, and more would hold back each other's view of commits
+	} else {
+		tuning.Poll = backlogPoll
 	}
 	if _, err := r.js.CreatePushConsumer(ctx, r.namespace.CommandStream(), tuning.Consumer()); err != nil {
 		return began, err
