@@ -15,7 +15,8 @@ import (
 
 const profilePath = "/debug/pprof/profile"
 
-// startProfiles starts a CPU profile of each Go process, if they are wanted.
+// startProfiles starts a CPU profile of each Go process, if they are wanted, for
+// up to the ten minutes that Settle allows.
 // Save ends them. A profile that cannot be had is noted, and spoils no result.
 func (r *run) startProfiles(ctx context.Context) (save func()) {
 	note := func(p *process, err error) {
@@ -45,7 +46,7 @@ func requestProfile(ctx context.Context, p *process) (*net.TCPConn, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := io.WriteString(conn, "GET "+profilePath+"?seconds=3600 HTTP/1.0\r\n\r\n"); err != nil {
+	if _, err := io.WriteString(conn, "GET "+profilePath+"?seconds=600 HTTP/1.0\r\n\r\n"); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return conn.(*net.TCPConn), nil
