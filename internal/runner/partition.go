@@ -108,6 +108,7 @@ func (r *Runner) openSession(ctx context.Context, p *partition) (*session, error
 		AckWait:       ackWait,
 		MaxAckPending: -1, // or one blocked aggregate's backlog would stall its neighbours
 		MaxDeliver:    -1,
+		MemoryStorage: true, // its state is thrown away at the first doubt, so the server need not keep writing it
 	})
 	if err != nil {
 		return nil, wire.Classify("create a consumer", err)
