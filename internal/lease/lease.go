@@ -43,6 +43,13 @@ func Fence(b *pgx.Batch, schema postgres.Schema, leases ...Lease) {
 	b.Queue(schema.SQL(`SELECT settle.fence($1::integer[], $2::bigint[])`), ids, epochs)
 }
 
+// Confirm queues a write that changes nothing. A commit whose answer was lost
+// may be visible and yet not have reached a synchronous standby. Once a later
+// transaction that wrote something has committed, it has.
+func Confirm(b *pgx.Batch, schema postgres.Schema, l Lease) {
+	b.Queue(schema.SQL(`UPDATE settle.leases SET epoch = epoch WHERE id = $1::integer`), l.id)
+}
+
 // vacant holds for the lease l if it is still at the epoch $2 and has no live owner.
 const vacant = `l.id = $1::integer AND l.epoch = $2::bigint
 	AND NOT EXISTS (SELECT FROM settle.members m WHERE m.id = l.owner AND m.expires_at > now())`

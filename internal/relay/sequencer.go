@@ -6,6 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/lease"
 )
 
 const (
@@ -46,10 +47,13 @@ func (t *term) sequence(ctx context.Context) (pace, error) {
 	)
 	err := t.write(ctx, "give events their positions", func(b *pgx.Batch) {
 		t.takeTurn(b, "event_log")
+		if t.claimFailed { // its positions may be on the primary alone
+			lease.Confirm(b, t.schema, t.lease)
+		}
 		b.Queue(t.schema.SQL(claimEvents), t.eventFloor.get(), known, maxAppendsPerClaim, maxEventsPerClaim).
 			QueryRow(scanInto(&before, &appends, &events, &lastID))
 	})
-	if err != nil {
+	if t.claimFailed = err != nil; err != nil {
 		return idle, err
 	}
 	if before < known {

@@ -43,6 +43,8 @@ type term struct {
 	// log. Positions given out before then could hide that it was.
 	reconciled atomic.Bool
 	logEnd     atomic.Int64 // the last position known to be given out
+
+	claimFailed bool // only the sequencer uses it
 }
 
 func newTerm(r *Relay, l lease.Lease) *term {

@@ -20,12 +20,12 @@ type run struct {
 	spell    spell
 	waits    int
 
-	settled int   // how many have been committed and acked
-	stopped bool  // the next one is not for this batch
-	hold    *hold // because it must wait
-	waited  bool  // without having spent an attempt
-	pending *call // because its handler is still running
-	solo    bool  // because it needs a batch of its own
+	settled int       // how many have been committed and acked
+	stopped bool      // the next one is not for this batch
+	hold    *hold     // because it must wait
+	waited  bool      // without having spent an attempt
+	pending *call     // because its handler is still running
+	next    batchKind // because it needs another kind of batch
 }
 
 // A span is some consecutive commands of a run.

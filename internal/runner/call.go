@@ -48,6 +48,19 @@ func (k *call) reads() []engine.Read {
 	return k.result().Reads
 }
 
+// output returns the size of the events and messages that the call decided on.
+func (k *call) output() (bytes int) {
+	if decision := k.result(); decision != nil {
+		for i := range decision.Events {
+			bytes += len(decision.Events[i].Data)
+		}
+		for i := range decision.Messages {
+			bytes += len(decision.Messages[i].Body)
+		}
+	}
+	return bytes
+}
+
 // call runs a command's handler on this goroutine. It returns nil if the turn
 // cannot go on. Shared is the command itself, and c the worker's copy of it.
 func (d *round) call(t *turn, shared, c *command) *call {

@@ -26,6 +26,8 @@ type message struct {
 	data    []byte
 	seq     uint64
 	stored  int64 // Unix nanoseconds
+
+	garbled []byte // its header block, if that cannot be read
 }
 
 // A command is a message that has been read. Any bytes make one: what is wrong
@@ -68,6 +70,9 @@ func (r *Runner) read(m message, address wire.Address) *command {
 		c.givenID = wire.Printable(c.givenID, wire.MaxIDBytes)
 	}
 	c.problem = cmp.Or(addressProblem, envelope.IDProblem, envelope.Problem, r.checkSize(m.data))
+	if m.garbled != nil { // it may hold the command's id, or a condition on it
+		c.problem = errors.Invalid("the headers cannot be read: a name or a value may contain a line break")
+	}
 	if wire.MayReplyTo(envelope.ReplyTo, r.config.InboxPrefix) {
 		c.replyTo = envelope.ReplyTo
 	}

@@ -63,6 +63,9 @@ func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes 
 	if err := w.queue(b, r.schema); err != nil {
 		return err
 	}
+	if w.repeats && len(w.entries) == 0 {
+		lease.Confirm(b, r.schema, tx.leases[0])
+	}
 	b.Queue("COMMIT")
 	if err := tx.send(ctx, "commit", b); err != nil {
 		return err

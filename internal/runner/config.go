@@ -88,12 +88,8 @@ func (c Config) withDefaults() (Config, error) {
 const (
 	maxBatchCommands = 2048
 	maxBatchBytes    = 8 << 20
-	maxBatchFetches  = 512 // parked commands, each of which costs a request
-
-	// sharedBatches may run at once, so that one decides while another commits.
-	// soloBatches, of one contended command each, run beside them.
-	sharedBatches = 2
-	soloBatches   = 4
+	maxBatchOutput   = 32 << 20 // events and messages, not counting the last decision
+	maxBatchFetches  = 512      // parked commands, each of which costs a request
 
 	// timeSlice is how long a batch waits for handlers. A slower one's command
 	// joins a later batch.
@@ -102,8 +98,10 @@ const (
 	// A lane that settles briskCommands in a slice is busy, not slow.
 	briskCommands = 64
 
-	// maxDetached limits the handlers that are still running after their slice.
-	maxDetached = 10_000
+	// A replica starts no more handlers while this many, or their commands of
+	// this weight, are still running after their slice.
+	maxDetached      = 10_000
+	maxDetachedBytes = 256 << 20
 
 	// lockTimeout is how long a batch waits for a head that another
 	// transaction holds, before it goes on without the commands that need it.

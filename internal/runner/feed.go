@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"sync/atomic"
 	"time"
+	"unicode/utf8"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -31,7 +32,6 @@ type session struct {
 
 	runner     *Runner
 	partition  *partition
-	stream     jetstream.Stream
 	consumer   jetstream.Consumer
 	reconnects uint64 // of the connection, when the consumer was made
 	inbox      string
@@ -55,9 +55,9 @@ type pull struct {
 	messages, bytes int
 }
 
-func (r *Runner) newSession(ctx context.Context, p *partition, stream jetstream.Stream, c jetstream.Consumer, reconnects uint64) (*session, error) {
+func (r *Runner) newSession(ctx context.Context, p *partition, c jetstream.Consumer, reconnects uint64) (*session, error) {
 	s := &session{
-		runner: r, partition: p, stream: stream, consumer: c, reconnects: reconnects,
+		runner: r, partition: p, consumer: c, reconnects: reconnects,
 		inbox: r.config.NATS.NewInbox(), pokes: make(chan struct{}, 1),
 	}
 	s.caughtUp.Store(c.CachedInfo().NumPending == 0)
@@ -186,12 +186,17 @@ func (s *session) deliver(m *nats.Msg, at instant) error {
 
 	r := s.runner
 	address := r.config.Namespace.ParseAddress(m.Subject)
-	s.runner.scheduler.add(s, address.Aggregate+"."+address.Spelling, ticket{
+	t := ticket{
 		seq: d.seq, delivery: d.delivery, arrived: at,
-		weight:  int32(m.Size() + commandOverhead),
-		creates: r.registry.Creates(address.Aggregate, address.Command),
-		command: r.read(message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.seq, stored: d.stored}, address),
-	})
+		weight: int32(m.Size() + commandOverhead), creates: r.registry.Creates(address.Aggregate, address.Command),
+		pinned: !utf8.ValidString(m.Subject),
+	}
+	// The client drops headers that it cannot read. Parking the command gets
+	// them back, since it is then fetched whole.
+	if m.Header != nil || t.pinned || m.Size() == len(m.Subject)+len(m.Reply)+len(m.Data) {
+		t.command = r.read(message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.seq, stored: d.stored}, address)
+	}
+	r.scheduler.add(s, address.Aggregate+"."+address.Spelling, t)
 	s.lastSeq.Store(d.seq)
 	if d.pending == 0 {
 		s.caughtUp.Store(true)

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/lease"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/postgres"
 )
@@ -40,7 +41,7 @@ func (r *Runner) work(ctx context.Context, b *batch, spans []span) error {
 		}
 
 		alone := len(spans) == 1 && spans[0].to-spans[0].from == 1
-		outage := r.diagnose(ctx, err, strikes)
+		outage := r.diagnose(ctx, spans[0].lane.session.partition.lease, err, strikes)
 		action := ruleOnBatch(batchFailure{err: err, strikes: strikes, alone: alone, outage: outage != nil})
 		r.metrics.recoveries.WithLabelValues(string(action)).Inc()
 		r.log.Debug("a batch failed", "action", action, "code", errors.CodeOf(err), "error", err)
@@ -72,7 +73,7 @@ func (r *Runner) blame(ctx context.Context, b *batch, s span, cause error) error
 }
 
 func (run *run) waitForLock() {
-	run.stopped, run.solo, run.hold = true, true, &hold{delay: contentionDelay}
+	run.stopped, run.next, run.hold = true, blocked, &hold{delay: contentionDelay}
 }
 
 // setAsideBusy takes out of the batch the commands that need a head which
@@ -113,18 +114,17 @@ func (r *Runner) setAsideBusy(ctx context.Context, spans []span) (found bool) {
 }
 
 // diagnose returns an error if a batch's failure is no command's fault.
-func (r *Runner) diagnose(ctx context.Context, failure error, strikes int) error {
-	_, foreign := errors.AsType[*modelError](failure)
+func (r *Runner) diagnose(ctx context.Context, l lease.Lease, failure error, strikes int) error {
 	switch {
 	case ctx.Err() != nil:
 		return failure
-	case postgres.IsOutage(failure) && !foreign:
+	case postgres.IsOutage(failure):
 		r.config.Pool.Reset() // after a failover, only new connections reach the new primary
 		return failure
 	case contended(failure) && strikes < maxStrikes:
 		return nil
 	}
-	err := r.probe(ctx)
+	err := r.probe(ctx, l)
 	if err != nil {
 		r.config.Pool.Reset()
 	}
@@ -132,9 +132,9 @@ func (r *Runner) diagnose(ctx context.Context, failure error, strikes int) error
 }
 
 // probe makes every kind of read and write that a batch makes, for a command
-// that is known to be harmless, and rolls them back. If that fails, Settle's
-// own statements are failing, whatever the SQLSTATE.
-func (r *Runner) probe(ctx context.Context) error {
+// that is known to be harmless, rolls them back, and commits. If that fails,
+// Settle's own statements are failing, whatever the SQLSTATE.
+func (r *Runner) probe(ctx context.Context, l lease.Lease) error {
 	stream := event.StreamID{Aggregate: "settle probe", ID: uuid.NewString()}
 	entry := journal.NewEntry(
 		&engine.Input{Stream: stream, Command: "probe", CommandID: stream.ID, Time: time.Now()},
@@ -147,18 +147,22 @@ func (r *Runner) probe(ctx context.Context) error {
 		letters:   []journal.DeadLetter{{Entry: &entry}},
 		messages:  []outgoing.Message{{Topic: "probe", Key: stream.ID}},
 	}
-	tx, err := r.begin(ctx, nil)
+	tx, err := r.begin(ctx, []lease.Lease{l})
 	if err != nil {
 		return err
 	}
 	defer tx.end(ctx)
 	b := tx.batch()
+	b.Queue("SAVEPOINT probe")
 	journal.QueueFind(b, r.schema, []journal.Key{entry.Key})
 	eventsql.QueueRead(b, r.schema, []eventsql.Range{{Stream: stream, Through: eventsql.Latest}}, 1)
 	eventsql.QueueMoves(b, r.schema, []eventsql.Move{{Stream: stream, By: 1}}, func(event.StreamID, int64) {})
 	if err := w.queue(b, r.schema); err != nil {
 		return err
 	}
+	b.Queue("ROLLBACK TO probe")
+	lease.Confirm(b, r.schema, l)
+	b.Queue("COMMIT")
 	if err := tx.send(ctx, "write a probe", b); err != nil {
 		return fmt.Errorf("PostgreSQL takes no commands: %w", err)
 	}

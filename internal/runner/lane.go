@@ -13,6 +13,7 @@ type ticket struct {
 	arrived  instant
 	weight   int32
 	creates  bool     // it is declared as creating its aggregate
+	pinned   bool     // a fetch, which travels as JSON, would not give its subject back
 	command  *command // nil while parked
 }
 
@@ -124,6 +125,6 @@ type lane struct {
 	bytes   int // the weight of all its tickets
 	parked  int // how many of them are
 
-	stride int  // how many commands a batch may take; 0 for any number
-	solo   bool // the first command needs a batch of its own
+	stride int       // how many commands a batch may take; 0 for any number
+	kind   batchKind // that its first command needs
 }

@@ -18,11 +18,6 @@ import (
 // called more than once for an event, and only one of those calls is committed.
 type Inline func(b *pgx.Batch, events []event.Record) error
 
-// A modelError is a failure of the application's statements, not of Settle's.
-type modelError struct{ error }
-
-func (e *modelError) Unwrap() error { return e.error }
-
 // writeModels runs the application's statements in a round trip of their own,
 // so that a failure can be told from one of Settle's.
 func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) error {
@@ -36,15 +31,12 @@ func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) er
 	}
 	b := tx.batch()
 	if err := r.queueModels(b, tx.models, w); err != nil {
-		return &modelError{errors.Repository(errors.CodeModel, "write read models", err)}
+		return errors.Repository(errors.CodeModel, "write read models", err)
 	}
 	if b.Len() == 0 {
 		return nil
 	}
-	if err := tx.send(ctx, "write read models", b); err != nil {
-		return &modelError{err}
-	}
-	return nil
+	return tx.send(ctx, "write read models", b)
 }
 
 func (r *Runner) queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error) {

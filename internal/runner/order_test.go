@@ -347,3 +347,44 @@ func TestTransfersOnTwoReplicasConserveMoney(t *testing.T) {
 	equal(t, "heads that disagree with their events", query[string](w, `
 		SELECT stream FROM settle.streams s WHERE version <> (SELECT count(*) FROM settle.events e WHERE e.stream = s.stream)`))
 }
+
+func TestWaitingHandlerSeesWhatItWaitsFor(t *testing.T) {
+	w := newWorld(t)
+	w.start(patient(lists(func(ctx *handlers.Context, _ list, item string) error {
+		if b, err := handlers.Load[list](ctx, "list", "b"); item == "waits" && (err != nil || b.State.Count < 2) {
+			return errors.Unavailable("b is not ready")
+		}
+		return nil
+	})))
+	w.ask("list.add.b", itemBody("1"))
+	w.addElsewhere("b")
+	w.add("a", "waits")
+	w.awaitItems("a", "waits")
+}
+
+func TestNeighboursConflictRestartsNoRunningHandler(t *testing.T) {
+	w := newWorld(t)
+	const hanging = 16
+	g := newGate(t)
+	var calls atomic.Int32
+	r := w.start(running(lists(func(_ *handlers.Context, _ list, item string) error {
+		if item == "hang" {
+			calls.Add(1)
+			g.wait()
+		}
+		return nil
+	})))
+	w.ask("list.add.stale", itemBody("1"))
+	w.addElsewhere("stale")
+	// A pause gathers the commands into one batch.
+	w.exec(`UPDATE settle.service SET paused_at = now()`)
+	testenv.Eventually(t, "the pause", func() bool { return r.metric("settle_paused") == 1 })
+	w.add("stale", "2")
+	w.sendMany(hanging, func(i int) (string, string) { return fmt.Sprint("list.add.h", i), itemBody("hang") })
+	w.exec(`UPDATE settle.service SET paused_at = NULL`)
+	w.awaitItems("stale", "1", "elsewhere", "2")
+	testenv.Eventually(t, "the handlers to be left running", func() bool { return r.metric("settle_slow_handlers") == hanging })
+	g.open()
+	w.drain()
+	equal(t, "calls", []int32{calls.Load()}, hanging)
+}

@@ -2,13 +2,17 @@ package runner_test
 
 import (
 	"bytes"
+	"fmt"
 	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/runner"
 	"github.com/settle/settle/internal/testenv"
@@ -228,4 +232,47 @@ func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 			equal(t, "items", w.items("a"), "1")
 		})
 	}
+}
+
+func TestCommitThatNoStandbyConfirmedIsNotAcked(t *testing.T) {
+	w := newWorld(t, testenv.OwnServers())
+	r := w.start(fragile(lists(nil)))
+	w.ask("list.add.a", itemBody("0"))
+	w.awaitRows(2, `settle.leases WHERE owner IS NOT NULL`)
+	w.exec(`ALTER SYSTEM SET synchronous_standby_names = 'absent'`)
+	w.exec(`SELECT pg_reload_conf()`)
+	// Ending a backend that waits for the standby leaves its commit in place on
+	// the primary alone, as a client's time-out does.
+	endWaits := func() int {
+		return w.count(`pg_stat_activity WHERE CASE WHEN wait_event = 'SyncRep' THEN pg_terminate_backend(pid) END`)
+	}
+	testenv.Eventually(t, "commits to wait for the standby", func() bool {
+		if w.backlog() == 0 {
+			w.add("a", "1")
+		}
+		return endWaits() > 0
+	})
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return endWaits() >= 0 && (r.Ready() != nil || w.backlog() == 0) })
+	if w.backlog() == 0 {
+		t.Error("the command was acked")
+	}
+	w.exec(`ALTER SYSTEM RESET synchronous_standby_names`)
+	w.exec(`SELECT pg_reload_conf()`)
+	w.drain()
+	w.wantNoAttemptSpent()
+}
+
+func TestMissingReadModelTableIsAnOutage(t *testing.T) {
+	w := newWorld(t)
+	s := fragile(lists(nil))
+	s.Inline = func(b *pgx.Batch, _ []event.Record) error {
+		b.Queue(w.Schema.SQL(`INSERT INTO settle.model DEFAULT VALUES`))
+		return nil
+	}
+	r := w.start(s)
+	w.add("a", "1")
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "model") || w.backlog() == 0 })
+	w.exec(`CREATE TABLE settle.model ()`)
+	w.drain()
+	w.wantNoAttemptSpent()
 }

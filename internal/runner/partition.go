@@ -113,7 +113,7 @@ func (r *Runner) openSession(ctx context.Context, p *partition) (*session, error
 	if err != nil {
 		return nil, wire.Classify("create a consumer", err)
 	}
-	return r.newSession(ctx, p, stream, consumer, reconnects)
+	return r.newSession(ctx, p, consumer, reconnects)
 }
 
 func (r *Runner) removeConsumers(ctx context.Context, stream jetstream.Stream, p *partition) error {

@@ -3,6 +3,8 @@ package runner_test
 import (
 	"context"
 	"fmt"
+	"net"
+	"net/url"
 	"os"
 	"os/exec"
 	"runtime"
@@ -164,8 +166,11 @@ func TestWhatNATSCanNeverTakeIsRefusedBeforeTheCommit(t *testing.T) {
 		return nil
 	})
 	handlers.CreateOrHandle(a, "grow", func(*handlers.Context, list, struct{}) (handlers.Events, error) {
-		return handlers.Events{added{strings.Repeat("x", int(w.NATS.MaxPayload()))}}, nil
+		return handlers.Events{added{strings.Repeat("x", 64<<10)}}, nil
 	})
+	events := wire.Streams{Namespace: w.Namespace}.Events()
+	events.MaxMsgSize = 64 << 10
+	must(w.JS.UpdateStream(t.Context(), events))
 	w.send("list.grow.a", "")
 	w.add("a", "reserved", "fine")
 	w.start(running(a))
@@ -297,9 +302,12 @@ func runChild() {
 		os.Exit(0)
 	}()
 	err := must(runner.New(runner.Config{
-		Namespace: wire.Namespace(os.Getenv(childNamespace)), LeaseTTL: time.Second,
+		Namespace: wire.Namespace(os.Getenv(childNamespace)), LeaseTTL: time.Second, HandlerTimeout: 3 * time.Second, MaxAttempts: 1,
 		Pool: must(postgres.Open(ctx, os.Args[1], "child")), NATS: must(wire.Connect(os.Args[2], "child")),
-		Registry: must(engine.NewRegistry(lists(func(_ *handlers.Context, _ list, item string) error {
+		Registry: must(engine.NewRegistry(lists(func(ctx *handlers.Context, _ list, item string) error {
+			if item == "slow" {
+				<-ctx.Done()
+			}
 			if item == "kill" {
 				os.Exit(3)
 			}
@@ -311,11 +319,12 @@ func runChild() {
 
 func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 	w := newWorld(t)
+	w.add("s", "slow")
 	w.add("b", numbers(20)...)
 	w.add("a", "before", "kill", "after")
 	w.add("c", numbers(20)...)
 	for deaths := 0; w.backlog() > 0; deaths++ {
-		if deaths > 8 {
+		if deaths > 10 {
 			t.Fatal("the process keeps dying")
 		}
 		child := exec.CommandContext(t.Context(), os.Args[0], w.DatabaseURL, w.NATSURL)
@@ -326,11 +335,35 @@ func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 		go func() { died <- child.Wait() }()
 		testenv.Eventually(t, "a crash or an empty stream", func() bool { return len(died) > 0 || w.backlog() == 0 })
 	}
-	w.wantLetters("crashed×1")
+	w.wantLetters("timeout×1", "crashed×1")
 	w.awaitItems("a", "before", "after")
 	w.awaitItems("b", numbers(20)...)
 	w.awaitItems("c", numbers(20)...)
 	testenv.Eventually(t, "suspicion to end", func() bool {
 		return w.count(`settle.leases WHERE unclean > 0`)+w.count(`settle.start_markers`) == 0
 	})
+}
+
+// sendRaw sends a header block as a client that does not clean its values would.
+func (w *world) sendRaw(tail, block, body string) {
+	before := w.backlog()
+	server := must(url.Parse(w.NATSURL))
+	conn := must(net.Dial("tcp", server.Host))
+	defer conn.Close()
+	password, _ := server.User.Password()
+	must(fmt.Fprintf(conn, "CONNECT {\"headers\":true,\"user\":%q,\"pass\":%q}\r\nHPUB %s.cmd.%s %d %d\r\n%s%s\r\n",
+		server.User.Username(), password, w.Namespace, tail, len(block), len(block)+len(body), block, body))
+	testenv.Eventually(w.t, "the command to be stored", func() bool { return w.backlog() > before })
+}
+
+func TestHeadersThatCannotBeReadAreNotIgnored(t *testing.T) {
+	w := newWorld(t)
+	const block = "NATS/1.0\r\nSettle-Expected-Version: 99\r\nNote: line one\nline two\r\n\r\n"
+	w.sendRaw("list.add.a", block, itemBody("guarded"))
+	w.add("a", "next")
+	w.start(running(lists(nil)))
+	w.drain()
+	w.awaitItems("a", "next")
+	w.wantLetters("invalid×1")
+	equal(t, "headers", query[string](w, `SELECT convert_from(headers, 'UTF8') FROM settle.dead_letters`), block)
 }

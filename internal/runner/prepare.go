@@ -5,60 +5,17 @@ import (
 	"fmt"
 
 	"github.com/google/uuid"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/subscription"
-	"github.com/settle/settle/internal/wire"
 )
 
-const (
-	concurrentFetches = 32
-
-	// crashedAfter is how many processes must die running a command for it to be
-	// dead-lettered. One death could be anyone's.
-	crashedAfter = 2
-)
-
-// fetchParked gives each run its commands, reading the parked ones from the
-// stream again. If that fails the session ends, and its successor starts over.
-func (r *Runner) fetchParked(ctx context.Context, runs []*run) {
-	var fetches errgroup.Group
-	fetches.SetLimit(concurrentFetches)
-	for _, run := range runs {
-		run.commands = make([]*command, len(run.tickets))
-		for i, t := range run.tickets {
-			if run.commands[i] = t.command; t.command == nil {
-				fetches.Go(func() error {
-					run.commands[i] = r.fetch(ctx, run.lane.session, t.seq)
-					return nil
-				})
-			}
-		}
-	}
-	_ = fetches.Wait() // each fetch deals with its own failure
-}
-
-func (r *Runner) fetch(ctx context.Context, s *session, seq uint64) *command {
-	if s.ctx.Err() != nil {
-		return &command{}
-	}
-	ctx, cancel := context.WithTimeout(ctx, openTimeout)
-	defer cancel()
-	m, err := s.stream.GetMsg(ctx, seq)
-	if err != nil {
-		// Not finding it may be a lagging replica's answer, so only a new
-		// consumer can say that it is gone.
-		s.cancel(wire.Classify("fetch a parked command", err))
-		return &command{}
-	}
-	return r.read(
-		message{subject: m.Subject, headers: m.Header, data: m.Data, seq: m.Sequence, stored: m.Time.UnixNano()},
-		r.config.Namespace.ParseAddress(m.Subject))
-}
+// crashedAfter is how many processes must die running a command for it to be
+// dead-lettered. Fewer could be the work of a command that is not yet a suspect.
+const crashedAfter = 3
 
 // prepare reads, in one round trip, what the journal knows of the commands and
 // the state that is not in the cache.
@@ -149,7 +106,7 @@ func (r *Runner) markSuspect(ctx context.Context, v *view, c *command) error {
 	defer cancel()
 	deaths, err := journal.MarkStart(ctx, r.config.Pool, r.schema, c.key, r.keeper.Member())
 	if deaths >= crashedAfter {
-		c.problem = errors.Handler(errors.CodeCrashed, fmt.Errorf("the process died %d times while running this command alone", deaths))
+		c.problem = errors.Handler(errors.CodeCrashed, fmt.Errorf("the process died %d times while running this command", deaths))
 	}
 	return err
 }

@@ -15,10 +15,9 @@ const (
 	// A round starts with a worker for each core, which is cheapest for handlers
 	// that only compute. If a tick passes with lanes waiting and few begun, the
 	// handlers are blocking, and it adds more.
-	workerTick  = 2 * time.Millisecond
-	briskLanes  = 16
-	maxWorkers  = 512
-	suspectTime = 2 * time.Second // the slice of a suspect, which runs with nothing beside it
+	workerTick = 2 * time.Millisecond
+	briskLanes = 16
+	maxWorkers = 512
 )
 
 // A round decides a batch's commands: lanes side by side, each in its order. It
@@ -38,6 +37,7 @@ type round struct {
 	sealed  bool
 	tips    map[event.StreamID]*engine.State // of the streams that steps have appended to
 	steps   []*step
+	output  int   // bytes that they will write
 	aborted error // a load failed, so the round is void
 }
 
@@ -71,8 +71,14 @@ func (v *view) decide(spans []span) *round {
 	return d
 }
 
+// patient reports whether the round waits for its one handler to return.
+func (d *round) patient() bool { return d.kind == solo || d.kind == suspect }
+
 func (d *round) supervise() {
-	slice := [...]time.Duration{shared: timeSlice, solo: d.runner.config.HandlerTimeout + timeSlice, suspect: suspectTime}[d.kind]
+	slice := timeSlice
+	if d.patient() {
+		slice += d.runner.config.HandlerTimeout
+	}
 	end := time.NewTimer(slice)
 	defer end.Stop()
 	tick := time.NewTicker(workerTick)
@@ -181,5 +187,7 @@ func (d *round) take(t *turn, s *step) (taken, sealed bool) {
 	if s.settles() {
 		t.taken++
 	}
+	d.output += s.call.output()
+	d.sealed = d.output > maxBatchOutput
 	return true, false
 }

@@ -100,7 +100,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	r.scheduler.detached = func(l *lane, k *call) {
 		work.Go(func() {
 			k.await(r)
-			r.scheduler.rejoin(l)
+			r.scheduler.rejoin(l, k)
 		})
 	}
 	r.keeper.Run(running, r.serve)
@@ -155,7 +155,12 @@ func (r *Runner) inspectServers(ctx context.Context) error {
 		return err
 	}
 	r.partitions, r.maxPayload = wire.PartitionCount(config), int(r.config.NATS.MaxPayload())
-	// An event may say a little more than the largest command did.
-	r.registry.MaxEventBytes = min(r.config.MaxBody+wire.HeaderRoom, max(r.maxPayload-wire.HeaderRoom, r.maxPayload/2))
+	// An event that its stream refused would hold up all later ones.
+	largest := r.maxPayload
+	if events, err := r.js.Stream(ctx, r.config.Namespace.EventStream()); err == nil && events.CachedInfo().Config.MaxMsgSize > 0 {
+		largest = min(largest, int(events.CachedInfo().Config.MaxMsgSize))
+	}
+	// It may say a little more than the largest command did.
+	r.registry.MaxEventBytes = min(r.config.MaxBody+wire.HeaderRoom, max(largest-wire.HeaderRoom, largest/2))
 	return r.checkEpochs(ctx, stream)
 }

@@ -14,18 +14,15 @@ type scheduler struct {
 	start    func(*batch)       // runs a batch in the background, then calls finish
 	detached func(*lane, *call) // waits in the background for a call, then calls rejoin
 
-	mu       sync.Mutex
-	sessions int
-	memory   int // the weight of the commands that are not parked
-	calls    int // detached ones
-	running  map[*batch]bool
+	mu               sync.Mutex
+	sessions         int
+	memory           int // the weight of the commands that are not parked
+	calls, callBytes int // detached calls, and their bodies
+	running          map[*batch]bool
 
 	// Lanes that are ready, oldest first, and the batches running, by kind.
 	ready [batchKinds][]*lane
 	busy  [batchKinds]int
-
-	// suspectsTurn alternates suspects with other work, so that neither starves.
-	suspectsTurn bool
 
 	held    bool  // by an operator
 	outage  error // why the latest batch could not be run; nil once one has been
@@ -38,10 +35,15 @@ type batchKind int
 
 const (
 	shared  batchKind = iota // many lanes, for a slice of time
-	solo                     // one command, for as long as it takes
-	suspect                  // one command that may kill the process, with nothing beside it
+	blocked                  // one command whose head was locked, so that no other waits with it
+	solo                     // one slow command that contention would starve, for as long as it takes
+	suspect                  // one command that may kill the process, for as long as it takes
 	batchKinds
 )
+
+// batchesAtOnce limits the batches of each kind. There are two shared ones so
+// that one decides while the other commits.
+var batchesAtOnce = [batchKinds]int{shared: 2, blocked: 4, solo: 4, suspect: 1}
 
 // add queues a command that has just been delivered.
 func (s *scheduler) add(from *session, key string, t ticket) {
@@ -55,7 +57,7 @@ func (s *scheduler) add(from *session, key string, t ticket) {
 		l = &lane{key: key, session: from}
 		from.lanes[key] = l
 	}
-	if l.lagging && s.memory > parkAboveBytes {
+	if l.lagging && !t.pinned && s.memory > parkAboveBytes {
 		t.command = nil
 	}
 	s.account(l, t, +1)
@@ -87,12 +89,9 @@ func (s *scheduler) account(l *lane, t ticket, sign int) {
 }
 
 func (s *scheduler) makeReady(l *lane) {
-	kind := shared
-	switch {
-	case l.tickets[0].seq <= l.session.suspectsThrough:
+	kind := l.kind
+	if l.tickets[0].seq <= l.session.suspectsThrough {
 		kind = suspect
-	case l.solo:
-		kind = solo
 	}
 	l.state, l.missing = laneReady, false
 	s.ready[kind] = append(s.ready[kind], l)
@@ -100,27 +99,18 @@ func (s *scheduler) makeReady(l *lane) {
 
 // dispatch starts as many batches as the limits allow.
 func (s *scheduler) dispatch() {
-	for !s.held && !s.resting && s.calls < maxDetached && s.busy[suspect] == 0 {
-		var kind batchKind
-		switch suspects := len(s.ready[suspect]) > 0; {
-		case s.outage != nil && len(s.running) > 0: // one probe at a time
-			return
-		case suspects && s.suspectsTurn && s.busy[shared] > 0:
-			return
-		case len(s.ready[solo]) > 0 && s.busy[solo] < soloBatches:
-			kind = solo
-		case len(s.ready[shared]) > 0 && s.busy[shared] < sharedBatches && (!suspects || !s.suspectsTurn):
-			kind, s.suspectsTurn = shared, true
-		case suspects && s.busy[shared] == 0:
-			kind, s.suspectsTurn = suspect, false
-		default:
-			return
-		}
-		if b := s.form(kind); len(b.runs) > 0 {
-			s.busy[kind]++
-			s.running[b] = true
-			b.progressed.Store(int64(now()))
-			s.start(b)
+	if s.held || s.resting || s.calls >= maxDetached || s.callBytes >= maxDetachedBytes {
+		return
+	}
+	for kind := range batchKinds {
+		// During an outage, one batch at a time is the probe.
+		for len(s.ready[kind]) > 0 && s.busy[kind] < batchesAtOnce[kind] && (s.outage == nil || len(s.running) == 0) {
+			if b := s.form(kind); len(b.runs) > 0 {
+				s.busy[kind]++
+				s.running[b] = true
+				b.progressed.Store(int64(now()))
+				s.start(b)
+			}
 		}
 	}
 }
@@ -188,12 +178,12 @@ func (s *scheduler) takeBack(r *run) {
 		return
 	}
 	if r.settled > 0 {
-		l.waits, l.solo = 0, false
+		l.waits = 0
 	}
-	l.solo = l.solo || r.solo
+	l.kind = r.next
 	s.keepFirst(l, r)
 
-	cut := r.hold != nil || r.pending != nil || r.solo
+	cut := r.hold != nil || r.pending != nil || r.next != shared
 	switch {
 	case cut:
 		l.stride = 2*r.settled + 1
@@ -211,6 +201,7 @@ func (s *scheduler) takeBack(r *run) {
 	case r.pending != nil:
 		l.state = laneDetached
 		s.calls++
+		s.callBytes += len(r.pending.input.Body)
 		s.detached(l, r.pending)
 	case r.hold != nil:
 		s.hold(l, *r.hold, r.waited)
@@ -245,7 +236,7 @@ func (s *scheduler) setLagging(l *lane, lagging bool) {
 }
 
 func (s *scheduler) parkIfShort(l *lane, t *ticket) {
-	if t.command != nil && s.memory > parkAboveBytes {
+	if t.command != nil && !t.pinned && s.memory > parkAboveBytes {
 		t.command = nil
 		s.memory -= int(t.weight)
 		l.parked++
@@ -277,10 +268,11 @@ func (s *scheduler) hold(l *lane, h hold, unspent bool) {
 }
 
 // rejoin takes back a lane whose detached call has ended.
-func (s *scheduler) rejoin(l *lane) {
+func (s *scheduler) rejoin(l *lane, k *call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.calls--
+	s.callBytes -= len(k.input.Body)
 	if !l.session.closed {
 		s.makeReady(l)
 	}

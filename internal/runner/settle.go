@@ -40,6 +40,11 @@ func (r *Runner) settle(ctx context.Context, d *round) {
 			s.command.rename()
 		default:
 			s.run.hold, s.run.waited = new(holdAfter(&s.entry)), s.kind == stepDecide && !s.recorded()
+			if s.run.waited { // no commit has checked what it read, and it may be waiting for that to change
+				for _, read := range s.call.reads() {
+					r.states.cache.Invalidate(read.Before.Stream)
+				}
+			}
 			if s.kind == stepDecide {
 				r.publish(subject, fmt.Appendf(nil, `-NAK {"delay":%d}`, max(s.ruling.delay, time.Millisecond)))
 			}
@@ -51,7 +56,10 @@ func (r *Runner) settle(ctx context.Context, d *round) {
 	for i := range d.turns {
 		t := &d.turns[i]
 		t.settled += t.taken
-		t.stopped, t.pending, t.solo = t.settled < t.to, t.calling, t.hogged
+		t.stopped, t.pending = t.settled < t.to, t.calling
+		if t.hogged {
+			t.next = solo
+		}
 	}
 }
 

@@ -156,6 +156,10 @@ func (d *round) attempt(t *turn, s *step, c *command, n int) bool {
 	if problem := d.obstacle(t, c); problem != nil {
 		s.call = failedCall(c, problem)
 	}
+	if s.call != nil && s.call.result() == nil { // an earlier round left it running
+		d.unlessSealed(func() { t.calling = s.call })
+		return false
+	}
 	for ; ; s.call = nil {
 		if !s.call.usable() {
 			if s.call = d.call(t, s.command, c); s.call == nil {
@@ -166,7 +170,7 @@ func (d *round) attempt(t *turn, s *step, c *command, n int) bool {
 		switch taken, sealed := d.take(t, s); {
 		case taken || sealed:
 			return taken
-		case s.call.slow.Load() && d.kind == shared:
+		case s.call.slow.Load() && !d.patient():
 			d.unlessSealed(func() { t.hogged, t.calling = true, nil })
 			return false
 		}

@@ -310,3 +310,11 @@ func numbers(n int) []string {
 	}
 	return out
 }
+
+// addElsewhere appends to a list as another replica would, behind any cache.
+func (w *world) addElsewhere(id string) {
+	w.exec(`
+		WITH head AS (UPDATE settle.streams SET version = version + 1 WHERE stream = 'list/' || $1 RETURNING stream, version)
+		INSERT INTO settle.events (version, recorded_at, id, schema_version, stream, type, data)
+		SELECT version, now(), gen_random_uuid(), 1, stream, 'added', '{"item":"elsewhere"}' FROM head`, id)
+}

@@ -29,11 +29,14 @@ type writes struct {
 	resolved  []uuid.UUID
 	messages  []outgoing.Message
 	unmarked  []journal.Key
+
+	// repeats means that commands will be acked for what the journal already says.
+	repeats   bool
 	projected []*engine.Writes
 }
 
 func (w *writes) empty() bool {
-	return len(w.entries)+len(w.resolved)+len(w.messages)+len(w.unmarked) == 0
+	return len(w.entries)+len(w.resolved)+len(w.messages)+len(w.unmarked) == 0 && !w.repeats
 }
 
 func (r *Runner) collect(d *round, changes []engine.Read) *writes {
@@ -43,6 +46,7 @@ func (r *Runner) collect(d *round, changes []engine.Read) *writes {
 		if d.kind == suspect && (s.kind == stepDecide || s.kind == stepEarly) {
 			w.unmarked = append(w.unmarked, c.key)
 		}
+		w.repeats = w.repeats || s.kind == stepDuplicate || s.kind == stepVoid
 		switch {
 		case s.kind == stepForward:
 			w.messages = append(w.messages, *c.forward)
@@ -76,13 +80,14 @@ func (r *Runner) collectDecision(w *writes, s *step) {
 	case action == deadLetter && c.redrive != nil:
 		w.reopened = append(w.reopened, &s.entry)
 	case action == deadLetter:
-		subject := c.origin
-		if subject == "" {
-			subject = r.config.Namespace.Subject(r.config.Namespace.ParseAddress(c.subject))
+		letter := journal.DeadLetter{Entry: &s.entry, Subject: c.origin, Headers: c.garbled, GivenID: c.givenID}
+		if letter.Subject == "" {
+			letter.Subject = r.config.Namespace.Subject(r.config.Namespace.ParseAddress(c.subject))
 		}
-		w.letters = append(w.letters, journal.DeadLetter{
-			Entry: &s.entry, Subject: subject, Headers: wire.EncodeHeaders(c.headers, r.allowed), GivenID: c.givenID,
-		})
+		if letter.Headers == nil {
+			letter.Headers = wire.EncodeHeaders(c.headers, r.allowed)
+		}
+		w.letters = append(w.letters, letter)
 	}
 }
 
