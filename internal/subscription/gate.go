@@ -26,7 +26,7 @@ type openModel struct {
 	tables     []table
 }
 
-// QueueGate queues the statement that must come before a commit of commands locks
+// QueueGate queues the statements that must come before a commit of commands locks
 // any stream. The Gate is ready once the batch has run.
 func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) *Gate {
 	g := &Gate{schema: schema, registry: registry}
@@ -35,6 +35,9 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 		if s.Kind != engine.Reaction {
 			models = append(models, s.Name+" "+s.Fingerprint)
 		}
+	}
+	if len(models) > 0 {
+		b.Queue(prependPath, quote(ReadSchema(schema)))
 	}
 	b.Queue(schema.SQL(`SELECT * FROM settle.pass_gate($1::text[])`), models).Query(func(rows pgx.Rows) error {
 		var (

@@ -23,9 +23,11 @@ type target struct {
 
 // queue adds the statements for some writes. Changes to rows are folded for as
 // long as no statement of the application's comes between them.
+//
+// An earlier round trip must have put t's schema first in the search path, since
+// pgx prepares all of a batch's statements before it runs any.
 func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
 	f := fold{target: t, batch: b, index: make(map[rowKey]int, len(writes))}
-	pathSet := false
 	for i := range writes {
 		w := &writes[i]
 		if w.Table != "" {
@@ -35,16 +37,9 @@ func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
 			continue
 		}
 		f.flush()
-		if !pathSet {
-			pathSet = true
-			b.Queue(prependPath, quote(t.schema))
-		}
 		t.statement(b, w.SQL, w.Args...)
 	}
 	f.flush()
-	if pathSet {
-		b.Queue(resetPath) // or Settle's own statements would be planned again
-	}
 	return nil
 }
 
