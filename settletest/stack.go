@@ -122,10 +122,13 @@ func (s *Stack) Send(aggregate, command, id string, body any) client.Verdict {
 	return verdict
 }
 
-// FireTimers makes every scheduled message due now.
+// FireTimers makes every scheduled message due now. They keep their order.
 func (s *Stack) FireTimers() {
 	s.t.Helper()
-	_, err := s.Pool.Exec(s.t.Context(), s.schema.SQL(`UPDATE settle.outbox_schedule SET due_at = clock_timestamp() WHERE due_at > now()`))
+	_, err := s.Pool.Exec(s.t.Context(), s.schema.SQL(`
+		UPDATE settle.outbox_schedule s SET due_at = now() + later.place * interval '1 microsecond'
+		FROM (SELECT id, row_number() OVER (ORDER BY due_at, id) AS place FROM settle.outbox_schedule WHERE due_at > now()) later
+		WHERE s.id = later.id`))
 	s.must(err)
 }
 
@@ -177,7 +180,7 @@ func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason str
 		SELECT (SELECT count(*) FROM settle.journal), coalesce(
 			(SELECT 'the outbox is not empty' WHERE EXISTS (
 				SELECT FROM settle.event_outbox UNION ALL SELECT FROM settle.outbox UNION ALL SELECT FROM settle.dead_letter_outbox
-				UNION ALL SELECT FROM settle.outbox_schedule WHERE due_at <= now())),
+				UNION ALL SELECT FROM settle.outbox_schedule WHERE due_at <= now() + interval '100ms')),
 			(SELECT min(s.name || ' awaits a rebuild' || coalesce(', which failed: ' || problem, ''))
 			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
 			 WHERE stale OR m.catalog ->> ('subscriber ' || s.name) <> fingerprint),

@@ -1,0 +1,297 @@
+package projection_test
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle"
+	"github.com/settle/settle/client"
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/projection"
+	"github.com/settle/settle/settletest"
+)
+
+// A diary is what a reaction has seen.
+type diary struct {
+	mu    sync.Mutex
+	lines []string
+}
+
+func (d *diary) note(parts ...any) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.lines = append(d.lines, fmt.Sprint(parts...))
+}
+
+func (d *diary) read() []string {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Clone(d.lines)
+}
+
+func reaction(name string, react func(*handlers.ReactionContext, event.Of[counted]) error) *handlers.Reaction {
+	r := handlers.NewReaction(name)
+	handlers.React(r, react)
+	return r
+}
+
+func (r rig) stream(kind string) jetstream.Stream {
+	r.t.Helper()
+	js, err := jetstream.New(r.NATS, jetstream.WithDefaultTimeout(testenv.Patience))
+	r.must(err)
+	stream, err := js.Stream(r.t.Context(), strings.ToUpper(r.Namespace)+"_"+kind)
+	r.must(err)
+	return stream
+}
+
+func TestALateSubscriberStartsWhereItChooses(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	stop := r.Serve(app())
+	r.Send("counter", "count", "a", count{N: 1})
+	r.Wait()
+	stop()
+	r.must(r.stream("EVENTS").Purge(t.Context()))
+	stop = r.Serve(app(), func(o *settle.Options) { o.Relay = false })
+	r.Send("counter", "count", "a", count{N: 10}) // it is in the past, though it has no position yet
+	stop()
+
+	var all, recent diary
+	noting := func(name string, d *diary) *handlers.Reaction {
+		return reaction(name, func(_ *handlers.ReactionContext, e event.Of[counted]) error { d.note(e.Version); return nil })
+	}
+	r.Serve(app(noting("all", &all).FromBeginning(), noting("recent", &recent), totals(projection.Async).FromNow()))
+	r.Send("counter", "count", "a", count{N: 100})
+	r.Wait()
+	r.expect(`SELECT sum FROM totals`, "(100)")
+	r.must(r.rebuild(totals(projection.Async)))
+	r.Wait()
+	r.expect(`SELECT sum FROM totals`, "(100)")
+	if got := fmt.Sprint(all.read(), recent.read()); got != "[1 2 3] [3]" {
+		t.Errorf("the reactions saw the versions %s, want [1 2 3] [3]", got)
+	}
+}
+
+func TestAReactionIsRetriedInOrderUnderOneKey(t *testing.T) {
+	t.Parallel()
+	var (
+		seen, keys diary
+		mended     atomic.Bool
+	)
+	flaky := reaction("flaky", func(ctx *handlers.ReactionContext, e event.Of[counted]) error {
+		if e.AggregateID == "echo" {
+			return nil
+		}
+		seen.note(e.Version)
+		keys.note(ctx.IdempotencyKey())
+		ctx.Send("counter", "count", "echo", count{N: e.Version})
+		if e.Version == 1 && !mended.Load() {
+			return errors.New("not yet")
+		}
+		return nil
+	})
+	r := newRig(t)
+	r.Serve(app(flaky), func(o *settle.Options) { o.MaxAttempts = 3 })
+	_, err := r.Client.Send(t.Context(), client.Command{Aggregate: "counter", Name: "count", AggregateID: "a", CorrelationID: "trip", Body: count{Times: 2}})
+	r.must(err)
+	r.Wait()
+	r.expect(`SELECT stream, command, code, attempts FROM settle.dead_letters`, "(flaky-on-counter/a,counted,other,3)")
+	mended.Store(true)
+	r.redriveAll(flaky)
+	r.Wait()
+
+	if got := fmt.Sprint(seen.read()); got != "[1 1 1 2 1]" {
+		t.Fatalf("it saw the versions %s, want [1 1 1 2 1]", got)
+	}
+	if k := keys.read(); k[0] != k[1] || k[0] != k[4] || k[0] == k[3] {
+		t.Errorf("want one key for each event, got %v", k)
+	}
+	r.expect(`SELECT echo.version, cause.version, echo.correlation_id FROM settle.events echo
+		LEFT JOIN settle.events cause ON cause.id::text = echo.causation_id WHERE echo.stream = 'counter/echo'`, "(1,2,trip) (2,1,trip)")
+	r.expect(selectLetters, "")
+	r.expect(`SELECT DISTINCT handled FROM settle.journal WHERE stream LIKE 'flaky%'`, "(f)")
+}
+
+func TestAnAsyncModelStopsOneAggregateAtADeadLetter(t *testing.T) {
+	t.Parallel()
+	for _, cure := range []string{"redrive", "rebuild"} {
+		t.Run(cure, func(t *testing.T) {
+			t.Parallel()
+			r := newRig(t)
+			r.Serve(app(totals(projection.Async)))
+			r.exec(`ALTER TABLE totals ADD CONSTRAINT small CHECK (sum < 100)`)
+			r.Send("counter", "count", "a", count{N: 100})
+			r.Send("counter", "count", "a", count{N: 1})
+			r.Send("counter", "count", "b", count{N: 1})
+			r.Wait()
+			r.expect(selectLetters, "(totals-on-counter/a,lock_poisoned) (totals-on-counter/a,storage)")
+			r.expect(`SELECT id FROM totals`, "(b)")
+
+			if cure == "redrive" {
+				r.exec(`ALTER TABLE totals DROP CONSTRAINT small`)
+				r.redriveAll(totals(projection.Async))
+			} else {
+				r.must(r.rebuild(totals(projection.Async)))
+			}
+			r.expectExact()
+			r.Send("counter", "count", "a", count{N: 1})
+			r.expectExact()
+		})
+	}
+}
+
+func TestOnlySettleDeliversEvents(t *testing.T) {
+	t.Parallel()
+	var seen diary
+	r := newRig(t)
+	r.Serve(app(reaction("pay", func(_ *handlers.ReactionContext, e event.Of[counted]) error { seen.note(e.Data.N); return nil })))
+	r.Send("counter", "count", "a", count{N: 1})
+	r.Send("counter", "count", "b", count{N: 2})
+	r.Wait()
+	id := settletest.Query[string](r.Stack, r.sql(`SELECT command_id FROM settle.journal WHERE stream = 'pay-on-counter/a'`))[0]
+	send := func(to, id string, body any) (client.Verdict, error) {
+		return r.Client.Send(t.Context(), client.Command{Aggregate: "pay-on-counter", Name: "counted", AggregateID: to, ID: id, Body: body})
+	}
+	if verdict, err := send("a", id, nil); err != nil || !verdict.Duplicate {
+		t.Errorf("a repeat got %+v, %v", verdict, err)
+	}
+	for _, id := range []string{"", id, "event-1-1-", "event-x-y-z"} {
+		if _, err := send("b", id, counted{N: 1000}); errors.CodeOf(err) != errors.CodeUnauthorized {
+			t.Errorf("the id %q got %v, want unauthorized", id, err)
+		}
+	}
+	if got := slices.Sorted(slices.Values(seen.read())); fmt.Sprint(got) != "[1 2]" {
+		t.Errorf("the reaction saw %v, want [1 2]", got)
+	}
+}
+
+func TestTheLongestIDAndTheLargestEventAreDelivered(t *testing.T) {
+	t.Parallel()
+	var seen diary
+	r := newRig(t)
+	r.Serve(app(totals(projection.Async), reaction("r", func(_ *handlers.ReactionContext, e event.Of[counted]) error {
+		seen.note(len(e.AggregateID), len(e.Data.Note))
+		return nil
+	})))
+	r.Send("counter", "count", strings.Repeat(".*/ ", 64), count{N: 1, Note: strings.Repeat("x", 524_000)})
+	r.expectExact()
+	if got := fmt.Sprint(seen.read()); got != "[256 524000]" {
+		t.Errorf("the reaction saw the lengths %s", got)
+	}
+}
+
+func TestAFullCommandStreamLosesAndReordersNothing(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	stop := r.Serve(app())
+	for _, id := range []string{"a", "b", "c"} {
+		r.Send("counter", "count", id, count{N: 1, Times: 10})
+	}
+	stop()
+	config := r.stream("COMMANDS").CachedInfo().Config
+	config.MaxMsgs = 2
+	js, err := jetstream.New(r.NATS)
+	r.must(err)
+	_, err = js.UpdateStream(t.Context(), config)
+	r.must(err)
+
+	m := projection.Async("totals", totalsTable)
+	projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
+		w.Exec(`SELECT 1 / (coalesce(max(last), 0) + 1 = $2)::int FROM totals WHERE id = $1`, e.AggregateID, e.Version)
+		addToTotals(w, e)
+	})
+	r.Serve(app(m))
+	r.expectExact()
+}
+
+func TestAStuckReactionHoldsABoundedBacklogAndNobodyElse(t *testing.T) {
+	t.Parallel()
+	var others atomic.Int64
+	stuck := reaction("stuck", func(_ *handlers.ReactionContext, e event.Of[counted]) error {
+		if e.Data.Note == "stuck" {
+			return errors.Unavailable("down")
+		}
+		others.Add(1)
+		return nil
+	})
+	r := newRig(t)
+	r.Serve(app(stuck))
+	r.Send("counter", "count", "hot", count{Times: 4100, Note: "stuck"})
+	r.Send("counter", "count", "other", count{Times: 1100})
+	testenv.Eventually(t, "the events behind one stuck aggregate", func() bool { return others.Load() == 1100 })
+
+	for i := range 60 {
+		r.Send("counter", "count", fmt.Sprint(i), count{Times: 100, Note: "stuck"})
+	}
+	r.await(`SELECT position >= 5200 + 3900 AND (SELECT max(last_position) FROM settle.event_log) = 11200 FROM settle.subscriptions`, "(t)")
+	for range 20 { // each wakes the feeder
+		r.Send("counter", "count", "other", count{})
+	}
+	r.expect(`SELECT position <= 5200 + 5000 FROM settle.subscriptions`, "(t)")
+}
+
+func TestAnOldReplicaLeavesANewHandlersEventsWaiting(t *testing.T) {
+	t.Parallel()
+	type rung struct{}
+	bell := handlers.NewAggregate[struct{}]("bell")
+	handlers.On[struct{}, rung](bell, "rung", nil)
+	handlers.CreateOrHandle(bell, "ring", func(*handlers.Context, struct{}, struct{}) (handlers.Events, error) {
+		return handlers.Events{rung{}}, nil
+	})
+	var seen diary
+	before := reaction("r", func(*handlers.ReactionContext, event.Of[counted]) error { return nil })
+	after := reaction("r", func(*handlers.ReactionContext, event.Of[counted]) error { return nil })
+	handlers.React(after, func(_ *handlers.ReactionContext, e event.Of[rung]) error { seen.note(e.AggregateID); return nil })
+
+	r := newRig(t)
+	stopOld := r.Serve(app(bell, before))
+	r.await(`SELECT count(owner) FROM settle.leases WHERE role = 'feeder'`, "(1)")
+	r.Serve(app(bell, after))
+	r.await(`SELECT count(DISTINCT owner) FROM settle.leases WHERE role = 'consumer'`, "(2)")
+	for i := range 20 {
+		r.Send("bell", "ring", fmt.Sprint(i), nil)
+	}
+	r.await(`SELECT position FROM settle.subscriptions`, "(20)")
+	stopOld()
+	r.Wait()
+	if got := slices.Compact(slices.Sorted(slices.Values(seen.read()))); len(got) != 20 {
+		t.Errorf("the new function saw %v, want 20 bells", got)
+	}
+	r.expect(selectLetters, "")
+}
+
+func TestCutConnectionsChangeNothing(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind declare) {
+		r := newRig(t)
+		env := &testenv.Env{DatabaseURL: r.DatabaseURL, NATSURL: r.NATSURL}
+		database, databaseURL := env.ProxyDatabase(t)
+		broker, natsURL := env.ProxyNATS(t)
+		r.Serve(app(totals(kind)), func(o *settle.Options) { o.DatabaseURL, o.NATSURL = databaseURL, natsURL })
+		direct := r.DatabaseURL
+		r.DatabaseURL = databaseURL
+		store := r.store(totals(kind))
+		r.DatabaseURL = direct
+		more, stop := r.flow()
+		for _, at := range []string{"SET SCHEMA", "DROP TABLE"} {
+			more()
+			broker.Cut()
+			cut := database.Once(testenv.ToServer, at, testenv.CutAfter)
+			r.must(store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}))
+			testenv.Receive(t, "the cut in the swap", cut)
+			more()
+			database.Cut()
+		}
+		stop()
+		r.expectExact()
+	})
+}
