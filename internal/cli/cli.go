@@ -28,6 +28,7 @@ type root struct {
 	Projections projectionsCmd   `cmd:"" help:"List, rebuild or drop read models and reactions."`
 	Replay      replayCmd        `cmd:"" help:"Decide past commands again with this build, and explain every difference."`
 	Prune       pruneCmd         `cmd:"" help:"Delete old commands and closed dead letters, or erase old bodies."`
+	Doctor      doctorCmd        `cmd:"" help:"Check the servers, their settings and the running service, and say what to fix."`
 	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
 	Status      statusCmd        `cmd:"" help:"Print lag, partition owners, the outbox backlog and open dead letters."`
 	DLQ         dlqCmd           `cmd:"" name:"dlq" help:"List, show, repair, redrive and discard dead letters."`

@@ -33,6 +33,7 @@ type Config struct {
 	Streams wire.Streams // holds the namespace
 	Migrate bool         // create the schema and the streams, and not only check them
 	OpsAddr string       // empty for no ops server
+	Pprof   bool         // serve profiles there too
 
 	// Metrics takes the process's metrics. Nil makes a registry that also has those of the Go runtime.
 	Metrics *prometheus.Registry
@@ -80,6 +81,9 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	defer flushSpans()
 	if config.OpsAddr != "" {
 		handler := ops.Handler(ops.Checks{Alive: state.alive, Ready: state.ready}, metrics)
+		if config.Pprof {
+			handler = ops.WithProfiles(handler)
+		}
 		server, err := ops.Listen(ctx, config.OpsAddr, handler, config.Logger)
 		if err != nil {
 			return fmt.Errorf("%w: choose another --ops-addr, where port 0 picks a free one", err)

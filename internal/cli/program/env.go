@@ -158,7 +158,7 @@ func (e *Env) NATS() (*nats.Conn, error) {
 // connections of its own and waits for them.
 func (e *Env) HostConfig(flags ServeFlags) (host.Config, error) {
 	config := host.Config{
-		Name: e.Name, Build: e.Build(), Logger: e.Logger, Migrate: flags.Migrate,
+		Name: e.Name, Build: e.Build(), Logger: e.Logger, Migrate: flags.Migrate, Pprof: flags.Pprof,
 		OpsAddr: cmp.Or(flags.OpsAddr, ":"+e.program.OpsPort),
 		Streams: wire.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: flags.Streams.EventMaxAge},
 	}

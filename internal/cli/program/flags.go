@@ -76,6 +76,7 @@ func (f StreamFlags) Validate() error {
 type ServeFlags struct {
 	OpsAddr string `placeholder:":${ops_port}" help:"Address of /healthz, /readyz and /metrics. Port 0 picks a free one."`
 	Migrate bool   `default:"true" negatable:"" help:"Create the schema and the streams at start. With --migrate=false they are only checked."`
+	Pprof   bool   `help:"Serve Go profiles under /debug/pprof/ at --ops-addr."`
 
 	Streams StreamFlags `embed:""`
 }
