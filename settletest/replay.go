@@ -38,7 +38,7 @@ func Replay(t T, path string, parts ...handlers.Part) *Bundle {
 	if err != nil {
 		t.Fatalf("the application is wired wrongly:\n%v", err)
 	}
-	file, err := os.Open(path) //nolint:gosec // The test names its own file.
+	file, err := os.Open(path)
 	if err != nil {
 		t.Fatalf("replay: %v", err)
 	}

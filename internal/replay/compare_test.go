@@ -113,9 +113,17 @@ func TestToleratedFieldsDoNotHideAMismatch(t *testing.T) {
 func TestBadOptionsAreRefused(t *testing.T) {
 	t.Parallel()
 	for _, options := range []Options{
-		{Tolerance: "-1"}, {Tolerance: "NaN"}, {Tolerance: "1/2"}, {Tolerance: "0,01"}, {Tolerance: "1e999999999"},
-		{Ignore: []string{""}}, {Ignore: []string{"amount"}}, {Ignore: []string{"events..a"}}, {Ignore: []string{`events["\q"]`}},
-		{Refresh: []string{"no such"}}, {CacheBytes: -1},
+		{Tolerance: "-1"},
+		{Tolerance: "NaN"},
+		{Tolerance: "1/2"},
+		{Tolerance: "0,01"},
+		{Tolerance: "1e999999999"},
+		{Ignore: []string{""}},
+		{Ignore: []string{"amount"}},
+		{Ignore: []string{"events..a"}},
+		{Ignore: []string{`events["\q"]`}},
+		{Refresh: []string{"no such"}},
+		{CacheBytes: -1},
 	} {
 		if _, err := New(nil, "", options); err == nil {
 			t.Errorf("%+v was taken", options)

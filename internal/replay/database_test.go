@@ -73,8 +73,14 @@ func TestEachDecisionIsReplayedOnceWhateverTheClocksDid(t *testing.T) {
 	source := r.source()
 	source.pageSize = 50
 	for _, s := range []Selection{
-		{}, {Aggregate: "account"}, {Aggregate: "acc"}, {Aggregate: "account", AggregateID: "a1"}, {Command: "transfer"}, {CommandID: "c1400"},
-		{Since: stored[700].Time}, {Since: stored[1].Time, Until: stored[1].Time.Add(time.Second)},
+		{},
+		{Aggregate: "account"},
+		{Aggregate: "acc"},
+		{Aggregate: "account", AggregateID: "a1"},
+		{Command: "transfer"},
+		{CommandID: "c1400"},
+		{Since: stored[700].Time},
+		{Since: stored[1].Time, Until: stored[1].Time.Add(time.Second)},
 	} {
 		want := 0
 		for _, e := range stored {

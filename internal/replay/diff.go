@@ -156,6 +156,6 @@ func exact(n json.Number) *big.Rat {
 	if len(text) > maxNumberBytes {
 		return nil
 	}
-	value, _ := new(big.Rat).SetString(text) //nolint:gosec // Bounded above.
+	value, _ := new(big.Rat).SetString(text)
 	return value
 }

@@ -28,7 +28,7 @@ func (a *Age) UnmarshalText(text []byte) error {
 	if number, inDays := strings.CutSuffix(string(text), "d"); inDays {
 		var days uint64
 		days, err = strconv.ParseUint(number, 10, 16)
-		d = time.Duration(days) * day //nolint:gosec // Sixteen bits of days fit.
+		d = time.Duration(days) * day
 	}
 	if err != nil || d < 0 || d > maxAge {
 		return fmt.Errorf("expected an age of up to 100 years, in whole days (90d) or hours (36h), not %.40q", text)

@@ -297,7 +297,7 @@ func TestWhatPruningCosts(t *testing.T) {
 		rows, _ := r.Pool.Query(ctx, r.Schema.SQL(`SELECT `+journal.Columns+` FROM settle.journal j ORDER BY seq`))
 		entries, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (journal.Entry, error) { return journal.Scan(row) })
 		r.check(err)
-		return fmt.Sprint(entries[0].InputDigest(), entries[1].InputDigest())
+		return fmt.Sprintf("%x %x", entries[0].InputDigest(), entries[1].InputDigest())
 	}
 
 	before := digests()
