@@ -123,9 +123,9 @@ func ago(d time.Duration) string {
 // tone names the colour of an outcome or a status.
 func tone(word string) string {
 	switch word {
-	case "applied", "duplicate", "resolved", "repaired", "exact_match", "match_within_tolerance":
+	case "applied", "live", "duplicate", "resolved", "repaired", "exact_match", "match_within_tolerance":
 		return "good"
-	case "rejected", "retry", "replay_failed", "unrepaired", "refused":
+	case "rejected", "retry", "stale", "replay_failed", "unrepaired", "refused":
 		return "warn"
 	case "dead_lettered", "open", "mismatch":
 		return "bad"

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/deadletter"
 	"github.com/settle/settle/internal/lease"
 	"github.com/settle/settle/internal/status"
+	"github.com/settle/settle/internal/subscription"
 )
 
 const (
@@ -61,7 +62,8 @@ func thenOverview(change func(*http.Request) (holdChange, error)) func(*http.Req
 // A summary is the part of the overview that takes queries.
 type summary struct {
 	status.Report
-	Causes deadletter.Grouping
+	Causes        deadletter.Grouping
+	Subscriptions []subscription.Status
 }
 
 type overviewPage struct {
@@ -87,6 +89,9 @@ func (c *Console) overviewPage(r *http.Request) (view, error) {
 	page.summary, page.Problem = c.summary.get(func() (s summary, err error) {
 		if s.Report, err = c.getStatus(r.WithContext(ctx)); err == nil {
 			s.Causes, err = c.letters.Groups(ctx, deadletter.Filter{}, overviewCauses)
+		}
+		if err == nil {
+			s.Subscriptions, err = subscription.Store{Pool: c.config.Pool, Schema: c.history.Schema, Registry: c.config.Registry}.List(ctx)
 		}
 		return s, err
 	})

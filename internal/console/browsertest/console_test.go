@@ -102,8 +102,7 @@ func TestEverythingByKeyboard(t *testing.T) {
 	b.see("main", "2 commands with one cause")
 	b.follow("jj" + kb.Enter)
 	b.press("e")
-	eval[bool](b, `(document.activeElement.select(), true)`) // the key for selecting all differs by system
-	b.press(`{"amount": 40, "reference": "gd jk"}`)
+	b.replace(`{"amount": 40, "reference": "gd jk"}`)
 	b.load(chromedp.KeyEvent(kb.Enter, chromedp.KeyModifiers(kb.ModifierCtrl)))
 	b.see("#trial", "it would be applied", `"balance":40`)
 	s.wantBalance("bob", 0)
@@ -122,7 +121,9 @@ func TestEverythingByKeyboard(t *testing.T) {
 	b.see("main", "No dead letters")
 
 	b.follow("ga")
-	b.follow("/bob" + kb.Enter)
+	b.press("/")
+	b.replace("bob")
+	b.follow(kb.Enter)
 	b.see("#state", `"balance": 40`)
 	s.call(http.MethodPost, "/dead-letters/3/redrive", "", http.StatusConflict)
 }

@@ -56,6 +56,7 @@ func TestEveryPageFitsInLightAndDark(t *testing.T) {
 			t.Errorf("%s has fields with no label: %s", name, fields)
 		}
 	}
+	b.see("main", "Peak", "balances")
 	look("overview")
 	b.click("Dead letters")
 	look("causes")
@@ -69,6 +70,7 @@ func TestEveryPageFitsInLightAndDark(t *testing.T) {
 	b.visit("/dead-letters/1")
 	look("letter")
 	b.click("Dry run")
+	look("dry-run")
 	b.click("Repair and redrive")
 	b.see("#status", "resolved")
 	look("resolved")
@@ -97,7 +99,7 @@ func populate(s service) {
 	}
 	s.send(200, "transfer", account(0), `{"to": "alice", "amount": 300}`)
 	for i, end := 0, time.Now().Add(*traffic); i < 12 || time.Now().Before(end); i++ {
-		for j := 0; *traffic > 0 && j < 400; j++ {
+		for j := 0; *traffic > 0 && j < 150; j++ {
 			s.call(http.MethodPost, "/commands/account/deposit/"+account(j)+"?wait=0", `{"amount": 1}`, http.StatusAccepted)
 		}
 		s.send(422, "deposit", account(i), fmt.Sprintf(`{"amount": "%d"}`, 100+i))

@@ -74,6 +74,13 @@ func (b tab) visit(path string) { b.t.Helper(); b.load(chromedp.Navigate(b.url +
 
 func (b tab) press(keys string) { b.t.Helper(); b.do(chromedp.KeyEvent(keys)) }
 
+// replace types over the field that has the focus. The key for selecting all differs by system.
+func (b tab) replace(text string) {
+	b.t.Helper()
+	eval[bool](b, `(document.activeElement.select(), true)`)
+	b.press(text)
+}
+
 // follow presses keys that lead to another page.
 func (b tab) follow(keys string) { b.t.Helper(); b.load(chromedp.KeyEvent(keys)) }
 
