@@ -103,23 +103,35 @@ func (l *Letter) conflicted() bool {
 
 // holds reports whether this very command has been applied under a key, or is being redriven under it.
 func (s *Service) holds(ctx context.Context, holder journal.Key, command string, body []byte) (bool, error) {
-	var pending []journal.Entry
-	// In this order, a redrive that runs between the two statements is not missed.
-	b := postgres.NewPinnedBatch()
-	b.Queue(s.schema.SQL(`
-		SELECT a.command, a.body FROM settle.dead_letters d JOIN settle.dead_letter_actions a ON a.token = d.redrive
-		WHERE d.stream = $1::text AND d.status = 'redriving' AND d.journal_id = $2::text AND a.stream = d.stream`),
-		holder.Stream.String(), holder.CommandID,
-	).Query(collectInto(&pending, func(row pgx.CollectableRow) (journal.Entry, error) {
-		e := journal.Entry{Key: holder, Outcome: journal.Applied}
-		err := row.Scan(&e.Command, &e.Body)
-		return e, err
-	}))
-	decided := journal.QueueFind(b, s.schema, []journal.Key{holder})
-	if err := s.send(ctx, "read the journal", b); err != nil {
+	entries, err := s.decisions(ctx, postgres.NewPinnedBatch(), holder)
+	if err != nil || len(entries) == 0 {
 		return false, err
 	}
-	return slices.ContainsFunc(append(pending, decided[holder]...), func(e journal.Entry) bool {
+	// Only a key that has failed can be redriving, and finding out reads all of
+	// its aggregate's letters. The journal is read again, after that, so that a
+	// redrive which runs meanwhile is not missed.
+	var pending []journal.Entry
+	if !slices.ContainsFunc(entries, func(e journal.Entry) bool { return e.Outcome == journal.Applied }) {
+		b := postgres.NewPinnedBatch()
+		b.Queue(s.schema.SQL(`
+			SELECT a.command, a.body FROM settle.dead_letters d JOIN settle.dead_letter_actions a ON a.token = d.redrive
+			WHERE d.stream = $1::text AND d.status = 'redriving' AND d.journal_id = $2::text AND a.stream = d.stream`),
+			holder.Stream.String(), holder.CommandID,
+		).Query(collectInto(&pending, func(row pgx.CollectableRow) (journal.Entry, error) {
+			e := journal.Entry{Key: holder, Outcome: journal.Applied}
+			err := row.Scan(&e.Command, &e.Body)
+			return e, err
+		}))
+		entries, err = s.decisions(ctx, b, holder)
+	}
+	return slices.ContainsFunc(append(pending, entries...), func(e journal.Entry) bool {
 		return e.Outcome == journal.Applied && dryrun.Same(s.config.Registry, &e, command, body)
-	}), nil
+	}), err
+}
+
+// decisions ends a batch by reading a key's entries, and sends it.
+func (s *Service) decisions(ctx context.Context, b *pgx.Batch, key journal.Key) ([]journal.Entry, error) {
+	found := journal.QueueFind(b, s.schema, []journal.Key{key})
+	err := s.send(ctx, "read the journal", b)
+	return found[key], err
 }

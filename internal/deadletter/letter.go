@@ -12,7 +12,6 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -75,8 +74,6 @@ func scanLetter(row pgx.Row, more ...any) (Letter, error) {
 func (l *Letter) Stream() event.StreamID {
 	return event.StreamID{Aggregate: l.Aggregate, ID: l.AggregateID}
 }
-
-func (l *Letter) key() journal.Key { return journal.Key{Stream: l.Stream(), CommandID: l.journalID} }
 
 func (l *Letter) unresolved() bool { return l.Status == Open || l.Status == Redriving }
 

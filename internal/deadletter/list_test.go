@@ -2,6 +2,7 @@ package deadletter
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -9,7 +10,10 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/testenv"
 )
 
@@ -80,16 +84,16 @@ func TestBytesSurviveJSON(t *testing.T) {
 }
 
 // fill stores n resolved letters, and then n open ones with 50 causes. The last five have a code of their own.
-func fill(tb testing.TB, env *testenv.Env, n int) {
+func fill(tb testing.TB, env *testenv.Env, n, accounts int) {
 	tb.Helper()
 	for _, statement := range []string{
 		`ALTER TABLE settle.dead_letters DISABLE TRIGGER USER`,
 		`INSERT INTO settle.dead_letters (status, subject, headers, body, command_id, stream, journal_id, n, command, code, class, stage,
 		                                  message, attempts, failed_at, cause)
-		 SELECT CASE WHEN i > n THEN 'open' ELSE 'resolved' END, 'subject', '', repeat('x', 100)::bytea, 'c' || i, 'account/a' || i % 10000,
+		 SELECT CASE WHEN i > n THEN 'open' ELSE 'resolved' END, 'subject', '', repeat('x', 100)::bytea, 'c' || i, 'account/a' || i % accounts,
 		        'c' || i, 1, 'deposit', CASE WHEN i > 2 * n - 5 THEN 'panic' ELSE 'malformed' END, 'permanent', 'syntax',
 		        'byte 12: expected a key, found "}"', 1, now() - (2 * n - i) * interval '1 ms', i % 50
-		 FROM (SELECT ` + string(must(json.Marshal(n))) + ` AS n) size, generate_series(1, 2 * n) AS i`,
+		 FROM (VALUES (` + fmt.Sprint(n, ",", accounts) + `)) size (n, accounts), generate_series(1, 2 * n) AS i`,
 		`VACUUM ANALYZE settle.dead_letters`,
 	} {
 		must(env.Pool.Exec(tb.Context(), env.Schema.SQL(statement)))
@@ -100,7 +104,7 @@ func fill(tb testing.TB, env *testenv.Env, n int) {
 func TestSearchesUseTheirIndexes(t *testing.T) {
 	t.Parallel()
 	env := testenv.New(t)
-	fill(t, env, 10_000)
+	fill(t, env, 10_000, 10_000)
 	explain := func(sql string, args []any) string {
 		rows, _ := env.Pool.Query(t.Context(), "EXPLAIN "+env.Schema.SQL(sql), args...)
 		return strings.Join(must(pgx.CollectRows(rows, pgx.RowTo[string])), "\n")
@@ -123,7 +127,7 @@ func TestSearchesUseTheirIndexes(t *testing.T) {
 func BenchmarkMillion(b *testing.B) {
 	const million = 1_000_000
 	env, ctx := testenv.New(b), b.Context()
-	fill(b, env, million)
+	fill(b, env, million, 10_000)
 	s := New(Config{Namespace: env.Namespace, Pool: env.Pool, Registry: must(engine.NewRegistry())})
 	list := func(f Filter, page Page) func() { return func() { must(s.List(ctx, f, page)) } }
 	for _, c := range []struct {
@@ -146,5 +150,20 @@ func BenchmarkMillion(b *testing.B) {
 				c.run()
 			}
 		})
+	}
+}
+
+// The consumer asks this for every batch, so one aggregate's heap of letters must not slow the others.
+func TestLookingForAStopReadsOnlyThatAggregatesLetters(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t)
+	fill(t, env, 5000, 1)
+	b := &pgx.Batch{}
+	journal.QueueFindStops(b, env.Schema, []event.StreamID{{Aggregate: "account", ID: "healthy"}})
+	query, plan := b.QueuedQueries[0], []string{}
+	b = postgres.NewPinnedBatch()
+	b.Queue("EXPLAIN "+query.SQL, query.Arguments...).Query(collectInto(&plan, pgx.RowTo[string]))
+	if err := env.Pool.SendBatch(t.Context(), b).Close(); err != nil || !strings.Contains(strings.Join(plan, ""), "dead_letters_unresolved") {
+		t.Errorf("%v:\n%s", err, strings.Join(plan, "\n"))
 	}
 }

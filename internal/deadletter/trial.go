@@ -151,8 +151,11 @@ func (r *rehearsal) stop(ctx context.Context, stream event.StreamID, id int64) (
 	}
 	b := postgres.NewPinnedBatch()
 	b.Queue(r.schema.SQL(`
-		SELECT coalesce(min(id), 0) FROM settle.dead_letters
-		WHERE stream = $1::text AND id > $2::bigint AND id < $3::bigint AND status IN ('open', 'redriving') AND code <> 'rejected'`),
+		SELECT coalesce((
+			SELECT id FROM settle.dead_letters
+			WHERE stream BETWEEN $1::text AND $1::text AND id > $2::bigint AND id < $3::bigint -- see journal.QueueFindStops
+			  AND status IN ('open', 'redriving') AND code <> 'rejected'
+			ORDER BY stream, id LIMIT 1), 0)`),
 		stream.String(), r.cleared[stream], id,
 	).QueryRow(func(row pgx.Row) error { return row.Scan(&stop) })
 	err = r.send(ctx, "look for earlier dead letters", b)

@@ -54,15 +54,16 @@ type Result struct {
 // it means that there is no result.
 func (s *Session) Try(ctx context.Context, in engine.Input) (Result, error) {
 	applied, err := s.applied(ctx, journal.Key{Stream: in.Stream, CommandID: in.CommandID})
-	switch {
-	case err != nil:
+	if err != nil {
 		return Result{}, err
+	}
+	switch unroutable := in.Stream.Validate(); {
 	case applied != nil && Same(s.config.Registry, applied, in.Command, in.Body):
 		return Result{Duplicate: true}, nil
 	case applied != nil:
 		return Failed(errors.Handler(errors.CodeIDConflict, fmt.Errorf("command id %q has been applied to %s with another command or body", in.CommandID, in.Stream))), nil
-	case in.Stream.Validate() != nil:
-		return Failed(in.Stream.Validate()), nil
+	case unroutable != nil:
+		return Failed(unroutable), nil
 	case len(in.Body) > s.config.MaxBody:
 		return Failed(errors.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(in.Body), s.config.MaxBody))), nil
 	}

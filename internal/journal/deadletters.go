@@ -134,11 +134,14 @@ func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.Stream
 	if len(streams) == 0 {
 		return stops
 	}
+	// With "stream = want", any index on id would give the order, and the planner
+	// takes one if most letters are of a few streams. It then reads them all.
 	b.Queue(schema.SQL(`
 		SELECT want, oldest.id FROM unnest($1::text[]) AS want
 		CROSS JOIN LATERAL (
 			SELECT id FROM settle.dead_letters
-			WHERE stream = want AND status IN ('open', 'redriving') AND code <> 'rejected' ORDER BY id LIMIT 1) oldest`),
+			WHERE stream BETWEEN want AND want AND status IN ('open', 'redriving') AND code <> 'rejected'
+			ORDER BY stream, id LIMIT 1) oldest`),
 		postgres.Column(streams, (*event.StreamID).String),
 	).Query(func(rows pgx.Rows) error {
 		var (
