@@ -115,6 +115,7 @@ linters:
             - &eventsql github.com/settle/settle/internal/eventsql
             - &outgoing github.com/settle/settle/internal/outgoing
             - &engine github.com/settle/settle/internal/engine
+            - github.com/settle/settle/internal/body
           deny:
             - *upward
         storage:
