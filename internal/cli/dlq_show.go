@@ -95,7 +95,7 @@ func showAttempts(env *Env, history []deadletter.Attempt) {
 			continue
 		}
 		for _, cause := range a.Error.Chain {
-			env.Printf("      caused by %s\n", cause)
+			env.Printf("      caused by %s\n", strings.TrimSuffix(cause, ": "+a.Error.Message))
 		}
 		for line := range strings.Lines(a.Error.Stack) {
 			env.Printf("      | %s\n", strings.ReplaceAll(strings.TrimRight(line, "\n"), "\t", "    "))
