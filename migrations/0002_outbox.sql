@@ -8,6 +8,8 @@ CREATE TABLE settle.event_outbox (
     streams    text[]   NOT NULL,
     versions   bigint[] NOT NULL
 );
+-- Its rows live for milliseconds, so compressing them is wasted.
+ALTER TABLE settle.event_outbox ALTER streams SET STORAGE EXTERNAL, ALTER versions SET STORAGE EXTERNAL;
 
 -- The sequence that each event has in the event stream: the i-th pair of a row
 -- is at last_position - cardinality(streams) + i. Only the relay adds rows.

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -33,6 +34,10 @@ func Open(ctx context.Context, url, application string) (*pgxpool.Pool, error) {
 		config.ConnConfig.RuntimeParams["application_name"] = application
 	}
 	config.PingTimeout = time.Second
+	config.AfterConnect = func(_ context.Context, conn *pgx.Conn) error {
+		useColumnCodecs(conn.TypeMap())
+		return nil
+	}
 	pool, err := pgxpool.NewWithConfig(ctx, config)
 	return pool, Classify("open the pool", err)
 }

@@ -17,12 +17,13 @@ const (
 )
 
 // logRange gives the position, stream and version of the events with
-// $1 < position <= $2, in order.
+// $1 < position <= $2, in order. Without OFFSET 0 the server would unpack an
+// array again for each of its elements.
 const logRange = `
 	SELECT base + skipped + i AS position, stream, version
 	FROM settle.event_log
-	CROSS JOIN LATERAL (SELECT last_position - cardinality(versions)) b (base)
-	CROSS JOIN LATERAL (SELECT greatest($1::bigint - base, 0)::integer, (least($2::bigint, last_position) - base)::integer) s (skipped, through)
+	CROSS JOIN LATERAL (SELECT last_position - cardinality(versions) OFFSET 0) b (base)
+	CROSS JOIN LATERAL (SELECT greatest($1::bigint - base, 0)::integer, (least($2::bigint, last_position) - base)::integer OFFSET 0) s (skipped, through)
 	CROSS JOIN LATERAL unnest(streams[skipped + 1:through], versions[skipped + 1:through]) WITH ORDINALITY AS e (stream, version, i)
 	WHERE last_position > $1::bigint
 	  AND last_position <= coalesce((SELECT min(last_position) FROM settle.event_log WHERE last_position >= $2::bigint), $2::bigint)

@@ -2,8 +2,6 @@ package runner
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"maps"
 	"strconv"
@@ -13,7 +11,6 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/body"
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/wire"
@@ -168,12 +165,7 @@ func (c *command) redriveToken() uuid.UUID {
 // rename gives a command whose id names a different one an identity of its own,
 // under which it is dead-lettered. Sending it again gives the same identity.
 func (c *command) rename() {
-	value, ok := body.Canonical(c.body)
-	if !ok {
-		value = c.body
-	}
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %s", c.key.CommandID, c.name, value))
 	c.problem = errors.Handler(errors.CodeIDConflict,
 		fmt.Errorf("command id %q was first used for another command or body, whose verdict stands", c.key.CommandID))
-	c.key.CommandID, c.renamed = "conflict-"+hex.EncodeToString(sum[:12]), true
+	c.key.CommandID, c.renamed = journal.ConflictID(c.key.CommandID, c.name, c.body), true
 }

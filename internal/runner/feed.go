@@ -85,9 +85,9 @@ func (s *session) feed(ctx context.Context) error {
 	var audit audit
 	for pulls := 0; ; {
 		if s.pull.Load() == nil {
-			if messages, bytes := s.runner.scheduler.room(s); messages > 0 {
+			if bytes := s.runner.scheduler.room(s); bytes > 0 {
 				pulls++
-				s.request(pulls, messages, bytes)
+				s.request(pulls, bytes)
 			}
 		}
 		select {
@@ -111,9 +111,9 @@ func (s *session) poke() {
 	}
 }
 
-func (s *session) request(n, messages, bytes int) {
+func (s *session) request(n, bytes int) {
 	// Any one message must fit, along with its subject and reply subject.
-	p := pull{inbox: s.inbox + "." + strconv.Itoa(n), messages: messages, bytes: max(bytes, int(s.runner.config.NATS.MaxPayload())+(16<<10))}
+	p := pull{inbox: s.inbox + "." + strconv.Itoa(n), messages: maxBatchCommands, bytes: max(bytes, int(s.runner.config.NATS.MaxPayload())+(16<<10))}
 	request := fmt.Appendf(nil, `{"batch":%d,"max_bytes":%d,"expires":%d,"idle_heartbeat":%d}`, p.messages, p.bytes, pullExpiry, pullHeartbeat)
 	s.heard.Store(int64(now()))
 	s.pull.Store(new(p))

@@ -10,12 +10,21 @@ type ledger struct {
 	batches int    // lanes that running batches have taken
 	closed  bool
 
-	// The commands in lanes that are not lagging, and their weight.
-	ahead, aheadBytes int
+	readAhead
 
 	// suspectsThrough is the last sequence of the commands that earlier owners
 	// may have died on. It is 0 if there are none.
 	suspectsThrough uint64
+}
+
+// readAhead counts the commands in lanes that are not lagging, and their weight.
+type readAhead struct{ ahead, aheadBytes int }
+
+func (s *scheduler) countAhead(from *session, commands, bytes int) {
+	for _, r := range [...]*readAhead{&s.readAhead, &from.readAhead} {
+		r.ahead += commands
+		r.aheadBytes += bytes
+	}
 }
 
 func (s *scheduler) open(from *session, suspectsThrough uint64) {
@@ -53,20 +62,23 @@ func (s *scheduler) ledgerOf(from *session) ledger {
 	return l
 }
 
-// room returns how many commands, and bytes of them, a session should pull. It
-// returns none while the session has its share of the read-ahead.
-func (s *scheduler) room(from *session) (commands, bytes int) {
-	const leastCommands = 64
+// room returns how many bytes a session should pull now, if any. Each session
+// has its share of the read-ahead, and may use what the others leave.
+//
+// Pulls are deep, whatever the share. One partition's commands are for few
+// aggregates, so a batch made of them updates few heads.
+func (s *scheduler) room(from *session) (bytes int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if from.closed {
-		return 0, 0
+	switch {
+	case from.closed:
+		return 0
+	case from.ahead <= readAheadCommands/s.sessions/2 && from.aheadBytes <= readAheadBytes/s.sessions,
+		s.ahead < readAheadCommands && s.aheadBytes < readAheadBytes/2:
+		return readAheadBytes / s.sessions / 2
+	default:
+		return 0
 	}
-	commands, bytes = max(readAheadCommands/s.sessions, leastCommands), readAheadBytes/s.sessions
-	if from.ahead >= commands || from.aheadBytes >= bytes {
-		return 0, 0
-	}
-	return min(commands, maxBatchCommands), bytes / 2
 }
 
 // outlived reports whether each of a session's commands up to seq has been

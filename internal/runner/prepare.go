@@ -24,10 +24,12 @@ func (r *Runner) prepare(ctx context.Context, kind batchKind, spans []span) (*vi
 		return nil, err
 	}
 	v := r.newView(ctx, kind, len(spans))
-	var (
-		keys     []journal.Key
-		stopping []event.StreamID
-	)
+	count := 0
+	for _, s := range spans {
+		count += s.to - s.from
+	}
+	keys := make([]journal.Key, 0, count)
+	var stopping []event.StreamID
 	for _, s := range spans {
 		var previous event.StreamID
 		for _, c := range s.commands[s.from:s.to] {

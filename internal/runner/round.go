@@ -51,8 +51,8 @@ type turn struct {
 	hogged  bool  // its slow decision went stale, so it needs the locks first
 
 	// Only the turn's worker uses these.
-	entries map[journal.Key][]journal.Entry // added in this round
-	halted  bool                            // a dead letter of this round stops the aggregate
+	added  map[journal.Key]*journal.Entry // in this round
+	halted bool                           // a dead letter of this round stops the aggregate
 }
 
 func (v *view) decide(spans []span) *round {

@@ -20,6 +20,8 @@ type scheduler struct {
 	calls, callBytes int // detached calls, and their bodies
 	running          map[*batch]bool
 
+	readAhead // of all sessions
+
 	// Lanes that are ready, oldest first, and the batches running, by kind.
 	ready [batchKinds][]*lane
 	busy  [batchKinds]int
@@ -78,8 +80,7 @@ func (s *scheduler) account(l *lane, t ticket, sign int) {
 	l.session.unacked += sign
 	l.session.changes++
 	if !l.lagging {
-		l.session.ahead += sign
-		l.session.aheadBytes += weight
+		s.countAhead(l.session, sign, weight)
 	}
 	if t.command != nil {
 		s.memory += weight
@@ -231,8 +232,7 @@ func (s *scheduler) setLagging(l *lane, lagging bool) {
 			s.parkIfShort(l, &l.tickets[i])
 		}
 	}
-	l.session.ahead += sign * len(l.tickets)
-	l.session.aheadBytes += sign * l.bytes
+	s.countAhead(l.session, sign*len(l.tickets), sign*l.bytes)
 }
 
 func (s *scheduler) parkIfShort(l *lane, t *ticket) {

@@ -47,7 +47,7 @@ func (s *step) recorded() bool { return s.kind == stepDecide && s.ruling.outcome
 // recall says what the journal makes of a command. For one that is to be
 // decided, the entry is its previous attempt, if it has had one.
 func (r *Runner) recall(c *command, history []journal.Entry) *step {
-	s := &step{command: c}
+	s := &step{}
 	if len(history) == 0 {
 		return s
 	}
@@ -86,8 +86,8 @@ func (d *round) play(t *turn, at int) bool {
 		return false
 	}
 	history := d.journal[c.key]
-	if added := t.entries[c.key]; added != nil {
-		history = slices.Concat(history, added)
+	if added := t.added[c.key]; added != nil {
+		history = append(slices.Clip(history), *added)
 	}
 	s := d.runner.recall(&c, history)
 	switch {
@@ -111,15 +111,17 @@ func (d *round) play(t *turn, at int) bool {
 	if !d.attempt(t, s, &c, n) || !s.settles() {
 		return false
 	}
-	if at+1 < t.to {
-		if t.entries == nil {
-			t.entries = map[journal.Key][]journal.Entry{}
-		}
-		t.entries[c.key] = append(t.entries[c.key], s.entry)
+	if c.redrive != nil && (t.added[c.key] != nil || d.runner.registry.StopsAtDeadLetter(c.key.Stream.Aggregate)) {
+		return false // its history, or what still stops the aggregate, must be read again
 	}
-	if d.runner.registry.StopsAtDeadLetter(c.key.Stream.Aggregate) {
-		t.halted = t.halted || s.ruling.outcome == journal.DeadLettered
-		return c.redrive == nil // what still stops the aggregate must be read again
+	if at+1 < t.to {
+		if t.added == nil {
+			t.added = make(map[journal.Key]*journal.Entry, t.to-at)
+		}
+		t.added[c.key] = &s.entry
+	}
+	if s.ruling.outcome == journal.DeadLettered && d.runner.registry.StopsAtDeadLetter(c.key.Stream.Aggregate) {
+		t.halted = true
 	}
 	return true
 }
