@@ -37,7 +37,7 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 		}
 		if tx == nil {
 			var err error
-			if tx, err = r.begin(ctx, leasesOf(spans)); err != nil {
+			if tx, err = r.begin(ctx, leasesOf(spans), len(d.steps)); err != nil {
 				return nil, err
 			}
 			defer tx.end(ctx)
@@ -50,6 +50,7 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 			return d, r.store(ctx, tx, w, changes)
 		}
 		v.adopt()
+		spans = d.reached()
 		r.metrics.recoveries.WithLabelValues(string(reload)).Inc()
 	}
 	return nil, errors.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
@@ -80,6 +81,18 @@ func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes 
 		}
 	}
 	return nil
+}
+
+// reached returns the commands that the round got to. Deciding others as well
+// would take more locks, out of order.
+func (d *round) reached() []span {
+	spans := make([]span, 0, len(d.turns))
+	for i := range d.turns {
+		if t := &d.turns[i]; t.begun > 0 {
+			spans = append(spans, span{run: t.run, from: t.from, to: t.from + t.begun})
+		}
+	}
+	return spans
 }
 
 // changes returns each stream that the round's decisions depend on, as it was

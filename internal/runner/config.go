@@ -105,7 +105,9 @@ const (
 
 	// lockTimeout is how long a batch waits for a head that another
 	// transaction holds, before it goes on without the commands that need it.
-	lockTimeout = "250ms"
+	// A large batch waits longer: it tends to queue behind others as large.
+	lockTimeout           = 250 * time.Millisecond
+	lockTimeoutPerCommand = 500 * time.Microsecond
 
 	// statementTimeout bounds one round trip to either server.
 	statementTimeout = 10 * time.Second

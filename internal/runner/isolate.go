@@ -147,7 +147,7 @@ func (r *Runner) probe(ctx context.Context, l lease.Lease) error {
 		letters:   []journal.DeadLetter{{Entry: &entry}},
 		messages:  []outgoing.Message{{Topic: "probe", Key: stream.ID}},
 	}
-	tx, err := r.begin(ctx, []lease.Lease{l})
+	tx, err := r.begin(ctx, []lease.Lease{l}, 1)
 	if err != nil {
 		return err
 	}

@@ -46,6 +46,7 @@ type turn struct {
 	span
 
 	// Guarded by the round's mutex.
+	begun   int   // commands
 	taken   int   // steps that settle a command
 	calling *call // in progress
 	hogged  bool  // its slow decision went stale, so it needs the locks first

@@ -82,7 +82,7 @@ func (r *Runner) recall(c *command, history []journal.Entry) *step {
 func (d *round) play(t *turn, at int) bool {
 	// Once the round is sealed, another batch may be changing the command.
 	var c command
-	if !d.unlessSealed(func() { c = *t.commands[at] }) {
+	if !d.unlessSealed(func() { c, t.begun = *t.commands[at], t.begun+1 }) {
 		return false
 	}
 	history := d.journal[c.key]

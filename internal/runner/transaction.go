@@ -4,7 +4,9 @@ import (
 	"context"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"sync"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -17,18 +19,19 @@ import (
 // A transaction is a write transaction whose BEGIN and COMMIT travel with its
 // first and last statements.
 type transaction struct {
-	runner *Runner
-	conn   *pgxpool.Conn
-	leases []lease.Lease
-	begun  bool
-	models *subscription.Gate
+	runner   *Runner
+	conn     *pgxpool.Conn
+	leases   []lease.Lease
+	begun    bool
+	patience time.Duration // for each lock
+	models   *subscription.Gate
 
 	// tag names an advisory lock, by which the transaction can be found and
 	// ended if its connection dies without the server noticing.
 	tag int32
 }
 
-func (r *Runner) begin(ctx context.Context, leases []lease.Lease) (*transaction, error) {
+func (r *Runner) begin(ctx context.Context, leases []lease.Lease, commands int) (*transaction, error) {
 	if err := r.orphans.end(ctx, r); err != nil {
 		return nil, err
 	}
@@ -38,7 +41,8 @@ func (r *Runner) begin(ctx context.Context, leases []lease.Lease) (*transaction,
 	if err != nil {
 		return nil, postgres.Classify("get a connection", err)
 	}
-	return &transaction{runner: r, conn: conn, leases: leases, tag: rand.Int32()}, nil
+	patience := lockTimeout + time.Duration(commands)*lockTimeoutPerCommand
+	return &transaction{runner: r, conn: conn, leases: leases, patience: patience, tag: rand.Int32()}, nil
 }
 
 // batch starts the statements of the next round trip.
@@ -47,8 +51,8 @@ func (tx *transaction) batch() *pgx.Batch {
 	if !tx.begun {
 		tx.begun = true
 		b.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-		b.Queue(postgres.PinPlans+tx.runner.schema.SQL(`, set_config('lock_timeout', '`+lockTimeout+`', true),
-			pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, $1::integer)`), tx.tag)
+		b.Queue(postgres.PinPlans+tx.runner.schema.SQL(`, set_config('lock_timeout', $2::text, true),
+			pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, $1::integer)`), tx.tag, strconv.FormatInt(tx.patience.Milliseconds(), 10))
 		lease.Fence(b, tx.runner.schema, tx.leases...)
 		tx.models = subscription.QueueGate(b, tx.runner.schema, tx.runner.registry)
 	}
