@@ -19,7 +19,7 @@ func (c *Context) Send(aggregate, command, id string, body any, options ...SendO
 }
 
 // Publish is [Context.Send] for a message to any other topic. It is delivered at
-// least once.
+// least once, so it waits in the outbox until a stream takes the topic.
 func (c *Context) Publish(topic string, body any, options ...SendOption) {
 	send(c.run, engine.Message{Topic: topic}, body, options)
 }

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
@@ -27,7 +27,7 @@ func scripted() *settle.App {
 			for _, word := range strings.Fields(text) {
 				ctx.Send("note", "write", "out", write{word})
 			}
-			ctx.Publish("news."+text[:1], []byte(text))
+			ctx.Publish("news", []byte(text))
 		case "soon":
 			ctx.Send("note", "write", "out", write{text}, handlers.After(300*time.Millisecond))
 		case "later", "doomed":
@@ -67,8 +67,12 @@ const itsText = `data ->> 'Text'`
 func TestFollowUpsArriveOnceInOrderAfterARestart(t *testing.T) {
 	t.Parallel()
 	s := settletest.NewStack(t)
-	news := make(chan *nats.Msg, 10)
-	if _, err := s.NATS.ChanSubscribe("news.a", news); err != nil {
+	js, err := jetstream.New(s.NATS, jetstream.WithDefaultTimeout(testenv.Patience))
+	if err != nil {
+		t.Fatal(err)
+	}
+	news, err := js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "NEWS", Subjects: []string{"news"}})
+	if err != nil {
 		t.Fatal(err)
 	}
 	stop := s.Serve(scripted(), func(o *settle.Options) { o.Relay = false })
@@ -82,7 +86,9 @@ func TestFollowUpsArriveOnceInOrderAfterARestart(t *testing.T) {
 	s.Serve(scripted())
 
 	expectOut(t, s, itsText+`, correlation_id, causation_id`, "[a:trip:c1 b:trip:c1 c:trip:c1]")
-	if msg := testenv.Receive(t, "the other message", news); string(msg.Data) != "a b c" || msg.Header.Get("Settle-Correlation-Id") != "trip" {
+	if msg, err := news.GetLastMsgForSubject(t.Context(), "news"); err != nil {
+		t.Error(err)
+	} else if string(msg.Data) != "a b c" || msg.Header.Get("Settle-Correlation-Id") != "trip" {
 		t.Errorf("got %q with %v", msg.Data, msg.Header)
 	}
 }
