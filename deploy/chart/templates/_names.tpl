@@ -1,0 +1,45 @@
+{{/* The release's name, short enough for the longest suffix. */}}
+{{- define "settle.name" -}}
+{{- .Release.Name | replace "." "-" | trunc 53 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* The Prometheus job of consumers and relays alike. */}}
+{{- define "settle.job" -}}
+{{- printf "%s/%s" .Release.Namespace .Release.Name -}}
+{{- end -}}
+
+{{- define "settle.selector" -}}
+app.kubernetes.io/name: settle
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+{{- with .role }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- end -}}
+
+{{/* Takes root, and perhaps role and further labels. */}}
+{{- define "settle.metadata" -}}
+name: {{ include "settle.name" .root }}{{ with .role }}-{{ . }}{{ end }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "settle.selector" . | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  helm.sh/chart: {{ .root.Chart.Name }}-{{ .root.Chart.Version | replace "+" "_" }}
+  {{- with .labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- end -}}
+
+{{/* The long-lived roles, with spaces between. */}}
+{{- define "settle.roles" -}}
+consumer{{ if .Values.relay.enabled }} relay{{ end }}
+{{- end -}}
+
+{{- define "settle.image" -}}
+{{- required "set image.repository to an image built from the Dockerfile, or to your own" .repository -}}
+{{- if .digest }}@{{ .digest }}{{ else if kindIs "float64" .tag }}:{{ int64 .tag }}{{ else }}:{{ required "set image.tag or image.digest" .tag }}{{ end -}}
+{{- end -}}
+
+{{/* The host to listen on. The brackets suit IPv4 as well as IPv6. */}}
+{{- define "settle.host" -}}
+{{- if .Values.listenOnPodIP }}[$(POD_IP)]{{ end -}}
+{{- end -}}

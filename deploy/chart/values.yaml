@@ -1,0 +1,144 @@
+# The image of the consumer: one built from the Dockerfile, or your own program
+# that calls settle.Main.
+image:
+  repository: ""
+  tag: ""
+  digest: "" # wins over the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Settle's namespace: the prefix of subjects and streams, and the schema's name.
+# Empty leaves it to the program, whose default is "settle". The relay knows no
+# default of yours, so set it if your program does.
+namespace: ""
+
+# Secrets are named, never given here. They must exist before the installation.
+database:
+  secret: settle
+  key: DATABASE_URL
+  # Keys of one secret. Put sslmode=verify-full in the URL.
+  tls: {secret: "", ca: ca.crt, cert: "", key: ""}
+nats:
+  secret: settle
+  key: NATS_URL
+  # The type is creds, nkey or token.
+  auth: {secret: "", type: creds, key: nats.creds}
+  tls: {secret: "", ca: ca.crt, cert: "", key: ""}
+# Where the files from those secrets are mounted.
+secretsPath: /etc/settle
+
+# These apply when the streams are created.
+streams:
+  partitions: 16
+  replicas: 1 # 3 on a NATS cluster
+  eventMaxAge: 168h
+
+# A job creates or upgrades the schema and the streams before each installation
+# and upgrade. Turn it off if someone else provisions them.
+migration:
+  enabled: true
+  waitSeconds: 240 # for a server that is down; keep it below Helm's --timeout
+  # What differs from the settings above, so that only the job has an owner's rights.
+  database: {}
+  nats: {}
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+consumer:
+  replicas: 3
+  command: [consumer]
+  # Further flags, such as --max-attempts=5.
+  args: []
+  env: []
+  envFrom: []
+  port: 9090
+  # How long a stop waits for commits under way. The grace period follows it.
+  drainSeconds: 5
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+relay:
+  enabled: true
+  replicas: 2 # one works, and one stands by
+  # What differs from the consumer's image, if that has no outbox-relay.
+  image: {}
+  command: [outbox-relay]
+  args: []
+  env: []
+  envFrom: []
+  port: 9091
+  resources:
+    requests: {cpu: 250m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# With no token the console listens on each consumer's loopback, for
+# `kubectl port-forward`. With one it also gets a Service.
+console:
+  tokenSecret: ""
+  tokenKey: token
+  port: 8080
+
+# Listen on the pod's address alone. A service mesh may need it left off.
+listenOnPodIP: false
+
+logLevel: info
+tracing:
+  endpoint: "" # OTLP over HTTP, like http://collector:4318
+  sampleRatio: 0.01 # of the commands that come with no trace
+
+# For every pod, the job's included.
+env: []
+volumes: []
+volumeMounts: []
+podLabels: {}
+podAnnotations: {}
+serviceAccountName: "" # an existing one; no token is mounted
+priorityClassName: ""
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+# Replicas are spread over each of these where the scheduler can.
+spreadOver: [kubernetes.io/hostname, topology.kubernetes.io/zone]
+disruptionBudget: true
+
+# Scales the consumers on settle_commands_waiting, which a metrics adapter must serve.
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 16 # never more than streams.partitions
+  backlogPerReplica: 5000
+
+networkPolicy:
+  enabled: false
+  metricsFrom: [] # peers that may scrape; none if empty
+  consoleFrom: []
+  egress: [] # rules for PostgreSQL, NATS and the like, beside DNS; unrestricted if empty
+
+# These two need the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}

@@ -1,0 +1,123 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+// everything turns on each option of the chart.
+const everything = "namespace=bank,autoscaling.enabled=true,serviceMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true," +
+	"console.tokenSecret=console,tracing.endpoint=http://collector:4318,listenOnPodIP=true,imagePullSecrets[0].name=registry," +
+	"networkPolicy.enabled=true,networkPolicy.metricsFrom[0].podSelector.matchLabels.app=prometheus," +
+	"networkPolicy.consoleFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.egress[0].ports[0].port=5432," +
+	"database.tls.secret=pg,nats.tls.secret=tls,nats.tls.cert=tls.crt,nats.tls.key=tls.key,nats.auth.secret=user," +
+	"migration.nats.auth.type=token,consumer.nodeSelector.disk=ssd,consumer.args[0]=--max-attempts=5,consumer.envFrom[0].secretRef.name=more," +
+	"relay.image.repository=example.test/relay,env[0].name=TZ,env[0].value=UTC,podLabels.team=money,podAnnotations.note=text"
+
+func TestValuesShapeTheManifests(t *testing.T) {
+	t.Parallel()
+	run(t, "", "helm", "lint", "--strict", "chart", "--set="+image+","+everything)
+	for _, c := range []struct{ settings, object, want string }{
+		{"autoscaling.enabled=true,streams.partitions=4", "HorizontalPodAutoscaler/bank-consumer", `"maxReplicas":4`},
+		{"autoscaling.enabled=true,streams.partitions=1", "HorizontalPodAutoscaler/bank-consumer", `"minReplicas":1`},
+		{"consumer.drainSeconds=60", consumer, `"terminationGracePeriodSeconds":85`},
+		{"consumer.command[0]=/app", migration, `"command":["/app"]`},
+		{"image.digest=sha256:" + strings.Repeat("a", 64) + ",relay.image.repository=other", relay, `"image":"other:1"`},
+		{"migration.database.secret=owner", migration, `{"key":"DATABASE_URL","name":"owner"}`},
+		{"migration.database.secret=owner", consumer, `{"key":"DATABASE_URL","name":"settle"}`},
+		{everything, "PrometheusRule/bank", `job=\"money/bank\"`},
+		{everything, "ServiceMonitor/bank", `"replacement":"money/bank"`},
+	} {
+		if got := render(t, c.settings)[c.object].String(); !strings.Contains(got, c.want) {
+			t.Errorf("with %s, %s lacks %s:\n%s", c.settings, c.object, c.want, got)
+		}
+	}
+	for settings, want := range map[string]string{
+		"image.repository=":      "set image.repository",
+		"consumer.replica=3":     "replica",
+		"streams.partitions=0":   "partitions",
+		"namespace=Bank":         "namespace",
+		"database.url=postgres:": "url",
+		"alerts.enabled=true":    "needs serviceMonitor.enabled",
+	} {
+		if _, err := try("", "helm", "template", "bank", "chart", "--set="+image, "--set="+settings); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s gives %v", settings, err)
+		}
+	}
+}
+
+// startAPIServer returns the flag that points kubectl and helm at it.
+func startAPIServer(t *testing.T) (kubeconfig string) {
+	dir, certs := t.TempDir(), newCertificates(t)
+	local := func() string { return fmt.Sprintf("http://127.0.0.1:%d", freePort()) }
+	store, peer, port := local(), local(), freePort()
+	start(t, exec.Command("etcd", "--data-dir="+dir, "--listen-client-urls="+store, "--advertise-client-urls="+store,
+		"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer))
+	server := start(t, exec.Command("kube-apiserver", "--etcd-servers="+store, "--endpoint-reconciler-type=none",
+		"--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", fmt.Sprint("--secure-port=", port), "--service-cluster-ip-range=10.96.0.0/16",
+		"--tls-cert-file="+certs.cert, "--tls-private-key-file="+certs.key, "--client-ca-file="+certs.cert, "--authorization-mode=AlwaysAllow",
+		"--service-account-issuer=test", "--service-account-key-file="+certs.key, "--service-account-signing-key-file="+certs.key))
+	kubeconfig = "--kubeconfig=" + write(filepath.Join(t.TempDir(), "config"), fmt.Sprintf(`{"apiVersion": "v1", "kind": "Config", "current-context": "c",
+		"clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:%d", "certificate-authority": %[2]q}}],
+		"users": [{"name": "u", "user": {"client-certificate": %[2]q, "client-key": %q}}],
+		"contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "money"}}]}`, port, certs.cert, certs.key))
+	server.await(t, "kube-apiserver", func() bool {
+		_, err := try("", "kubectl", kubeconfig, "get", "--raw=/readyz")
+		return err == nil
+	})
+	return kubeconfig
+}
+
+// The Prometheus Operator's kinds, without its schemas.
+const standIn = `{"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": "%ss.monitoring.coreos.com"},
+	"spec": {"group": "monitoring.coreos.com", "scope": "Namespaced", "names": {"plural": "%[1]ss", "kind": %q},
+	"versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}}]}}`
+
+func TestKubernetesAcceptsTheChartAsRestricted(t *testing.T) {
+	t.Parallel()
+	kubeconfig := startAPIServer(t)
+	kubectl := func(stdin string, args ...string) {
+		t.Helper()
+		run(t, stdin, append([]string{"kubectl", kubeconfig, "--warnings-as-errors"}, args...)...)
+	}
+	kubectl("", "create", "namespace", "money")
+	kubectl("", "label", "namespace", "money", "pod-security.kubernetes.io/enforce=restricted", "pod-security.kubernetes.io/warn=restricted")
+	kubectl("", "create", "serviceaccount", "default")
+	for _, kind := range []string{"ServiceMonitor", "PrometheusRule"} {
+		kubectl(fmt.Sprintf(standIn, strings.ToLower(kind), kind), "create", "-f-")
+	}
+	kubectl("", "wait", "--for=condition=Established", "crd", "--all")
+
+	// No controller runs here, so the test makes each workload's pod.
+	admit := func(o object) error {
+		template := o.at("spec", "template")
+		pod := object{"apiVersion": "v1", "kind": "Pod", "metadata": object{"name": "pod", "labels": template.at("metadata", "labels")}, "spec": template["spec"]}
+		_, err := try(pod.String(), "kubectl", kubeconfig, "create", "--dry-run=server", "-f-")
+		return err
+	}
+	if err := admit(render(t, "securityContext.allowPrivilegeEscalation=true")[consumer]); err == nil || !strings.Contains(err.Error(), "violates PodSecurity") {
+		t.Fatalf("the namespace is not restricted: %v", err)
+	}
+	for _, settings := range []string{image, everything} {
+		objects := render(t, settings)
+		var all string
+		for _, o := range objects {
+			all += o.String()
+		}
+		kubectl(all, "create", "--dry-run=server", "--validate=strict", "-f-")
+		for _, workload := range []string{migration, consumer, relay} {
+			if err := admit(objects[workload]); err != nil {
+				t.Errorf("%s: %v", workload, err)
+			}
+		}
+	}
+	for _, settings := range []string{image, image + "," + everything} {
+		run(t, "", "helm", kubeconfig, "upgrade", "--install", "bank", "chart", "--no-hooks", "--set="+settings)
+	}
+	kubectl("", "get", consumer, relay, "PrometheusRule/bank", "PodDisruptionBudget/bank-consumer")
+}

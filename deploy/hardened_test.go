@@ -1,0 +1,167 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"fmt"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/jwt/v2"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/nats-io/nkeys"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/testenv"
+)
+
+// exercise takes a migrated service through load, a takeover from a consumer that
+// froze, the operator's commands, and the repair of the dead-letter stream.
+func (s *site) exercise(r *release) (pods []*pod) {
+	t := s.t
+	t.Helper()
+	pods = []*pod{r.serve(consumer), r.serve(relay)}
+	stop := s.load.start(t)
+	s.progress()
+	pods[0].Signal(syscall.SIGSTOP)
+	pods = append(pods, r.serve(consumer))
+	s.progress()
+	stop()
+	s.verify()
+	pods[0].Signal(syscall.SIGCONT)
+
+	letters := s.stored("SETTLE_DEAD_LETTERS")
+	stream := must(s.js.Stream(t.Context(), "SETTLE_DEAD_LETTERS"))
+	must(0, stream.Purge(t.Context()))
+	must(s.js.Publish(t.Context(), "settle.dlq.other.0", nil))
+	testenv.Eventually(t, "the dead letters to be put right", func() bool {
+		_, err := stream.GetLastMsgForSubject(t.Context(), "settle.dlq.other.0")
+		return errors.Is(err, jetstream.ErrMsgNotFound) && s.stored("SETTLE_DEAD_LETTERS") == letters
+	})
+	r.complete(migration, "projections", "rebuild", "balances")
+	for _, command := range []string{
+		"doctor", "status", "events account a1", "replay", "dlq list", `send account open ann@example.com {"owner":"Ann"}`,
+		"dlq redrive 2", "dlq discard 1", "pause", "resume",
+	} {
+		r.complete(consumer, strings.Fields(command)...)
+	}
+	s.awaitQuiet()
+	if s.count(`SELECT count(*) FROM settle_read.balances`) != accounts+1 {
+		t.Error("the read model lacks an account")
+	}
+	return pods
+}
+
+func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
+	t.Parallel()
+	certs, key := newCertificates(t), must(nkeys.CreateUser())
+	hba := write(filepath.Join(openDir(t), "hba"), `
+		hostssl all settle_service 127.0.0.1/32 cert
+		hostssl all settle_owner 127.0.0.1/32 scram-sha-256
+		host all settle 127.0.0.1/32 scram-sha-256`)
+	s := newSite(t,
+		map[string]string{"ssl": "on", "ssl_cert_file": certs.cert, "ssl_key_file": certs.key, "ssl_ca_file": certs.cert, "hba_file": hba},
+		read("nats-permissions.conf")+fmt.Sprintf(`
+			tls {cert_file: %q, key_file: %q, ca_file: %[1]q, verify: true, timeout: 30}
+			authorization {timeout: 30, users: [
+				{user: admin, password: a}, {nkey: %[3]s, permissions: $SETTLE_SERVICE}
+				{user: migrate, password: m, permissions: $SETTLE_MIGRATE}, {user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`,
+			certs.cert, certs.key, must(key.PublicKey())),
+		nats.UserInfo("admin", "a"), nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key))
+	must(s.pool.Exec(t.Context(), `CREATE ROLE settle_owner LOGIN PASSWORD 'o'; CREATE ROLE settle_service LOGIN; GRANT CREATE ON DATABASE postgres TO settle_owner`))
+
+	database := "@" + s.postgres.Addr() + "/postgres?sslmode=verify-full"
+	r := newRelease(t, map[string]string{
+		"settle/DATABASE_URL": "postgres://settle_service" + database, "settle/NATS_URL": "tls://" + s.nats.Addr(),
+		"owner/DATABASE_URL": "postgres://settle_owner:o" + database, "owner/NATS_URL": "tls://migrate:m@" + s.nats.Addr(),
+		"tls/ca.crt": read(certs.cert), "tls/tls.crt": read(certs.cert), "tls/tls.key": read(certs.key), "user/seed": string(must(key.Seed())),
+	}, "database.tls.secret=tls,database.tls.cert=tls.crt,database.tls.key=tls.key,nats.tls.secret=tls,nats.tls.cert=tls.crt,nats.tls.key=tls.key",
+		"nats.auth.secret=user,nats.auth.type=nkey,nats.auth.key=seed,migration.database.secret=owner,migration.nats.secret=owner,migration.nats.auth.secret=")
+	r.complete(migration)
+
+	if p := r.launch(consumer, "doctor"); p.exit(t) == nil || !strings.Contains(p.log(), "lacks USAGE on schema") {
+		t.Errorf("doctor misses the grants:\n%s", p.log())
+	}
+	must(s.pool.Exec(t.Context(), "BEGIN; SET LOCAL ROLE settle_owner;"+read("grants.sql")+"COMMIT"))
+	producer := must(nats.Connect(s.nats.URL(), nats.UserInfo("producer", "p"), nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key), nats.Timeout(testenv.Patience)))
+	defer producer.Close()
+	s.load.js = must(jetstream.New(producer, jetstream.WithDefaultTimeout(testenv.Patience)))
+	for _, p := range s.exercise(r) {
+		if log := strings.ToLower(p.log()); strings.Contains(log, "permission") {
+			t.Errorf("something was refused:\n%s", log)
+		}
+	}
+
+	r.secrets["owner/NATS_URL"] = "tls://producer:p@" + s.nats.Addr()
+	if p := r.launch(migration, "doctor"); p.exit(t) == nil || !strings.Contains(p.log(), "$SYS.REQ.USER.INFO") {
+		t.Errorf("doctor misses the permissions:\n%s", p.log())
+	}
+	err := pgx.BeginFunc(t.Context(), s.pool, func(tx pgx.Tx) error {
+		_, err := tx.Exec(t.Context(), `SET LOCAL ROLE settle_service; DELETE FROM settle.events`)
+		return err
+	})
+	if err == nil || !strings.Contains(err.Error(), "permission denied") {
+		t.Errorf("the service deleting events: %v", err)
+	}
+}
+
+func TestPgBouncerInTransactionMode(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"exec", "cache_describe"} {
+		t.Run(mode, func(t *testing.T) {
+			s := newSite(t, nil, "")
+			direct, port := must(url.Parse(s.postgres.URL())), freePort()
+			password, _ := direct.User.Password()
+			cmd := exec.Command("pgbouncer", write(filepath.Join(openDir(t), "pgbouncer.ini"), fmt.Sprintf(
+				"[databases]\npostgres = host=127.0.0.1 port=%s user=%s password=%s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %d\n"+
+					"unix_socket_dir =\nauth_type = any\npool_mode = transaction\nserver_round_robin = 1\n", direct.Port(), direct.User.Username(), password, port)))
+			if os.Geteuid() == 0 {
+				cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(serverUser())}}
+			}
+			start(t, cmd)
+			secrets := s.secrets()
+			secrets["settle/DATABASE_URL"] = fmt.Sprintf("postgres://app@127.0.0.1:%d/postgres?sslmode=disable&default_query_exec_mode=%s", port, mode)
+			r := newRelease(t, secrets)
+			r.complete(migration)
+			s.exercise(r)
+		})
+	}
+}
+
+func TestATokenAndACredentialsFileLogIn(t *testing.T) {
+	t.Parallel()
+	operator, system, account, user := must(nkeys.CreateOperator()), must(nkeys.CreateAccount()), must(nkeys.CreateAccount()), must(nkeys.CreateUser())
+	id := func(key nkeys.KeyPair) string { return must(key.PublicKey()) }
+	claims := jwt.NewAccountClaims(id(account))
+	claims.Limits.DiskStorage = jwt.NoLimit
+	userJWT, seed := must(jwt.NewUserClaims(id(user)).Encode(account)), must(user.Seed())
+	trust := fmt.Sprintf("operator: %q, system_account: %s, resolver: MEMORY, resolver_preload: {%[2]s: %q, %s: %q}",
+		must(jwt.NewOperatorClaims(id(operator)).Encode(operator)),
+		id(system), must(jwt.NewAccountClaims(id(system)).Encode(operator)), id(account), must(claims.Encode(operator)))
+	for _, c := range []struct {
+		kind, config, secret string
+		admin                nats.Option
+	}{
+		{"token", "authorization {token: s3cret}", "s3cret\n", nats.Token("s3cret")},
+		{"creds", trust, string(must(jwt.FormatUserConfig(userJWT, seed))), nats.UserJWTAndSeed(userJWT, string(seed))},
+	} {
+		t.Run(c.kind, func(t *testing.T) {
+			s := newSite(t, nil, c.config, c.admin)
+			secrets := s.secrets()
+			secrets["user/nats.creds"] = c.secret
+			r := newRelease(t, secrets, "nats.auth.secret=user,nats.auth.type="+c.kind)
+			r.complete(migration)
+			r.serve(consumer)
+			r.serve(relay)
+			must(0, s.load.send(t.Context(), 0))
+			s.verify()
+		})
+	}
+}

@@ -1,0 +1,84 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/settle/settle/internal/testenv"
+)
+
+// roll does what the Deployment's strategy says: one more, then one fewer.
+func (s *site) roll(r *release, workload string, pods []*pod) {
+	for i, old := range pods {
+		pods[i] = r.serve(workload)
+		s.progress()
+		r.terminate(old)
+		s.progress()
+	}
+}
+
+func TestARollingRestartUnderLoadLosesAndReordersNothing(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, nil, "")
+	r := newRelease(t, s.secrets())
+	r.complete(migration)
+	consumers := []*pod{r.serve(consumer), r.serve(consumer), r.serve(consumer)}
+	relays := []*pod{r.serve(relay), r.serve(relay)}
+	stop := s.load.start(t)
+	s.progress()
+
+	r.complete(migration)
+	s.roll(r, consumer, consumers)
+	s.roll(r, relay, relays)
+	stop()
+	s.verify()
+	if fewest := s.count(`SELECT min(epoch) FROM settle.leases`); fewest < 2 {
+		t.Error("some lease never changed hands")
+	}
+}
+
+func TestProbesPassOnStandbysAndTellAnOutageFromBeingStuck(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, nil, "")
+	secrets := s.secrets()
+	secrets["console/token"] = strings.Repeat("s3cret", 6)
+	r := newRelease(t, secrets, "streams.partitions=1,console.tokenSecret=console")
+	r.complete(migration)
+	// There are two leases for three consumers, and one for two relays.
+	pods := []*pod{r.serve(consumer), r.serve(consumer), r.serve(consumer), r.serve(relay), r.serve(relay)}
+	if status, body := get("http://" + pods[0].addr("console") + "/api/v1/status"); status != http.StatusUnauthorized {
+		t.Errorf("without its token, the console answers %d: %s", status, body)
+	}
+	awaitReadiness := func(want bool) {
+		t.Helper()
+		for _, p := range pods {
+			c := p.spec.Containers[0]
+			p.await(t, "readiness to change", func() bool { return p.passes(c.ReadinessProbe) == want })
+			if !p.passes(c.LivenessProbe) {
+				t.Errorf("%s would be restarted", c.Command)
+			}
+		}
+	}
+	awaitMetrics := func(present, absent string) {
+		t.Helper()
+		testenv.Eventually(t, present+" without "+absent, func() bool {
+			_, text := get("http://" + pods[0].addr("ops") + "/metrics")
+			return strings.Contains(text, "settle_outage 1") && strings.Contains(text, present) && !strings.Contains(text, absent)
+		})
+	}
+	must(0, s.postgres.Crash())
+	awaitReadiness(false)
+	awaitMetrics("settle_commands_waiting", "settle_dead_letters")
+	must(0, s.postgres.Restart(t.Context()))
+	awaitReadiness(true)
+
+	must(0, s.nats.Stop())
+	awaitReadiness(false)
+	awaitMetrics("settle_dead_letters", "settle_commands_waiting")
+	must(0, s.nats.Restart(t.Context()))
+	awaitReadiness(true)
+	r.terminate(pods...)
+}
