@@ -99,6 +99,7 @@ func TestReplicatedStreamsThroughLeaderChangesAndRefusals(t *testing.T) {
 	r.startCluster()
 	_, err := r.JS.CreateStream(t.Context(), jetstream.StreamConfig{
 		Name: r.streamName("MAIL"), Subjects: []string{r.topic("MAIL")}, Replicas: 3, MaxMsgs: 5, Discard: jetstream.DiscardNew,
+		Duplicates: 5 * time.Second, // NATS 2.10 takes a message that it has refused for a duplicate, for this long
 	})
 	r.must(err)
 	var bodies []string
