@@ -1,6 +1,9 @@
 package console
 
-import "regexp"
+import (
+	"regexp"
+	"slices"
+)
 
 // maxDiffCells bounds the table that aligns two texts. Past it, all that lies
 // between their common start and common end is marked.
@@ -36,9 +39,9 @@ func compare(before, after string) diff {
 func align(a, b []string, keepA, keepB []bool) {
 	width := len(b) + 1
 	longest := make([]int32, (len(a)+1)*width)
-	for i := len(a) - 1; i >= 0; i-- {
-		for j := len(b) - 1; j >= 0; j-- {
-			if at := i*width + j; a[i] == b[j] {
+	for i, tokenA := range slices.Backward(a) {
+		for j, tokenB := range slices.Backward(b) {
+			if at := i*width + j; tokenA == tokenB {
 				longest[at] = longest[at+width+1] + 1
 			} else {
 				longest[at] = max(longest[at+width], longest[at+1])

@@ -4,10 +4,15 @@ import (
 	"fmt"
 	"net/url"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/deadletter"
 )
 
@@ -124,6 +129,41 @@ func TestTheEditorKeepsWhatWasNotEdited(t *testing.T) {
 	r.await(path, "Resolved")
 	require.Nil(t, as[deadletter.Detail](r.get("/api/v1" + path)).Actions[0].Body, "the original bytes ran")
 	require.Equal(t, int64(7), r.balance("a\nb"))
+}
+
+func TestALetterWithNoUsableAddressCanBeGivenOne(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	_, err := r.env.JS.Publish(t.Context(), string(r.env.Namespace)+".cmd.account", []byte(`{"amount":3}`))
+	require.NoError(t, err)
+	path := r.await("/dead-letters/list", `class="open"`).find(`class="open" href="([^"]*)"`)
+	r.submit(path, "seen", r.get(path).is(200).field("seen"), "action", "redrive",
+		"aggregate", "account", "aggregate_id", "a", "command", "deposit", "body", `{"amount":3}`).is(200)
+	r.await(path, "Resolved").is(200, "of the redrive")
+	require.Equal(t, int64(3), r.balance("a"))
+}
+
+func TestAReactionsLetterIsRedrivenUnedited(t *testing.T) {
+	t.Parallel()
+	var calls atomic.Int32
+	welcome := handlers.NewReaction("welcome")
+	handlers.React(welcome, func(*handlers.ReactionContext, event.Of[ledger.Opened]) error {
+		if calls.Add(1) <= 2 {
+			return errors.Invalid("no such mailbox")
+		}
+		return nil
+	})
+	r := newService(t, func(c *Config) { c.Registry = registryOf(t, ledger.Aggregate(), welcome) })
+	r.open("a")
+	path := r.await("/dead-letters/list", "no such mailbox").find(`class="open" href="([^"]*)"`)
+	page := r.get(path).is(200, "An event handler failed")
+	require.NotContains(t, page.body, "<textarea")
+	r.submit(path, "seen", page.field("seen"), "action", "redrive").is(200)
+	r.submit(path, "seen", r.await(path, "The redrive failed too").field("seen"), "action", "redrive").is(200)
+	r.await(path, "Resolved")
+	require.Equal(t, int32(3), calls.Load())
+	r.await("/", "<td>welcome")
 }
 
 func TestUsersTextStaysTextOnEveryPage(t *testing.T) {

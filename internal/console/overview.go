@@ -99,9 +99,10 @@ func (c *Console) overviewPage(r *http.Request) (view, error) {
 		return slices.DeleteFunc(slices.Clone(page.Partitions), func(p status.Partition) bool { return p.Owner != name })
 	}
 	for _, member := range page.Members {
-		if member.Role == lease.RoleConsumer {
+		switch member.Role {
+		case lease.RoleConsumer:
 			page.Owners = append(page.Owners, owner{member, ownedBy(member.Name)})
-		} else if member.Role == lease.RoleRelay {
+		case lease.RoleRelay:
 			page.Relays = append(page.Relays, member)
 		}
 	}

@@ -22,7 +22,7 @@ import (
 	"github.com/settle/settle/internal/deadletter"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/host"
-	"github.com/settle/settle/internal/runner"
+	"github.com/settle/settle/internal/service"
 	"github.com/settle/settle/internal/testenv"
 )
 
@@ -81,21 +81,18 @@ func newService(t *testing.T, adjust ...func(*Config)) *rig {
 
 func (r *rig) consume() {
 	c := r.config
-	relay, err := host.Relay(r.t.Context(), &host.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger})
-	require.NoError(r.t, err)
-	serve(r.t, relay)
-	consumer, err := runner.New(runner.Config{
-		Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger, Registry: c.Registry,
-		MaxAttempts: 1, InboxPrefix: c.InboxPrefix,
-	})
-	require.NoError(r.t, err)
-	serve(r.t, consumer)
+	h := &host.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger}
+	for _, factory := range (service.Consumer{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix, Relay: true}).Services() {
+		part, err := factory(r.t.Context(), h)
+		require.NoError(r.t, err)
+		serve(r.t, part)
+	}
 }
 
-func serve(t *testing.T, service host.Service) (stop func()) {
+func serve(t *testing.T, part host.Service) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
-	go func() { done <- service.Run(ctx) }()
+	go func() { done <- part.Run(ctx) }()
 	stop = sync.OnceFunc(func() {
 		cancel()
 		require.NoError(t, <-done)

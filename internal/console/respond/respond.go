@@ -12,14 +12,14 @@ import (
 
 const maxMessage = 2000
 
-// A Problem is why a request was not carried out.
-type Problem struct {
+// A ProblemError is why a request was not carried out.
+type ProblemError struct {
 	Status  int    `json:"-"`
 	Code    string `json:"code"`
 	Message string `json:"message"`
 }
 
-func (p *Problem) Error() string { return p.Message }
+func (p *ProblemError) Error() string { return p.Message }
 
 var codes = map[int]string{
 	http.StatusBadRequest:            "bad_request",
@@ -34,14 +34,14 @@ var codes = map[int]string{
 	http.StatusInternalServerError:   "internal",
 }
 
-// Problemf returns a Problem with the code that goes with an HTTP status.
-func Problemf(status int, format string, args ...any) *Problem {
-	return &Problem{Status: status, Code: codes[status], Message: wire.Printable(fmt.Sprintf(format, args...), maxMessage)}
+// Problemf returns a ProblemError with the code that goes with an HTTP status.
+func Problemf(status int, format string, args ...any) *ProblemError {
+	return &ProblemError{Status: status, Code: codes[status], Message: wire.Printable(fmt.Sprintf(format, args...), maxMessage)}
 }
 
 // ProblemOf gives any error a status, from its type and class.
-func ProblemOf(err error) *Problem {
-	if problem, ok := errors.AsType[*Problem](err); ok {
+func ProblemOf(err error) *ProblemError {
+	if problem, ok := errors.AsType[*ProblemError](err); ok {
 		return problem
 	}
 	if limit, ok := errors.AsType[*http.MaxBytesError](err); ok {
@@ -69,7 +69,7 @@ func ProblemOf(err error) *Problem {
 func Error(w http.ResponseWriter, err error) {
 	problem := ProblemOf(err)
 	JSON(w, problem.Status, struct {
-		Error *Problem `json:"error"`
+		Error *ProblemError `json:"error"`
 	}{problem})
 }
 

@@ -1,6 +1,6 @@
 // Package timeline reads one aggregate's past for an operator: its events with
 // the commands behind them, the decisions that left no event, and its state at
-// any version. A page costs the same however long the history is.
+// any version. A page reads only its own part of the history.
 package timeline
 
 import (
