@@ -23,6 +23,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/host"
 	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/testenv"
 )
 
@@ -81,6 +82,7 @@ func newService(t *testing.T, adjust ...func(*Config)) *rig {
 
 func (r *rig) consume() {
 	c := r.config
+	require.NoError(r.t, subscription.Store{Pool: c.Pool, Schema: r.env.Schema, Registry: c.Registry}.Prepare(r.t.Context()))
 	h := &host.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger}
 	for _, factory := range (service.Consumer{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix, Relay: true}).Services() {
 		part, err := factory(r.t.Context(), h)
