@@ -35,8 +35,6 @@ type Config struct {
 	Logger    *slog.Logger
 	Metrics   prometheus.Registerer
 
-	Inline Inline // nil if there are no inline read models
-
 	MaxAttempts    int
 	BackoffInitial time.Duration
 	BackoffMax     time.Duration

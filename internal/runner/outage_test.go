@@ -9,13 +9,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/runner"
 	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/projection"
 )
 
 // fragile has a single attempt, so any attempt spent on an outage is a dead letter.
@@ -264,15 +262,12 @@ func TestCommitThatNoStandbyConfirmedIsNotAcked(t *testing.T) {
 
 func TestMissingReadModelTableIsAnOutage(t *testing.T) {
 	w := newWorld(t)
-	s := fragile(lists(nil))
-	s.Inline = func(b *pgx.Batch, _ []event.Record) error {
-		b.Queue(w.Schema.SQL(`INSERT INTO settle.model DEFAULT VALUES`))
-		return nil
-	}
-	r := w.start(s)
-	w.add("a", "1")
-	testenv.Eventually(t, "a pause, or an ack", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "model") || w.backlog() == 0 })
-	w.exec(`CREATE TABLE settle.model ()`)
+	r := w.start(fragile(lists(nil), itemModel(func(w *projection.Writer, item string) { w.Row("items", item) })))
+	w.ask("list.add.a", itemBody("1"))
+	w.exec(`ALTER TABLE ` + string(w.Namespace) + `_read.items RENAME TO gone`)
+	w.add("a", "2")
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "items") || w.count(`settle.journal`) > 1 })
+	w.exec(`ALTER TABLE ` + string(w.Namespace) + `_read.gone RENAME TO items`)
 	w.drain()
 	w.wantNoAttemptSpent()
 }

@@ -12,16 +12,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/runner"
 	"github.com/settle/settle/internal/testenv"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/projection"
 )
 
 func TestAnyBytesGetAVerdict(t *testing.T) {
@@ -200,16 +198,12 @@ func TestCommandThatBreaksItsOwnTransactionIsFoundOut(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
 			w.sendMany(1000, func(i int) (string, string) { return fmt.Sprint("list.add.", i%7), itemBody(fmt.Sprint(i)) })
-			s := running(lists(nil))
-			s.MaxAttempts = 2
-			s.Inline = func(b *pgx.Batch, events []event.Record) error {
-				for _, e := range events {
-					if string(e.Data) == itemBody("500") {
-						b.Queue(c.statement, "500")
-					}
+			s := running(lists(nil), itemModel(func(w *projection.Writer, item string) {
+				if item == "500" {
+					w.Exec(c.statement, item)
 				}
-				return nil
-			}
+			}))
+			s.MaxAttempts = 2
 			w.start(s)
 			w.drain()
 			w.wantLetters(c.want)

@@ -15,14 +15,17 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/runner"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/testenv"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/outbox"
+	"github.com/settle/settle/projection"
 )
 
 func TestMain(m *testing.M) {
@@ -67,6 +70,13 @@ func lists(before hook) *handlers.Aggregate[list] {
 	return a
 }
 
+// itemModel is an inline read model of the lists.
+func itemModel(write func(w *projection.Writer, item string)) *projection.Model {
+	m := projection.Inline("items", `CREATE TABLE items (item text PRIMARY KEY)`)
+	projection.On(m, func(w *projection.Writer, e event.Of[added]) { write(w, e.Data.Item) })
+	return m
+}
+
 // A world is one namespace, and the replicas that a test runs in it.
 type world struct {
 	*testenv.Env
@@ -103,6 +113,9 @@ func (w *world) start(s setup) *replica {
 	c := s.Config
 	c.Namespace, c.Logger = w.Namespace, w.Logger
 	c.Registry = must(engine.NewRegistry(s.parts...))
+	if len(c.Registry.Subscribers()) > 0 {
+		equal(w.t, "prepare", []error{subscription.Store{Pool: w.Pool, Schema: w.Schema, Registry: c.Registry}.Prepare(w.t.Context())}, nil)
+	}
 	c.Pool = must(postgres.Open(w.t.Context(), cmp.Or(s.database, w.DatabaseURL), "replica"))
 	c.NATS = must(wire.Connect(cmp.Or(s.natsURL, w.NATSURL), "replica"))
 	c.BackoffInitial = cmp.Or(c.BackoffInitial, 5*time.Millisecond)
