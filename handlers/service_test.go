@@ -24,7 +24,7 @@ func scripted() *settle.App {
 	handlers.CreateOrHandle(a, "write", func(ctx *handlers.Context, _ note, c write) (handlers.Events, error) {
 		switch verb, text, _ := strings.Cut(c.Text, " "); verb {
 		case "forward":
-			for _, word := range strings.Fields(text) {
+			for word := range strings.FieldsSeq(text) {
 				ctx.Send("note", "write", "out", write{word})
 			}
 			ctx.Publish("news", []byte(text))

@@ -295,3 +295,38 @@ func TestCutConnectionsChangeNothing(t *testing.T) {
 		r.expectExact()
 	})
 }
+
+func TestADroppedAsyncTableStopsNoCommand(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.Serve(app(totals(projection.Async)))
+	r.exec(`DROP TABLE totals`)
+	r.Send("counter", "count", "a", count{N: 1})
+	r.await(selectLetters, "(totals-on-counter/a,model)")
+	r.Send("counter", "count", "b", count{N: 1})
+	r.must(r.rebuild(totals(projection.Async)))
+	r.expectExact()
+}
+
+// The delivery fails for the old tables, and would be committed after the swap.
+func TestAFailureThatARebuildOvertakesStopsNothing(t *testing.T) {
+	t.Parallel()
+	var once sync.Once
+	r := newRig(t)
+	store := r.store(totals(projection.Async))
+	broken := projection.Async("totals", totalsTable)
+	projection.On(broken, func(w *projection.Writer, e event.Of[counted]) {
+		once.Do(func() {
+			if err := store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}); err != nil {
+				t.Error(err)
+			}
+			panic("the old tables will not do")
+		})
+		addToTotals(w, e)
+	})
+	r.Serve(app(broken))
+	r.Send("counter", "count", "a", count{N: 1})
+	r.Wait()
+	r.Send("counter", "count", "a", count{N: 1})
+	r.expectExact()
+}

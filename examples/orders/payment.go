@@ -65,7 +65,7 @@ func refund(_ *handlers.Context, p Payment, _ Refund) (handlers.Events, error) {
 	if p.Receipt == "" {
 		return nil, errors.Rejected("there is nothing to refund")
 	}
-	return handlers.Events{RefundDue{Receipt: p.Receipt}}, nil
+	return handlers.Events{RefundDue(p)}, nil
 }
 
 // cashier is the only place where money moves. After a crash it asks the bank

@@ -15,13 +15,16 @@ import (
 // writeModels runs the application's statements in a round trip of their own,
 // so that a failure can be told from one of Settle's.
 func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) error {
-	if len(w.events)+len(w.projected) == 0 {
+	if len(w.events) == 0 && w.deliveries.Empty() {
 		return nil
 	}
 	if !tx.begun { // no head was locked, so the gate has not answered yet
 		if err := tx.send(ctx, "begin", tx.batch()); err != nil {
 			return err
 		}
+	}
+	if err := tx.models.Admit(w.deliveries); err != nil {
+		return err
 	}
 	b := tx.batch()
 	if err := queueModels(b, tx.models, w); err != nil {
@@ -30,7 +33,11 @@ func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) er
 	if b.Len() == 0 {
 		return nil
 	}
-	return tx.send(ctx, "write read models", b)
+	err := tx.send(ctx, "write read models", b)
+	if len(w.projected) > 0 {
+		return subscription.NoOutage(err)
+	}
+	return err
 }
 
 func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error) {

@@ -18,7 +18,7 @@ const (
 	stepConflict                  // its id names another command
 	stepEarly                     // its next attempt is not due
 	stepForward                   // it belongs on another subject
-	stepVoid                      // it is a redrive that has already run
+	stepVoid                      // it is a redrive that has already run, or a delivery that a rebuild has covered
 )
 
 // A step is what a round makes of one command. Nothing follows from it until
@@ -91,7 +91,7 @@ func (d *round) play(t *turn, at int) bool {
 	}
 	s := d.runner.recall(&c, history)
 	switch {
-	case c.void:
+	case c.void, c.redrive == nil && d.deliveries.Overtaken(c.key):
 		s.kind = stepVoid
 	case c.forward != nil:
 		s.kind = stepForward

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -31,8 +32,10 @@ type writes struct {
 	unmarked  []journal.Key
 
 	// repeats means that commands will be acked for what the journal already says.
-	repeats   bool
-	projected []*engine.Writes
+	repeats bool
+
+	projected  []*engine.Writes
+	deliveries *subscription.Deliveries
 }
 
 func (w *writes) empty() bool {
@@ -40,7 +43,7 @@ func (w *writes) empty() bool {
 }
 
 func (r *Runner) collect(d *round, changes []engine.Read) *writes {
-	w := &writes{events: make([]event.Record, 0, len(d.steps)), entries: make([]*journal.Entry, 0, len(d.steps))}
+	w := &writes{events: make([]event.Record, 0, len(d.steps)), entries: make([]*journal.Entry, 0, len(d.steps)), deliveries: d.deliveries}
 	for _, s := range d.steps {
 		c := s.command
 		if d.kind == suspect && (s.kind == stepDecide || s.kind == stepEarly) {

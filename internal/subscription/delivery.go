@@ -133,13 +133,27 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 	return d
 }
 
+// Empty reports whether none of the commands is a delivery.
+func (d *Deliveries) Empty() bool { return len(d.claims) == 0 }
+
+// Overtaken reports whether a command is a delivery that a rebuild has covered.
+func (d *Deliveries) Overtaken(key journal.Key) bool {
+	c := d.claims[key]
+	return c != nil && c.generation != d.feeds[c.subscriber.Name].Generation && d.signed(key, c)
+}
+
+func (d *Deliveries) signed(key journal.Key, c *claim) bool {
+	f, registered := d.feeds[c.subscriber.Name]
+	return registered && hmac.Equal([]byte(key.CommandID), []byte(f.commandID(&c.event, c.generation)))
+}
+
 // Get answers for engine.EventEnv, once the batch has run. Goroutines may share it.
 func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.Key) (*engine.Delivery, error) {
 	c := d.claims[key]
 	s := c.subscriber
-	f, registered := d.feeds[s.Name]
+	f := d.feeds[s.Name]
 	switch name := engine.NameOf(&c.event); {
-	case !registered || !hmac.Equal([]byte(key.CommandID), []byte(f.commandID(&c.event, c.generation))):
+	case !d.signed(key, c):
 		return nil, errors.Unauthorized("%s takes events from Settle alone, and this command is not one of them", s.Name)
 	case c.generation != f.Generation:
 		return nil, nil // a rebuild has covered it

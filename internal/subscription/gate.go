@@ -4,10 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/postgres"
@@ -54,6 +57,27 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 		return err
 	})
 	return g
+}
+
+// Admit fails with concurrent_write if a rebuild has ended since the deliveries
+// were read. A dead letter for the old tables would stop an aggregate in the new.
+func (g *Gate) Admit(d *Deliveries) error {
+	for name, feed := range d.feeds {
+		if s := g.registry.Subscriber(name); s != nil && s.Kind == engine.Async && feed.fingerprint == s.Fingerprint &&
+			g.open[name].generation != feed.Generation {
+			return errors.Repository(errors.CodeConcurrentWrite, "", fmt.Errorf("read model %s has just been rebuilt", name))
+		}
+	}
+	return nil
+}
+
+// NoOutage makes a missing table or grant the fault of the delivery that met it,
+// so that a broken async model cannot pause every command.
+func NoOutage(err error) error {
+	if server, ok := errors.AsType[*pgconn.PgError](err); ok && strings.HasPrefix(server.Code, classBadStatement) {
+		return errors.Repository(errors.CodeModel, "", errors.New(err.Error()))
+	}
+	return err
 }
 
 // QueueWrites queues what the inline models make of new events, and the writes

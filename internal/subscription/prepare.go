@@ -19,6 +19,9 @@ import (
 // It is above deadlock_timeout, after which autovacuum gives way.
 const maxPatience = 2 * time.Second
 
+// classBadStatement starts the SQLSTATEs of syntax errors, and of missing tables and grants.
+const classBadStatement = "42"
+
 // A Store is a namespace's subscriptions, as one build sees them.
 type Store struct {
 	Pool     *pgxpool.Pool
@@ -149,7 +152,7 @@ func classify(op string, err error) error {
 	if server.Detail != "" {
 		err = fmt.Errorf("%w: %s", err, server.Detail)
 	}
-	if strings.HasPrefix(server.Code, "42") {
+	if strings.HasPrefix(server.Code, classBadStatement) {
 		return errors.Storage(errors.Permanent, op, err)
 	}
 	return postgres.Classify(op, err)
