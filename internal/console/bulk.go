@@ -21,6 +21,7 @@ func bulkOrder(r *http.Request) (order, error) {
 	o := order{
 		verb: deadletter.Verb(r.FormValue("verb")), actor: actorOf(r), Filter: filter, Mode: repair.Mode(r.FormValue("mode")),
 		Note: r.FormValue("note"), Rate: float64(rate), DryRun: r.FormValue("dry_run") != "", Wait: duration(maxWait),
+		Approval: r.FormValue("approval"),
 	}
 	if !slices.Contains([]deadletter.Verb{deadletter.Redrive, deadletter.Repair, deadletter.Discard}, o.verb) {
 		return o, errors.Invalid("the verb must be redrive, repair or discard, not %.40q", o.verb)
@@ -66,7 +67,7 @@ func (c *Console) bulkPage(r *http.Request) (v view, err error) {
 	open.Status = deadletter.Open
 	page.Causes, err = c.letters.Groups(r.Context(), open, defaultLimit)
 	page.Causes.Groups = slices.DeleteFunc(page.Causes.Groups, func(g deadletter.Group) bool {
-		return page.Selection.Rejections > 0 && g.Code == errors.CodeRejected
+		return g.Code == errors.CodeRejected && page.Selection.Rejections > 0 || g.Code == errors.CodeIDConflict && page.Selection.Conflicts == 0
 	})
 	page.Form = formFor(o, page.Selection.Count)
 	return view{template: "bulk", Title: sentence(o.verb), Section: "dead-letters", Data: page}, err

@@ -3,7 +3,6 @@ package console
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"fmt"
 	"net/http"
 	"slices"
@@ -98,9 +97,7 @@ func (c *Console) showLetter(ctx context.Context, page *letterPage) view {
 
 func (c *Console) diagnose(ctx context.Context, page *letterPage) error {
 	return c.letters.Propose(ctx, deadletter.Filter{IDs: []int64{page.ID}}, deadletter.RepairOptions{Mode: page.Mode}, func(p deadletter.Proposal) error {
-		e := p.Edit()
-		page.Proposal = &p
-		page.Fingerprint = fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q", e.Aggregate, e.AggregateID, e.Command, e.Body)))
+		page.Proposal, page.Fingerprint = &p, fingerprint(p)
 		return nil
 	})
 }

@@ -189,3 +189,35 @@ func TestUsersTextStaysTextOnEveryPage(t *testing.T) {
 	}
 	require.Contains(t, r.get(letter).body, `\x1b[2J\u202e`)
 }
+
+func TestGuessesAreAppliedOnlyAsTheyWerePreviewed(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	r.kill("deposit", "a", `{"amount": 10`)
+	repair := func(options string) answer {
+		return r.post("/api/v1/dead-letters/repair", `{"filter":{"all":true},"mode":"aggressive","wait":"60s"`+options+`}`)
+	}
+	repair(``).is(409, "dry run")
+	approval := repair(`,"dry_run":true`).is(200).find(`"approval":"(\w+)"`)
+	r.kill("deposit", "a", `{"amount": 20`)
+	repair(`,"approval":"`+approval+`"`).is(409, "dry run")
+	require.Zero(t, r.balance("a"))
+
+	action := r.get("/bulk?verb=repair").find(`action="(/bulk[^"]*)"`)
+	r.await(r.submit(action, "mode", "aggressive").path, "It did not finish")
+	preview := r.await(r.submit(action, "mode", "aggressive", "dry_run", "1").path, "Finished")
+	r.await(r.submit(action, "mode", preview.field("mode"), "approval", preview.field("approval")).path, "Finished")
+	require.Equal(t, int64(30), r.balance("a"))
+}
+
+func TestAnEmptyValueDoesNotWidenAChange(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	letter := r.kill("deposit", "a", `{`)
+	for _, empty := range []string{`"ids":[]`, `"ids":[ ]`, `"ids":null`, `"aggregate_id":""`, `"command_id":null`} {
+		r.post("/api/v1/dead-letters/discard", `{"filter":{"code":"malformed",`+empty+`}}`).is(400, "is empty")
+	}
+	r.post("/api/v1/dead-letters/discard", `{"filter":{"code":"malformed","id":1}}`).is(400, "unknown field")
+	r.get("/api/v1"+letter).is(200, `"status":"open"`)
+}

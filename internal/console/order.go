@@ -2,6 +2,9 @@ package console
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -33,6 +36,9 @@ type order struct {
 	DryRun bool              `json:"dry_run"`
 	Wait   duration          `json:"wait"` // for the verdicts
 
+	// Approval is that of a dry run's report. A repair that has guesses needs it.
+	Approval string `json:"approval"`
+
 	verb  deadletter.Verb
 	actor string
 }
@@ -50,11 +56,15 @@ func (d *duration) UnmarshalText(text []byte) error {
 
 func (c *Console) postOrder(verb deadletter.Verb) func(*http.Request) (report, error) {
 	return func(r *http.Request) (report, error) {
-		o, err := decode[order](r)
+		request, err := decode[struct {
+			order
+			Filter strictFilter `json:"filter"`
+		}](r)
 		if err != nil {
 			return report{}, err
 		}
-		o.verb, o.actor = verb, actorOf(r)
+		o := request.order
+		o.Filter, o.verb, o.actor = deadletter.Filter(request.Filter), verb, actorOf(r)
 		if r.PathValue("letter") == "" {
 			return c.carryOutNow(r.Context(), o)
 		}
@@ -134,27 +144,51 @@ func (c *Console) carryOut(ctx context.Context, o order, t *tally) error {
 var errHeldEnough = errors.New("enough proposals for one order")
 
 func (c *Console) propose(ctx context.Context, f deadletter.Filter, o order, t *tally) (held []deadletter.Proposal, err error) {
-	weight := 0
+	count, weight, guesses := 0, 0, sha256.New()
 	err = c.letters.Propose(ctx, f, deadletter.RepairOptions{Mode: o.Mode}, func(p deadletter.Proposal) error {
-		if len(held) == maxHeld || weight >= maxHeldBytes {
+		if count == maxHeld || weight >= maxHeldBytes {
 			return errHeldEnough
 		}
 		if t.proposal(p); !o.DryRun {
-			held, weight = append(held, p), weight+len(p.Summary)+len(p.Edit().Body)
-			for _, step := range p.Steps {
-				weight += len(step.Before) + len(step.After)
-			}
-			for _, e := range p.Events {
-				weight += len(e.Data)
-			}
+			held = append(held, p)
 		}
+		if p.Fixed != nil && p.Guess {
+			guesses.Write([]byte(fingerprint(p)))
+		}
+		count, weight = count+1, weight+weigh(p)
 		return nil
 	})
 	if errors.Is(err, errHeldEnough) {
 		t.stoppedShort()
-		return held, nil
+	} else if err != nil {
+		return nil, err
 	}
-	return held, err
+	approval := hex.EncodeToString(guesses.Sum(nil)[:16])
+	switch {
+	case t.report().Guesses == 0:
+	case o.DryRun:
+		t.offer(approval)
+	case o.Approval != approval:
+		return nil, respond.Problemf(http.StatusConflict, "these guesses are not the ones that were approved: make a dry run, and send its approval")
+	}
+	return held, nil
+}
+
+// fingerprint names a proposal's letter and exact edit.
+func fingerprint(p deadletter.Proposal) string {
+	e := p.Edit()
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%d %q %q %q %q", p.ID, e.Aggregate, e.AggregateID, e.Command, e.Body)))
+}
+
+func weigh(p deadletter.Proposal) int {
+	weight := len(p.Summary) + len(p.Edit().Body)
+	for _, step := range p.Steps {
+		weight += len(step.Before) + len(step.After)
+	}
+	for _, e := range p.Events {
+		weight += len(e.Data)
+	}
+	return weight
 }
 
 // await takes the end of the wait for no failure: the rest are reported as pending.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/deadletter"
 )
 
 // How many rows a list gives at a time.
@@ -37,12 +38,35 @@ func decode[T any](r *http.Request) (value T, err error) {
 	if data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF"))); err != nil || len(data) == 0 {
 		return value, unreadable(err)
 	}
+	err = decodeStrictly(data, &value)
+	return value, unreadable(err)
+}
+
+func decodeStrictly[T any](data []byte, into *T) error {
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.DisallowUnknownFields()
-	if err = decoder.Decode(&value); err == nil && decoder.InputOffset() < int64(len(data)) {
-		err = errors.New("text follows the JSON object")
+	err := decoder.Decode(into)
+	if err == nil && decoder.InputOffset() < int64(len(data)) {
+		return errors.New("text follows the JSON object")
 	}
-	return value, unreadable(err)
+	return err
+}
+
+// A strictFilter refuses an empty value, which would count as no condition: a
+// script whose list of ids came out empty must not change every letter.
+type strictFilter deadletter.Filter
+
+func (f *strictFilter) UnmarshalJSON(data []byte) error {
+	var members map[string]json.RawMessage
+	if err := json.Unmarshal(data, &members); err != nil {
+		return err
+	}
+	for name, value := range members {
+		if text := string(bytes.Join(bytes.Fields(value), nil)); string(value) == `""` || text == "[]" || text == "null" {
+			return errors.Invalid("the filter's %.40q is empty: leave it out to match any", name)
+		}
+	}
+	return decodeStrictly(data, (*deadletter.Filter)(f))
 }
 
 func integer(r *http.Request, name string, fallback int64) (int64, error) {

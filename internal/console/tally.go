@@ -15,7 +15,8 @@ type report struct {
 	Rejections int64 `json:"rejections_left_out"` // see [deadletter.Selection]
 
 	Diagnoses map[repair.Outcome]int64     `json:"diagnoses,omitempty"`
-	Guesses   int64                        `json:"guesses,omitempty"` // among the repaired
+	Guesses   int64                        `json:"guesses,omitempty"`  // among the repaired
+	Approval  string                       `json:"approval,omitempty"` // names the guesses of a dry run
 	Trials    map[deadletter.Outcome]int64 `json:"trials,omitempty"`
 	Effects   map[deadletter.Effect]int64  `json:"effects,omitempty"`
 	Verdicts  map[deadletter.Outcome]int64 `json:"verdicts,omitempty"`
@@ -87,6 +88,12 @@ func (t *tally) selected(s deadletter.Selection) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.sofar.Selected, t.sofar.Rejections = s.Count, s.Rejections
+}
+
+func (t *tally) offer(approval string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.sofar.Approval = approval
 }
 
 func (t *tally) stoppedShort() {
