@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/replay"
 	"github.com/settle/settle/internal/retention"
+	"github.com/settle/settle/internal/wire"
 )
 
 type replayCmd struct {
@@ -20,7 +21,7 @@ type replayCmd struct {
 	ID        string `arg:"" optional:"" help:"Only the aggregate with this id, not escaped."`
 
 	CommandID string       `group:"Selection" env:"-" placeholder:"ID" help:"Only the command with this id."`
-	Command   string       `group:"Selection" env:"-" placeholder:"NAME" help:"Only commands with this name."`
+	Command   string       `group:"Selection" env:"-" placeholder:"NAME" help:"Only commands with this name, or one of its aliases."`
 	Since     replayMoment `group:"Selection" env:"-" placeholder:"TIME" help:"Only from this time on: an age (7d, 90m), a date in UTC, or RFC 3339."`
 	Until     replayMoment `group:"Selection" env:"-" placeholder:"TIME" help:"Only before this time."`
 
@@ -37,6 +38,7 @@ type replayCmd struct {
 
 	HandlerTimeout time.Duration `default:"30s" help:"Time that a handler has for one decision."`
 	CacheBytes     int64         `placeholder:"33554432" help:"Memory for folded states."`
+	MaxBody        int           `default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body, which also limits an event."`
 }
 
 // A replayMoment is a time, given as itself or as how long ago it was.
@@ -66,6 +68,11 @@ func (c *replayCmd) Run(ctx context.Context, env *Env) error {
 	if err := selection.Validate(); err != nil {
 		return program.Usagef("%w", err)
 	}
+	if c.MaxBody < 1 {
+		return program.Usagef("--max-body must be at least 1")
+	}
+	// Only a lower limit matters: replay lifts it for what the service did store.
+	env.Registry.MaxEventBytes = min(env.Registry.MaxEventBytes, min(c.MaxBody, wire.DefaultMaxBody)+wire.HeaderRoom)
 	replayer, err := replay.New(env.Registry, env.Build(), replay.Options{
 		Tolerance: json.Number(strings.TrimSpace(c.Tolerance)), Ignore: c.Ignore, NoCompare: c.NoCompare,
 		AllowFetch: c.AllowFetch, Refresh: c.Refresh, HandlerTimeout: c.HandlerTimeout, CacheBytes: c.CacheBytes,
@@ -78,7 +85,7 @@ func (c *replayCmd) Run(ctx context.Context, env *Env) error {
 		return err
 	}
 	if c.Export != "" {
-		return c.export(ctx, env, source, selection)
+		return c.export(ctx, env, source, selection.WithAliases(env.Registry))
 	}
 
 	var bar program.Progress

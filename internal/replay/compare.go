@@ -58,7 +58,7 @@ func (r *Replayer) compare(original, replayed *Verdict) (Status, *Delta) {
 		d.delta.Outcome, d.mismatch = &OutcomeChange{original.String(), replayed.String()}, true
 	}
 	d.delta.EventsRemoved, d.delta.EventsAdded = align(d, r.upcast(original.Events), replayed.Events, func(e *Event) item {
-		return item{list: rootEvents, name: e.Type, stream: e.Stream, queue: e.Stream, value: e.Data}
+		return item{list: rootEvents, name: e.Type, version: e.SchemaVersion, stream: e.Stream, queue: e.Stream, value: e.Data}
 	})
 	d.delta.MessagesRemoved, d.delta.MessagesAdded = align(d, original.Messages, replayed.Messages, func(m *Message) item {
 		value, _ := json.Marshal(m) //nolint:errchkjson // Its body and time have been checked.
@@ -77,9 +77,8 @@ func sameEvent(a, b Event) bool {
 	return a.Stream == b.Stream && a.Type == b.Type && a.SchemaVersion == b.SchemaVersion && bytes.Equal(a.Data, b.Data)
 }
 
-// upcast gives events that have since been renamed or versioned the form that
-// they would be written in today. The rest stay as stored, so that a field
-// which today's type drops still shows.
+// upcast gives events today's names and versions. Only a new version changes
+// the data, so that a field which today's type merely drops still shows.
 func (r *Replayer) upcast(stored []Event) []Event {
 	events := slices.Clone(stored)
 	for i := range events {
@@ -88,9 +87,14 @@ func (r *Replayer) upcast(stored []Event) []Event {
 		if err != nil {
 			continue
 		}
-		if today, err := r.registry.EncodeEvent(e.Stream, value); err == nil && (today.Type != e.Type || today.SchemaVersion != e.SchemaVersion) {
-			e.Type, e.SchemaVersion, e.Data = today.Type, today.SchemaVersion, today.Data
+		today, err := r.roomy.EncodeEvent(e.Stream, value)
+		if err != nil {
+			continue
 		}
+		if today.SchemaVersion != max(e.SchemaVersion, 1) {
+			e.Data = today.Data
+		}
+		e.Type, e.SchemaVersion = today.Type, today.SchemaVersion
 	}
 	return events
 }
@@ -98,28 +102,30 @@ func (r *Replayer) upcast(stored []Event) []Event {
 // An item is an event or a message, as far as comparing goes.
 type item struct {
 	list, name string
+	version    int // of an event's schema: the same JSON may mean something else in another
 	stream     event.StreamID
 	queue      event.StreamID // order matters among the items that share it
 	value      json.RawMessage
 }
 
-// align pairs the nth item of each name and stream with its like, compares the
+// align pairs the nth item of each name, version and stream with its like, compares the
 // pairs, and returns those that are left over.
 func align[T any](d *differ, original, replayed []T, describe func(*T) item) (removed, added []T) {
 	type kind struct {
-		name   string
-		stream event.StreamID
+		name    string
+		version int
+		stream  event.StreamID
 	}
 	unpaired, items := map[kind][]int{}, make([]item, len(replayed))
 	for j := range replayed {
 		items[j] = describe(&replayed[j])
-		k := kind{items[j].name, items[j].stream}
+		k := kind{items[j].name, items[j].version, items[j].stream}
 		unpaired[k] = append(unpaired[k], j)
 	}
 	paired, latest := make([]bool, len(replayed)), map[event.StreamID]int{}
 	for i := range original {
 		it := describe(&original[i])
-		k, at := kind{it.name, it.stream}, path{it.list, it.name}
+		k, at := kind{it.name, it.version, it.stream}, path{it.list, it.name}
 		if len(unpaired[k]) == 0 {
 			removed = append(removed, original[i])
 			d.note(d.rules.ignores(at))

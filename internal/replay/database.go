@@ -97,7 +97,10 @@ func filterFor(s Selection) *filter {
 	if s.CommandID != "" {
 		f.add("command_id = " + f.param(s.CommandID, "text"))
 	}
-	if s.Command != "" {
+	switch {
+	case len(s.aliases) > 0:
+		f.add("(command = " + f.param(s.Command, "text") + " OR split_part(stream, '/', 1) || '/' || command = ANY (" + f.param(s.aliases, "text[]") + "))")
+	case s.Command != "":
 		f.add("command = " + f.param(s.Command, "text"))
 	}
 	if !s.Since.IsZero() {

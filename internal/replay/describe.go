@@ -26,10 +26,10 @@ func (r *Result) Lines() []string {
 			add("outcome: %s -> %s", withMessage(&r.Original), withMessage(r.Replayed))
 		}
 		for _, e := range d.EventsRemoved {
-			add("- event %s on %s: %.200s", e.Type, e.Stream, string(e.Data))
+			add("- event %s on %s: %.200s", e.versionedType(), e.Stream, string(e.Data))
 		}
 		for _, e := range d.EventsAdded {
-			add("+ event %s on %s: %.200s", e.Type, e.Stream, string(e.Data))
+			add("+ event %s on %s: %.200s", e.versionedType(), e.Stream, string(e.Data))
 		}
 		for _, m := range d.MessagesRemoved {
 			add("- message %s: %.200s", m.Name(), m.Timer+string(m.Body))
@@ -51,6 +51,13 @@ func (r *Result) Lines() []string {
 		add("%s: %s", c.Kind, c.Detail)
 	}
 	return lines
+}
+
+func (e *Event) versionedType() string {
+	if e.SchemaVersion <= 1 {
+		return e.Type
+	}
+	return fmt.Sprintf("%s v%d", e.Type, e.SchemaVersion)
 }
 
 func withMessage(v *Verdict) string {

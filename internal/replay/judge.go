@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
 )
 
@@ -29,9 +31,10 @@ func (r *Replayer) judge(ctx context.Context, t *trial, alive func()) *Result {
 		return result.end(ReplayFailed, append(altered(e), Cause{Kind: UnreadableHistory, Detail: t.lost.Error()})...)
 	}
 
+	registry := r.registryFor(t)
 	decide := func(world *past) *Verdict {
 		alive()
-		decision := r.registry.Decide(ctx, e.Input(), world)
+		decision := registry.Decide(ctx, e.Input(), world)
 		return verdictOf(&decision, e)
 	}
 	world, began := &past{trial: t, options: &r.options}, time.Now()
@@ -56,6 +59,18 @@ func (r *Replayer) judge(ctx context.Context, t *trial, alive func()) *Result {
 		return result.end(ReplayFailed, causes...) // a match from other inputs proves nothing
 	}
 	return result
+}
+
+// registryFor lifts the limit on sizes for a decision that stored something
+// larger. The service's limit came from its settings and from NATS, and is not recorded.
+func (r *Replayer) registryFor(t *trial) *engine.Registry {
+	limit := r.registry.MaxEventBytes
+	if slices.ContainsFunc(t.events, func(e Event) bool { return len(e.Data) > limit }) ||
+		slices.ContainsFunc(t.entry.Messages, func(m engine.Message) bool { return len(m.Body) > limit }) ||
+		slices.ContainsFunc(t.entry.Lookups, func(l engine.Lookup) bool { return len(l.Value) > limit }) {
+		return r.roomy
+	}
+	return r.registry
 }
 
 // couldNotRead reports whether the original ended on a read that failed, which

@@ -58,6 +58,7 @@ type Options struct {
 // A Replayer replays with one build and one set of options. Goroutines may share it.
 type Replayer struct {
 	registry *engine.Registry
+	roomy    *engine.Registry // the same, with no limit on the size of one event
 	build    string
 	options  Options
 	rules    rules
@@ -81,7 +82,9 @@ func New(registry *engine.Registry, build string, options Options) (*Replayer, e
 		return nil, err
 	}
 	build = wire.Printable(build, wire.MaxNameBytes) // as the journal stores it
-	return &Replayer{registry: registry, build: build, options: options, rules: rules}, nil
+	roomy := *registry
+	roomy.MaxEventBytes = engine.MaxOutputBytes
+	return &Replayer{registry: registry, roomy: &roomy, build: build, options: options, rules: rules}, nil
 }
 
 // An Observer follows a run, on the caller's goroutine. Either function may be nil.
@@ -101,6 +104,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 	if err := selection.Validate(); err != nil {
 		return summary, err
 	}
+	selection = selection.WithAliases(r.registry)
 	within, err := source.survey(ctx, selection)
 	if err != nil {
 		return summary, err

@@ -3,10 +3,12 @@ package replay
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/wire"
 )
@@ -20,6 +22,24 @@ type Selection struct {
 	Command     string    `json:"command,omitempty"`
 	Since       time.Time `json:"since,omitzero"` // inclusive
 	Until       time.Time `json:"until,omitzero"` // exclusive
+
+	aliases []string // the other names of Command, as "aggregate/name"
+}
+
+// WithAliases also picks Command under its other names in an application, since
+// the journal has each command under the name that it was sent with.
+func (s Selection) WithAliases(registry *engine.Registry) Selection {
+	s.aliases = nil
+	for _, a := range registry.Aggregates() {
+		for _, c := range a.Commands {
+			if names := append([]string{c.Name}, c.Aliases...); len(names) > 1 && slices.Contains(names, s.Command) {
+				for _, name := range names {
+					s.aliases = append(s.aliases, a.Name+"/"+name)
+				}
+			}
+		}
+	}
+	return s
 }
 
 // Validate refuses a selection that could never match.
@@ -44,7 +64,8 @@ func (s Selection) Validate() error {
 func (s Selection) matches(e *journal.Entry) bool {
 	is := func(want, have string) bool { return want == "" || want == have }
 	return is(s.Aggregate, e.Stream.Aggregate) && is(s.AggregateID, e.Stream.ID) && is(s.CommandID, e.CommandID) &&
-		is(s.Command, e.Command) && !e.Time.Before(s.Since) && (s.Until.IsZero() || e.Time.Before(s.Until))
+		(is(s.Command, e.Command) || slices.Contains(s.aliases, e.Stream.Aggregate+"/"+e.Command)) &&
+		!e.Time.Before(s.Since) && (s.Until.IsZero() || e.Time.Before(s.Until))
 }
 
 // A Source holds decisions and the events that they rest on: a [Database] or a [Bundle].
