@@ -81,6 +81,9 @@ func (c *pruneCmd) Run(ctx context.Context, env *Env) error {
 		bar.Clear()
 		bar = env.Progress(what, batches)
 	}
+	pruner.Waiting = func(atMost time.Duration) {
+		env.Notef("Waiting up to %s for the commands that are on their way to be decided.\n", atMost)
+	}
 	report, err := pruner.Prune(ctx)
 	bar.Clear()
 	if err != nil {

@@ -41,6 +41,11 @@ type Pruner struct {
 	// Begin and Step, if set, follow each kind of work and its batches.
 	Begin func(what string, batches int)
 	Step  func()
+
+	// Waiting, if set, is told when a pass must first wait for commands on their way.
+	Waiting func(atMost time.Duration)
+
+	patience time.Duration // zero for the default
 }
 
 // A Report says what a pass did, or would do.
@@ -69,6 +74,11 @@ func (p Pruner) pruneSince(ctx context.Context, earlier time.Time) (report Repor
 	}
 	if report.AsOf, report.HeldBy, err = p.horizon(ctx); err != nil {
 		return report, err
+	}
+	if !p.DryRun {
+		if err := p.awaitCommands(ctx); err != nil {
+			return report, err
+		}
 	}
 	due := func(age Age) period {
 		if earlier.IsZero() {

@@ -247,8 +247,6 @@ func TestMessagesOnTheirWayHoldPruningBack(t *testing.T) {
 	p.JetStream = waitingSince{r.JS, 20 * day}
 	stream, err := r.JS.Stream(t.Context(), r.Namespace.CommandStream())
 	r.check(err)
-	_, err = r.JS.Publish(t.Context(), r.Namespace.CommandSubject("a", "c", "3"), nil)
-	r.check(err)
 	r.exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '40 days'`)
 	r.exec(`
 		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
@@ -262,8 +260,10 @@ func TestMessagesOnTheirWayHoldPruningBack(t *testing.T) {
 	r.exec(`UPDATE settle.subscriptions SET position = 1 WHERE name = 'mail'`)
 	r.prune(p, Report{Commands: 1, Decisions: 1, HeldBy: "the oldest message in the outbox"})
 	r.exec(`DELETE FROM settle.outbox`)
+	_, err = r.JS.Publish(t.Context(), r.Namespace.CommandSubject("a", "c", "3"), nil)
+	r.check(err)
+	p.Waiting = func(time.Duration) { r.check(stream.Purge(t.Context())) }
 	r.prune(p, Report{Commands: 1, Decisions: 1, HeldBy: "the oldest command that still waits in NATS"})
-	r.check(stream.Purge(t.Context()))
 	r.prune(p, Report{Commands: 1, Decisions: 1})
 
 	r.check(r.JS.DeleteStream(t.Context(), r.Namespace.CommandStream()))
