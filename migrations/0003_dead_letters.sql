@@ -18,6 +18,12 @@ ALTER TABLE settle.dead_letter_actions
     ADD from_journal_id text COLLATE "C",
     ADD changes         json;
 
+-- The producer's id, on a redrive. With it a redrive finds those of other
+-- letters that are copies of the same command.
+ALTER TABLE settle.dead_letter_actions ADD command_id text COLLATE "C";
+CREATE INDEX dead_letter_actions_by_command ON settle.dead_letter_actions (stream, command_id, acted_at)
+    WHERE command_id IS NOT NULL;
+
 ---- Repairs
 
 -- The latest result of repairing a letter. It keeps a repeat from being counted

@@ -36,7 +36,7 @@ func (s *Service) commit(ctx context.Context, verb Verb, o Order, moves []move) 
 		return nil, nil
 	}
 	for range maxContentions {
-		err = pgx.BeginFunc(ctx, s.config.Pool, func(tx pgx.Tx) (err error) {
+		err = pgx.BeginTxFunc(ctx, s.config.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
 			receipts, err = s.write(ctx, tx, verb, o, moves)
 			return err
 		})
@@ -84,6 +84,11 @@ func (s *Service) write(ctx context.Context, tx pgx.Tx, verb Verb, o Order, move
 		default:
 		}
 	}
+	if verb != Discard {
+		if err := s.unite(ctx, tx, made); err != nil {
+			return nil, err
+		}
+	}
 	b := postgres.NewPinnedBatch()
 	if err := s.queueActions(b, verb, o, made); err != nil {
 		return nil, err
@@ -96,13 +101,15 @@ func (s *Service) write(ctx context.Context, tx pgx.Tx, verb Verb, o Order, move
 }
 
 // lock locks the open letters, in the order of their ids, and reads them all.
-// The others are not its to change, and a consumer may be about to.
+// The others are not its to change, and a consumer may be about to. Operators
+// take turns, a page each, so that each sees the other's redrives of copies.
 func (s *Service) lock(ctx context.Context, tx pgx.Tx, moves []move) (map[int64]standing, error) {
 	ids := postgres.Column(moves, func(m *move) int64 { return m.ID })
 	standings := map[int64]standing{}
 	locked := map[int64]bool{}
 	b := postgres.NewPinnedBatch()
 	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '30s', true)`) // an operator may press Ctrl-Z
+	b.Queue(s.schema.SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
 	b.Queue(s.schema.SQL(`
 		SELECT id FROM settle.dead_letters WHERE id = ANY ($1::bigint[]) AND status = 'open' ORDER BY id FOR NO KEY UPDATE`), ids,
 	).Query(func(rows pgx.Rows) error {
@@ -202,10 +209,10 @@ func (s *Service) queueActions(b *pgx.Batch, verb Verb, o Order, moves []move) e
 			FROM unnest($1::bigint[], $2::uuid[], $3::text[], $4::text[], $5::text[], $6::boolean[], $7::bytea[], $8::text[])
 			     AS m (id, token, stream, journal_id, command, edited, body, changes)
 			WHERE d.id = m.id AND d.id = ANY ($1::bigint[])
-			RETURNING d.id, m.token, d.stream AS from_stream, d.journal_id AS from_journal_id, m.stream, m.journal_id, m.command,
+			RETURNING d.id, m.token, d.command_id, d.stream AS from_stream, d.journal_id AS from_journal_id, m.stream, m.journal_id, m.command,
 			          CASE WHEN m.edited THEN m.body ELSE coalesce(d.edited_body, d.body) END, nullif(m.changes, '')::json)
-		INSERT INTO settle.dead_letter_actions (dead_letter, token, from_stream, from_journal_id, stream, journal_id, command, body, changes,
-		                                        action, actor, note)
+		INSERT INTO settle.dead_letter_actions (dead_letter, token, command_id, from_stream, from_journal_id, stream, journal_id, command, body,
+		                                        changes, action, actor, note)
 		SELECT *, 'redrive', $9::text, $10::text FROM marked`),
 		ids, tokens,
 		postgres.Column(moves, func(m *move) string { return m.target.Stream.String() }),

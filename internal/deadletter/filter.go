@@ -37,6 +37,10 @@ type Filter struct {
 	// Through leaves out letters with a higher id. See [Selection].
 	Through int64 `json:"through,omitempty"`
 
+	// FailedBy leaves out letters that failed later, such as those whose redrive
+	// was under way. See [Selection].
+	FailedBy time.Time `json:"failed_by,omitzero"`
+
 	// All lets a change apply to a filter that has no condition.
 	All bool `json:"all,omitempty"`
 
@@ -145,6 +149,9 @@ func (f Filter) clause() *clause {
 	}
 	if !f.Until.IsZero() {
 		c.and(`d.failed_at < ?::timestamptz`, f.Until)
+	}
+	if !f.FailedBy.IsZero() {
+		c.and(`d.failed_at <= ?::timestamptz`, f.FailedBy)
 	}
 	if f.Through != 0 {
 		c.and(`d.id <= ?::bigint`, f.Through)

@@ -84,11 +84,15 @@ type content struct {
 }
 
 func (s *Service) content(ctx context.Context, id int64) (content, error) {
+	return s.contentIn(ctx, s.config.Pool, id)
+}
+
+func (s *Service) contentIn(ctx context.Context, db postgres.Querier, id int64) (content, error) {
 	var c content
 	b := postgres.NewPinnedBatch()
 	b.Queue(s.schema.SQL(`SELECT headers, coalesce(edited_body, body) FROM settle.dead_letters WHERE id = $1::bigint`), id).
 		QueryRow(func(row pgx.Row) error { return row.Scan(&c.headers, &c.body) })
-	err := s.send(ctx, "read a dead letter", b)
+	err := postgres.Classify("read a dead letter", db.SendBatch(ctx, b).Close())
 	return c, notFound(id, err)
 }
 

@@ -5,12 +5,14 @@ import (
 	"cmp"
 	"context"
 	"iter"
+	"maps"
 	"slices"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/repair"
+	"github.com/settle/settle/internal/wire"
 )
 
 // RepairOptions say how far a repair may go.
@@ -90,6 +92,9 @@ func (r *rehearsal) propose(ctx context.Context, l Letter, options RepairOptions
 	if err != nil {
 		return Proposal{}, err
 	}
+	if problem := r.headerProblem(c.headers); problem != "" {
+		return undiagnosed(l, problem+". A redrive leaves that out, which could change what the command means, so edit and redrive it by hand"), nil
+	}
 	var (
 		tried repair.Command
 		trial Trial
@@ -116,7 +121,24 @@ func (r *rehearsal) propose(ctx context.Context, l Letter, options RepairOptions
 			return p, err
 		}
 	}
+	if trial.Outcome == Duplicate {
+		p.Summary += " It is a copy of a command that has been applied by then, and would change nothing."
+	}
 	return p, r.keep(trial)
+}
+
+// headerProblem says why a redrive would not carry all that the producer's
+// headers say, such as the command's id or the version that it expects.
+func (s *Service) headerProblem(block []byte) string {
+	allowed, headers := s.config.Registry.AllowedHeaders(), wire.DecodeHeaders(block)
+	if !bytes.Equal(wire.EncodeHeaders(headers, slices.Collect(maps.Keys(headers))), block) {
+		return "its headers cannot be read"
+	}
+	envelope := wire.ReadEnvelope(headers, allowed)
+	if err := cmp.Or(envelope.IDProblem, envelope.Problem); err != nil {
+		return wire.Printable(err.Error(), maxNoteBytes)
+	}
+	return ""
 }
 
 // Apply redrives, with their edits, those of the proposals that are repairs,

@@ -211,6 +211,7 @@ func TestCommandThatIsBothRepairedAndResentAppliesOnce(t *testing.T) {
 func TestHistoryFollowsALetterThroughItsIdentities(t *testing.T) {
 	r := newRig(t)
 	r.send("diary.note.taken", `{"text":"other"}`, "c1")
+	r.settle()
 	id := r.kill("dairy.note.d", `{"text":"a"}`, "c1")
 	order := byID(id)
 	order.Edit = Edit{Aggregate: "diary", AggregateID: "taken"}
@@ -223,8 +224,7 @@ func TestHistoryFollowsALetterThroughItsIdentities(t *testing.T) {
 
 	d := r.show(id)
 	steps := pick(d.History, func(a Attempt) string { return fmt.Sprint(a.Stream, " ", a.Outcome) })
-	slices.Sort(steps[:2]) // they raced
-	equal(t, "history", steps, []string{"dairy/d dead_lettered", "diary/taken applied", "diary/taken dead_lettered", "diary/d applied"})
+	equal(t, "history", steps, []string{"diary/taken applied", "dairy/d dead_lettered", "diary/taken dead_lettered", "diary/d applied"})
 	equal(t, "state", d.State.Stream.String(), "diary/d")
 }
 

@@ -3,6 +3,7 @@ package deadletter
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -33,7 +34,7 @@ type Selection struct {
 	// their cause or their ids: a refused overdraft must not be paid by accident.
 	Rejections int64 `json:"rejections"`
 
-	// Filter leaves out letters that come later, so that what was confirmed is what is done.
+	// Filter leaves out letters that come or reopen later, so that what was confirmed is what is done.
 	Filter Filter `json:"filter"`
 }
 
@@ -50,12 +51,16 @@ func (s *Service) Select(ctx context.Context, verb Verb, f Filter) (Selection, e
 	var (
 		selection        = Selection{Filter: f}
 		rejections, last int64
+		latest           *time.Time
 	)
 	b := newSearch()
 	b.Queue(s.schema.SQL(`
-		SELECT count(*), count(*) FILTER (WHERE d.code = 'id_conflict'), count(*) FILTER (WHERE d.code = 'rejected'), coalesce(max(d.id), -1)
+		SELECT count(*), count(*) FILTER (WHERE d.code = 'id_conflict'), count(*) FILTER (WHERE d.code = 'rejected'), coalesce(max(d.id), -1),
+		       max(d.failed_at)
 		FROM settle.dead_letters d WHERE `+where.String()), where.args...,
-	).QueryRow(func(row pgx.Row) error { return row.Scan(&selection.Count, &selection.Conflicts, &rejections, &last) })
+	).QueryRow(func(row pgx.Row) error {
+		return row.Scan(&selection.Count, &selection.Conflicts, &rejections, &last, &latest)
+	})
 	if err := s.send(ctx, "count dead letters", b); err != nil {
 		return Selection{}, err
 	}
@@ -66,7 +71,9 @@ func (s *Service) Select(ctx context.Context, verb Verb, f Filter) (Selection, e
 		selection.Count, selection.Rejections = selection.Count-rejections, rejections
 	}
 	if len(f.IDs) == 0 {
-		selection.Filter.Through = last
+		if selection.Filter.Through = last; latest != nil {
+			selection.Filter.FailedBy = latest.UTC()
+		}
 	}
 	return selection, nil
 }

@@ -7,6 +7,7 @@
 //	trial.go    runs them without writing
 //	propose.go  asks package repair for edits, and tries each
 //	act.go      redrives and discards them, a page at a time (commit.go)
+//	identity.go keeps copies of one command from applying twice
 //	wait.go     reports what came of a redrive
 //	auto.go     repairs new ones in the background
 //

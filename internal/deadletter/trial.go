@@ -26,6 +26,7 @@ type Trial struct {
 
 	result dryrun.Result
 	stream event.StreamID
+	mark   fingerprint
 }
 
 // Why says why the trial did not pass.
@@ -78,10 +79,12 @@ type rehearsal struct {
 	// cleared holds, for aggregates that stop at a dead letter, the id through
 	// which the kept trials have cleared the way.
 	cleared map[event.StreamID]int64
+
+	applied map[fingerprint]bool // by the kept trials
 }
 
 func (s *Service) rehearse() *rehearsal {
-	return &rehearsal{Service: s, cleared: map[event.StreamID]int64{}, session: dryrun.NewSession(dryrun.Config{
+	return &rehearsal{Service: s, cleared: map[event.StreamID]int64{}, applied: map[fingerprint]bool{}, session: dryrun.NewSession(dryrun.Config{
 		DB: s.config.Pool, Schema: s.schema, Registry: s.config.Registry, HandlerTimeout: s.config.HandlerTimeout, MaxBody: s.config.MaxBody,
 	})}
 }
@@ -111,16 +114,21 @@ func (r *rehearsal) try(ctx context.Context, l *Letter, c content, edit Edit) (T
 	if err != nil {
 		return Trial{}, err
 	}
-	if t.body == nil {
-		t.body = c.body
+	moves := []move{{Letter: *l, target: t}}
+	if err := r.unite(ctx, r.config.Pool, moves); err != nil {
+		return Trial{}, err
 	}
+	t, mark := moves[0].target, fingerprintOf(&moves[0], c)
+	t.body = t.bodyOr(c.body)
 	stop, err := r.stop(ctx, t.Stream, l.ID)
 	if err != nil {
 		return Trial{}, err
 	}
 	result := dryrun.Failed(errors.Lock(errors.CodeLockPoisoned, "",
 		fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", stop)))
-	if stop == 0 {
+	if r.applied[mark] {
+		result = dryrun.Result{Duplicate: true}
+	} else if stop == 0 {
 		envelope := wire.ReadEnvelope(wire.DecodeHeaders(c.headers), r.config.Registry.AllowedHeaders())
 		result, err = r.session.Try(ctx, engine.Input{
 			Stream: t.Stream, Command: t.command, CommandID: t.CommandID, Body: t.body, Headers: envelope.Carried,
@@ -131,7 +139,7 @@ func (r *rehearsal) try(ctx context.Context, l *Letter, c content, edit Edit) (T
 	}
 	trial := Trial{
 		ID: l.ID, Outcome: Applied, Events: append([]event.Record{}, result.Events...), Messages: result.Messages,
-		Error: engine.FailureOf(result.Err), result: result, stream: t.Stream,
+		Error: engine.FailureOf(result.Err), result: result, stream: t.Stream, mark: mark,
 	}
 	switch {
 	case result.Duplicate:
@@ -166,6 +174,9 @@ func (r *rehearsal) stop(ctx context.Context, stream event.StreamID, id int64) (
 func (r *rehearsal) keep(t Trial) error {
 	if (t.Outcome.Passed() || t.Outcome == Rejected) && r.config.Registry.StopsAtDeadLetter(t.stream.Aggregate) {
 		r.cleared[t.stream] = t.ID
+	}
+	if t.Outcome == Applied {
+		r.applied[t.mark] = true
 	}
 	return r.session.Keep(t.result)
 }
