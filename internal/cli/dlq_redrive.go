@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/settle/settle/event"
@@ -35,6 +36,10 @@ func (c *dlqRedriveCmd) Run(ctx context.Context, env *Env) error {
 	}
 	if order.Edit = edit; selection.Conflicts > 0 {
 		env.Notef("Of these, %d had an id that was taken (id_conflict). Each runs as a further command, under a new id.\n", selection.Conflicts)
+	}
+	if c.Change.bulk() && !edit.IsZero() {
+		env.Notef("Each would run as the command %s of %s/%s.\n",
+			cmp.Or(edit.Command, "(unchanged)"), cmp.Or(edit.Aggregate, "(unchanged)"), cmp.Or(edit.AggregateID, "(unchanged)"))
 	}
 	if c.Change.DryRun {
 		return asUsage(printDryRun(ctx, env, service, order, int(selection.Count)))

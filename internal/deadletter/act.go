@@ -108,7 +108,7 @@ func (s *Service) act(ctx context.Context, verb Verb, o Order, each func(Receipt
 		return cmp.Or(err, t.tell(receipts...))
 	})
 	for _, id := range missing {
-		err = cmp.Or(err, t.tell(Receipt{ID: id, Effect: Refused, Reason: noSuchLetter}))
+		err = cmp.Or(err, t.tell(Receipt{ID: id, Effect: Refused, Reason: o.Filter.whyMissing()}))
 	}
 	return t.Totals, err
 }
@@ -130,6 +130,14 @@ func (t *teller) tell(receipts ...Receipt) (err error) {
 }
 
 const noSuchLetter = "there is no such dead letter"
+
+// whyMissing says why one of the filter's ids gave no letter.
+func (f Filter) whyMissing() string {
+	if f.IDs = nil; f.Narrowed() {
+		return "no dead letter has that id and matches the filter"
+	}
+	return noSuchLetter
+}
 
 func (o *Order) check() error {
 	switch {

@@ -128,3 +128,10 @@ func TestAnotherNameIsNotForLettersOfEveryName(t *testing.T) {
 		must(r.Redrive(r.ctx, Order{Filter: Filter{Aggregate: "dairy", Command: "depsoit"}, Edit: edit, Actor: "ada"}, nil))
 	}
 }
+
+func TestLetterThatTheFilterLeavesOutIsNotCalledUnknown(t *testing.T) {
+	r := newRig(t)
+	order := byID(r.kill("diary.note.d", `{`))
+	order.Filter.Code = errors.CodeRejected
+	equal(t, "reason", r.redrive(order)[0].Reason, "no dead letter has that id and matches the filter")
+}

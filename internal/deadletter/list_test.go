@@ -105,6 +105,13 @@ func TestSearchesUseTheirIndexes(t *testing.T) {
 	t.Parallel()
 	env := testenv.New(t)
 	fill(t, env, 10_000, 10_000)
+	// Another test's snapshot can keep a vacuum from marking the pages, which an index-only scan needs.
+	testenv.Eventually(t, "pages that are visible to all", func() (visible bool) {
+		must(env.Pool.Exec(t.Context(), env.Schema.SQL(`VACUUM settle.dead_letters`)))
+		err := env.Pool.QueryRow(t.Context(), env.Schema.SQL(`
+			SELECT relallvisible > 0.9 * relpages FROM pg_class WHERE oid = 'settle.dead_letters'::regclass`)).Scan(&visible)
+		return err == nil && visible
+	})
 	explain := func(sql string, args []any) string {
 		rows, _ := env.Pool.Query(t.Context(), "EXPLAIN "+env.Schema.SQL(sql), args...)
 		return strings.Join(must(pgx.CollectRows(rows, pgx.RowTo[string])), "\n")

@@ -69,7 +69,7 @@ func (s *Service) Propose(ctx context.Context, f Filter, options RepairOptions, 
 	})
 	for _, id := range missing {
 		if err == nil {
-			err = each(undiagnosed(Letter{ID: id}, noSuchLetter))
+			err = each(undiagnosed(Letter{ID: id}, f.whyMissing()))
 		}
 	}
 	return err

@@ -65,7 +65,7 @@ func (s *Service) DryRun(ctx context.Context, f Filter, edit Edit, each func(Tri
 	})
 	for _, id := range missing {
 		if err == nil {
-			err = each(notRun(id, noSuchLetter))
+			err = each(notRun(id, f.whyMissing()))
 		}
 	}
 	return err
@@ -80,7 +80,7 @@ type rehearsal struct {
 	// which the kept trials have cleared the way.
 	cleared map[event.StreamID]int64
 
-	applied map[fingerprint]bool // by the kept trials
+	applied map[fingerprint]bool // by the kept trials, so one for each letter at most
 }
 
 func (s *Service) rehearse() *rehearsal {
