@@ -40,7 +40,7 @@ type bulkForm struct {
 
 func formFor(o order, count int64) bulkForm {
 	open := o.Filter
-	open.Through = 0
+	open.Through, open.FailedBy = 0, time.Time{}
 	return bulkForm{
 		Verb: o.verb, Mode: o.Mode, Count: count,
 		Action: withQuery(filterURL("/bulk", o.Filter), "verb", o.verb), Back: filterURL("/dead-letters", open),

@@ -13,13 +13,14 @@ import (
 func filterOf(r *http.Request) (deadletter.Filter, error) {
 	since, sinceErr := moment(r, "since")
 	until, untilErr := moment(r, "until")
+	failedBy, failedByErr := moment(r, "failed_by")
 	through, throughErr := integer(r, "through", 0)
 	return deadletter.Filter{
 		Cause: r.FormValue("cause"), Code: errors.Code(r.FormValue("code")), Stage: errors.Stage(r.FormValue("stage")),
 		Aggregate: r.FormValue("aggregate"), AggregateID: r.FormValue("aggregate_id"),
 		Command: r.FormValue("command"), CommandID: r.FormValue("command_id"),
-		Status: deadletter.Status(r.FormValue("status")), Since: since, Until: until, Through: through,
-	}, errors.Join(sinceErr, untilErr, throughErr)
+		Status: deadletter.Status(r.FormValue("status")), Since: since, Until: until, Through: through, FailedBy: failedBy,
+	}, errors.Join(sinceErr, untilErr, failedByErr, throughErr)
 }
 
 // filterURL is the inverse of filterOf. It gives times and not ages, so that a
@@ -34,6 +35,9 @@ func filterURL(path string, f deadletter.Filter) string {
 	}
 	if !f.Until.IsZero() {
 		pairs = append(pairs, "until", f.Until.Format(exactTime))
+	}
+	if !f.FailedBy.IsZero() {
+		pairs = append(pairs, "failed_by", f.FailedBy.Format(exactTime))
 	}
 	if f.Through > 0 {
 		pairs = append(pairs, "through", f.Through)

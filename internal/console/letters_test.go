@@ -84,6 +84,17 @@ func TestAGroupIsChangedOnlyAsFarAsItWasCounted(t *testing.T) {
 	r.get(late).is(200, "It will never run")
 }
 
+func TestALetterThatFailsAgainAfterTheCountIsNotDiscarded(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	again, other := r.kill("deposit", "a", `{`), r.kill("deposit", "a", `{`)
+	action := r.get("/bulk?verb=discard").find(`action="(/bulk[^"]*)"`)
+	r.post("/api/v1"+again+"/redrive", `{"wait":"60s"}`).is(200, `"verdicts":{"dead_lettered":1}`)
+	r.await(r.submit(action).path, "Finished")
+	r.get("/api/v1"+again).is(200, `"status":"open"`)
+	r.get("/api/v1"+other).is(200, `"status":"discarded"`)
+}
+
 func TestABulkChangeCanBeStopped(t *testing.T) {
 	t.Parallel()
 	r := newService(t)
