@@ -68,7 +68,7 @@ func (r *Runner) recall(c *command, history []journal.Entry) *step {
 	// A redrive may differ from what failed, and may overrule any verdict but one.
 	final := verdict != nil && (c.redrive == nil || verdict.Outcome == journal.Applied)
 	switch last := history[len(history)-1]; {
-	case (final || c.redrive == nil) && !slices.ContainsFunc(history, same):
+	case c.redrive == nil && !slices.ContainsFunc(history, same), c.redrive != nil && final && !same(*verdict):
 		s.kind = stepConflict
 	case final:
 		s.kind, s.entry = stepDuplicate, *verdict

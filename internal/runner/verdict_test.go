@@ -218,3 +218,16 @@ func TestColdAggregateLoadsFromItsSnapshot(t *testing.T) {
 	equal(t, "state", []int64{count.Load()}, 1301)
 	equal(t, "snapshot", query[int](w, `SELECT version FROM settle.snapshots`), 1302)
 }
+
+func TestRedriveIsADuplicateOnlyOfWhatWasApplied(t *testing.T) {
+	w := newWorld(t)
+	w.start(running(lists(nil)))
+	w.ask("list.add.a", `{"item":1}`, wire.HeaderCommandID, "x")
+	// As if another letter's redrive had applied an edited body under this id.
+	w.exec(`
+		INSERT INTO settle.journal (decided_at, n, attempt, appended, handled, stream, command_id, command, outcome, build, digest, body)
+		SELECT now(), 2, 1, 0, true, stream, command_id, command, 'applied', build, digest, '{"item":"2"}' FROM settle.journal`)
+	w.redrive(1)
+	w.drain()
+	equal(t, "letter", query[string](w, `SELECT status || ' ' || code FROM settle.dead_letters`), "open id_conflict")
+}
