@@ -76,7 +76,7 @@ func Failed(err error) Result { return Result{Decision: engine.Decision{Err: err
 
 // Same reports whether a command is the one that an entry decided.
 func Same(registry *engine.Registry, e *journal.Entry, command string, body []byte) bool {
-	return e.Matches(command, body) || e.Body != nil && registry.SameCommand(e.Stream.Aggregate, e.Command, e.Body, command, body)
+	return e.Matches(registry, command, body)
 }
 
 func (s *Session) applied(ctx context.Context, key journal.Key) (*journal.Entry, error) {

@@ -120,15 +120,12 @@ func (e *Entry) Reads() []Read {
 	return append([]Read{{Stream: e.Stream, Version: e.Version, Appended: e.Appended}}, e.Others...)
 }
 
-// Matches reports whether e decided this command with exactly these bytes. It
-// can tell even once the body is erased.
-func (e *Entry) Matches(command string, data []byte) bool {
-	if e.Command != command {
-		return false
-	}
+// Matches reports whether a command is the one that e decided: the same name and
+// the same value. Once the body is erased, only the same bytes match.
+func (e *Entry) Matches(registry *engine.Registry, command string, data []byte) bool {
 	if e.Body == nil {
 		sum := sha256.Sum256(data)
-		return bytes.Equal(sum[:], e.BodyDigest)
+		return e.Command == command && bytes.Equal(sum[:], e.BodyDigest)
 	}
-	return bytes.Equal(e.Body, data)
+	return e.Command == command && bytes.Equal(e.Body, data) || registry.SameCommand(e.Stream.Aggregate, e.Command, e.Body, command, data)
 }

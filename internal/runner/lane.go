@@ -123,7 +123,7 @@ type lane struct {
 	// do not count as read ahead, so the partition reads on past them.
 	lagging bool
 	bytes   int // the weight of all its tickets
-	parked  int // how many of them are
+	parked  int // how many of them have no command
 
 	stride int       // how many commands a batch may take; 0 for any number
 	kind   batchKind // that its first command needs

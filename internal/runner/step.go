@@ -51,10 +51,7 @@ func (r *Runner) recall(c *command, history []journal.Entry) *step {
 	if len(history) == 0 {
 		return s
 	}
-	same := func(e journal.Entry) bool {
-		return c.renamed || e.Matches(c.name, c.body) ||
-			e.Body != nil && r.registry.SameCommand(c.key.Stream.Aggregate, e.Command, e.Body, c.name, c.body)
-	}
+	same := func(e journal.Entry) bool { return c.renamed || e.Matches(r.registry, c.name, c.body) }
 	var verdict *journal.Entry
 	for i := range history {
 		if e := &history[i]; e.Outcome != journal.Retry {
