@@ -92,7 +92,7 @@ type relative struct {
 
 // family returns the aggregate and the producer's id, which copies share.
 func (m *move) family() journal.Key {
-	return journal.Key{Stream: m.target.Stream, CommandID: m.Letter.CommandID}
+	return journal.Key{Stream: m.target.Stream, CommandID: m.CommandID}
 }
 
 // unite gives each move the id of an earlier redrive that it is a copy of, whether
@@ -126,7 +126,7 @@ func (s *Service) unite(ctx context.Context, db postgres.Querier, moves []move) 
 		case at < 0:
 			kin[family] = append(others, self)
 		case !m.applied:
-			m.target.Key = others[at].Key
+			m.Key = others[at].Key
 		}
 	}
 	return nil
@@ -172,6 +172,6 @@ func (s *Service) relatives(ctx context.Context, db postgres.Querier, moves []mo
 type fingerprint [sha256.Size]byte
 
 func fingerprintOf(m *move, c content) fingerprint {
-	value := journal.ConflictID(m.Letter.CommandID, m.command, m.bodyOr(c.body))
+	value := journal.ConflictID(m.CommandID, m.command, m.bodyOr(c.body))
 	return sha256.Sum256(fmt.Appendf(nil, "%q %q %s", m.target.Stream, envelopeOf(c.headers).CommandID, value))
 }
