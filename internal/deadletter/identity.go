@@ -10,7 +10,6 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/dryrun"
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -65,7 +64,7 @@ func (s *Service) aim(ctx context.Context, l *Letter, e Edit) (target, error) {
 	}
 	for _, key := range keys {
 		if slices.ContainsFunc(found[key], func(e journal.Entry) bool {
-			return e.Outcome == journal.Applied && dryrun.Same(s.config.Registry, &e, t.command, body)
+			return e.Outcome == journal.Applied && e.Matches(s.config.Registry, t.command, body)
 		}) {
 			t.Key, t.applied = key, true
 		}

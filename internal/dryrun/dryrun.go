@@ -58,7 +58,7 @@ func (s *Session) Try(ctx context.Context, in engine.Input) (Result, error) {
 		return Result{}, err
 	}
 	switch unroutable := in.Stream.Validate(); {
-	case applied != nil && Same(s.config.Registry, applied, in.Command, in.Body):
+	case applied != nil && applied.Matches(s.config.Registry, in.Command, in.Body):
 		return Result{Duplicate: true}, nil
 	case applied != nil:
 		return Failed(errors.Handler(errors.CodeIDConflict, fmt.Errorf("command id %q has been applied to %s with another command or body", in.CommandID, in.Stream))), nil
@@ -73,11 +73,6 @@ func (s *Session) Try(ctx context.Context, in engine.Input) (Result, error) {
 
 // Failed returns the result of a command that does not reach its handler.
 func Failed(err error) Result { return Result{Decision: engine.Decision{Err: err}} }
-
-// Same reports whether a command is the one that an entry decided.
-func Same(registry *engine.Registry, e *journal.Entry, command string, body []byte) bool {
-	return e.Matches(registry, command, body)
-}
 
 func (s *Session) applied(ctx context.Context, key journal.Key) (*journal.Entry, error) {
 	b := postgres.NewPinnedBatch()
