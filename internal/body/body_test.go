@@ -189,3 +189,25 @@ func FuzzDecode(f *testing.F) {
 		}
 	})
 }
+
+func TestQuotedNullIsNotAValue(t *testing.T) {
+	s, err := body.For[struct {
+		Amount int64   `json:"amount,string"`
+		Flag   *bool   `json:"flag,string"`
+		Text   *string `json:"text,string"`
+	}]()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for text, valid := range map[string]bool{
+		`{"amount":"null"}`:                            false,
+		`{"amount":" null\n"}`:                         false,
+		`{"amount":"1","flag":"null"}`:                 false,
+		`{"amount":"1","text":"null"}`:                 false,
+		`{"amount":"1","flag":null,"text":"\"null\""}`: true,
+	} {
+		if err := s.Check([]byte(text)); (err == nil) != valid {
+			t.Errorf("%s: got %v", text, err)
+		}
+	}
+}

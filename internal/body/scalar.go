@@ -41,6 +41,9 @@ func (d *decoder) stringValue(s *Schema, v reflect.Value) *Error {
 		v.SetBytes(decoded)
 	case Quoted:
 		cause = json.Unmarshal(content, v.Addr().Interface())
+		if strings.TrimSpace(text) == "null" { // which encoding/json takes for any type, and ignores
+			cause = strconv.ErrSyntax
+		}
 	default:
 		v.SetString(text)
 		return s.checkLength(utf8.RuneCountInString(text), "characters", at)
