@@ -23,6 +23,9 @@ func (s *Schema) Decode(data []byte, dst any) error {
 		}
 		return err.classified()
 	}
+	if s.holdsTime {
+		FixZones(dst)
+	}
 	return nil
 }
 

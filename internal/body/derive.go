@@ -40,6 +40,7 @@ func Of(t reflect.Type) (*Schema, error) {
 	if len(d.mistakes) > 0 {
 		return nil, errors.Join(d.mistakes...)
 	}
+	s.holdsTime = HoldsTime(t)
 	return &s, nil
 }
 

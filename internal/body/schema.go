@@ -63,7 +63,8 @@ type Schema struct {
 	// A MaxLength of 0 is no bound.
 	MinLength, MaxLength int
 
-	min, max reflect.Value // Min and Max as values of Type
+	min, max  reflect.Value // Min and Max as values of Type
+	holdsTime bool          // set only where decoding starts
 }
 
 // A Field is one key of an [Object].

@@ -77,10 +77,25 @@ func addressable(value any) any {
 type unmarshaler func(data []byte, into any) error
 
 func unmarshalerFor(t reflect.Type) unmarshaler {
+	unmarshal := json.Unmarshal
 	if holdsInterface(t, map[reflect.Type]bool{}) {
-		return unmarshalExact
+		unmarshal = unmarshalExact
 	}
-	return json.Unmarshal
+	if !body.HoldsTime(t) {
+		return unmarshal
+	}
+	return func(data []byte, into any) error { return withFixedZones(unmarshal, data, into) }
+}
+
+// unmarshalAny is right for every type, and slower than most need.
+func unmarshalAny(data []byte, into any) error { return withFixedZones(unmarshalExact, data, into) }
+
+func withFixedZones(unmarshal unmarshaler, data []byte, into any) error {
+	if err := unmarshal(data, into); err != nil {
+		return err
+	}
+	body.FixZones(into)
+	return nil
 }
 
 // unmarshalExact gives an interface a json.Number, as a float64 would round it.

@@ -145,7 +145,7 @@ func (run *Run) record() ([]event.Record, error) {
 		if len(records) == first {
 			continue
 		}
-		after, err := read.Before.after(records[first:])
+		after, err := read.Before.after(records[first:], true)
 		if err != nil {
 			code := errors.CodeEncoding
 			if _, ok := errors.AsType[*panicError](err); ok {

@@ -48,7 +48,7 @@ func (run *Run) Lookup(name string, key, result any, fetch func(context.Context)
 	if answer.Failure != nil {
 		return answer.Failure.Err()
 	}
-	if err := unmarshalExact(answer.Value, result); err != nil {
+	if err := unmarshalAny(answer.Value, result); err != nil {
 		return run.fail(errors.Repository(errors.CodeEncoding, "decode the value of the lookup "+name, readable(err)))
 	}
 	return nil

@@ -32,6 +32,7 @@ type aggregate struct {
 	AggregateDef
 	zero     any
 	shape    string
+	fragile  bool                  // its state is copied by reflection, so it needs checkOverlap
 	commands map[string]*command   // by name and alias
 	events   map[string]*eventType // by name and alias
 	eventOf  map[reflect.Type]*eventType

@@ -36,7 +36,7 @@ func (r *Registry) Snapshot(s *State) (data []byte, err error) {
 	switch {
 	case !reflect.DeepEqual(s.value, back.value):
 		cause = fmt.Errorf("%s does not survive a round trip through JSON", firstDifference(s.value, back.value))
-	case sharesMemory(s.value):
+	case checkOverlap(s.value) != nil, sharesMemory(s.value):
 		cause = errors.New("it refers to one value from two places, which JSON would make two values")
 	default:
 		return data, nil
@@ -52,7 +52,7 @@ func (r *Registry) Restore(id event.StreamID, version int64, data []byte) (_ *St
 		return nil, errors.Repository(errors.CodeUnreadableHistory, "restore "+label(id), unknownAggregate(id.Aggregate))
 	}
 	value := reflect.New(a.Type).Interface()
-	if err := unmarshalExact(data, value); err != nil {
+	if err := unmarshalAny(data, value); err != nil {
 		return nil, errors.Repository(errors.CodeEncoding, "restore "+label(id), readable(err))
 	}
 	return &State{Stream: id, Version: version, aggregate: a, value: value}, nil

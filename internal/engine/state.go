@@ -68,7 +68,7 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 	if len(events) == 0 {
 		return from, nil
 	}
-	to, err := from.after(events)
+	to, err := from.after(events, false)
 	if err != nil {
 		return nil, errors.Repository(errors.CodeUnreadableHistory, "read the history of "+label(from.Stream), err)
 	}
@@ -77,7 +77,10 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 
 // after is the only way from one state to the next, so the state that follows a
 // decision is the one that its stored events will give.
-func (s *State) after(events []event.Record) (_ *State, err error) {
+//
+// It never returns a state that a copy would change. Fresh events are checked one
+// by one, since a later fold may stop after any of them.
+func (s *State) after(events []event.Record, fresh bool) (_ *State, err error) {
 	a := s.aggregate
 	if a == nil {
 		return nil, unknownAggregate(s.Stream.Aggregate)
@@ -101,6 +104,11 @@ func (s *State) after(events []event.Record) (_ *State, err error) {
 			return nil, err
 		}
 		e.Apply(next.value, value)
+		if a.fragile && (fresh || i == len(events)-1) {
+			if err := checkOverlap(next.value); err != nil {
+				return nil, err
+			}
+		}
 	}
 	return next, nil
 }

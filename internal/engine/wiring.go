@@ -92,6 +92,7 @@ func (def *AggregateDef) addTo(w *wiring) {
 		AggregateDef: *def,
 		zero:         reflect.New(def.Type).Interface(),
 		shape:        shapeOf(def.Type, def.StateVersion),
+		fragile:      !isFlat(def.Type) && !copiesItself(def.Type),
 		commands:     map[string]*command{},
 		events:       map[string]*eventType{},
 		eventOf:      map[reflect.Type]*eventType{},

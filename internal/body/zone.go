@@ -1,0 +1,104 @@
+package body
+
+import (
+	"reflect"
+	"sync"
+	"time"
+)
+
+// timeHolders caches HoldsTime. A program has a bounded number of types.
+var timeHolders sync.Map
+
+// HoldsTime reports whether [FixZones] has anything to do for a type.
+func HoldsTime(t reflect.Type) bool {
+	holds, ok := timeHolders.Load(t)
+	if !ok {
+		holds = reachesTime(t, map[reflect.Type]bool{})
+		timeHolders.Store(t, holds)
+	}
+	return holds == true
+}
+
+func reachesTime(t reflect.Type, seen map[reflect.Type]bool) bool {
+	if seen[t] {
+		return false
+	}
+	seen[t] = true
+	switch t.Kind() {
+	case reflect.Map:
+		return reachesTime(t.Key(), seen) || reachesTime(t.Elem(), seen)
+	case reflect.Pointer, reflect.Slice, reflect.Array:
+		return reachesTime(t.Elem(), seen)
+	case reflect.Struct:
+		for f := range t.Fields() {
+			if reachesTime(f.Type, seen) {
+				return true
+			}
+		}
+		return t.ConvertibleTo(timeType)
+	default:
+		return false
+	}
+}
+
+// FixZones gives each time in a freshly decoded value the zone that its text had:
+// UTC or a fixed offset. Package time picks the machine's zone when the offset
+// fits it, and then AddDate gives different answers on different machines.
+func FixZones(pointer any) { zoneFixer{}.fix(reflect.ValueOf(pointer)) }
+
+// A zoneFixer holds the pointers that it has followed, since a type's own decoder
+// may make a cycle.
+type zoneFixer map[any]bool
+
+func (z zoneFixer) fix(v reflect.Value) {
+	t := v.Type()
+	if !HoldsTime(t) {
+		return
+	}
+	switch t.Kind() {
+	case reflect.Pointer:
+		if !v.IsNil() && !z[v.Interface()] {
+			z[v.Interface()] = true
+			z.fix(v.Elem())
+		}
+	case reflect.Slice, reflect.Array:
+		for i := range v.Len() {
+			z.fix(v.Index(i))
+		}
+	case reflect.Map:
+		z.fixEntries(v)
+	case reflect.Struct:
+		if t.ConvertibleTo(timeType) {
+			fixZone((*time.Time)(v.Addr().UnsafePointer()))
+			return
+		}
+		for _, field := range v.Fields() { // unexported ones too, as in a type that wraps a time
+			z.fix(reflect.NewAt(field.Type(), field.Addr().UnsafePointer()).Elem())
+		}
+	default:
+	}
+}
+
+func (z zoneFixer) fixEntries(v reflect.Value) {
+	key, elem := reflect.New(v.Type().Key()).Elem(), reflect.New(v.Type().Elem()).Elem()
+	for _, old := range v.MapKeys() {
+		key.Set(old)
+		elem.Set(v.MapIndex(old))
+		z.fix(key)
+		z.fix(elem)
+		v.SetMapIndex(old, reflect.Value{})
+		v.SetMapIndex(key, elem)
+	}
+}
+
+// fixZone leaves a named zone alone: only a type's own decoder can have chosen it.
+func fixZone(t *time.Time) {
+	if zone := t.Location(); zone != time.Local && zone.String() != "" { //nolint:gosmopolitan // It is what must go.
+		return
+	}
+	if _, offset := t.Zone(); offset != 0 {
+		*t = t.In(time.FixedZone("", offset))
+	} else {
+		*t = t.UTC()
+	}
+}
