@@ -82,16 +82,23 @@ func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 			return Classify("create stream "+config.Name, err)
 		}
 	}
-	return s.Check(ctx, js)
+	// A cluster can deny, for a moment, a stream that a rival is creating.
+	return s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
 }
 
 // Check returns a permanent error that says what to do if a stream is missing,
 // or is set up in a way that would break a guarantee.
 func (s Streams) Check(ctx context.Context, js jetstream.JetStream) error {
+	return s.check(ctx, js, func(name string) error {
+		return unfit(name, "does not exist: run `consumer migrate`, or check --namespace and NATS_URL")
+	})
+}
+
+func (s Streams) check(ctx context.Context, js jetstream.JetStream, missing func(name string) error) error {
 	for _, name := range []string{s.Namespace.CommandStream(), s.Namespace.EventStream(), s.Namespace.DeadLetterStream()} {
 		stream, err := js.Stream(ctx, name)
 		if errors.Is(err, jetstream.ErrStreamNotFound) {
-			return unfit(name, "does not exist: run `consumer migrate`, or check --namespace and NATS_URL")
+			return missing(name)
 		}
 		if err != nil {
 			return Classify("look up stream "+name, err)
