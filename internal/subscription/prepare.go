@@ -129,12 +129,31 @@ func (s Store) Drop(ctx context.Context, name string) (found bool, err error) {
 		case deployed:
 			return refuse("a running replica still declares %s", name)
 		}
+		if err := s.checkNoLetters(ctx, tx, name); err != nil {
+			return err
+		}
 		if err := s.dropScratch(ctx, tx, id); err != nil {
 			return err
 		}
 		return dropTables(ctx, tx, ReadSchema(s.Schema), tables)
 	})
 	return found, err
+}
+
+// checkNoLetters fails if deliveries to a name are still dead letters. Once it is
+// dropped they can never be redriven, and would stop a later subscriber of that name.
+func (s Store) checkNoLetters(ctx context.Context, tx pgx.Tx, name string) error {
+	rows, _ := tx.Query(ctx, s.Schema.SQL(`
+		SELECT DISTINCT split_part(stream, '/', 1) FROM settle.dead_letters
+		WHERE status IN ('open', 'redriving') AND starts_with(stream, $1::text) AND starts_with(command_id, 'event-')`),
+		engine.InboxName(name, ""))
+	inboxes, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	for _, inbox := range inboxes {
+		if other, _ := s.Registry.Inbox(inbox); other == nil {
+			return refuse("%s has open dead letters under %q: discard them first", name, inbox)
+		}
+	}
+	return err
 }
 
 func (s Store) transact(ctx context.Context, op string, work func(pgx.Tx) error) error {
