@@ -72,7 +72,7 @@ func (l *layout) walk(v reflect.Value) {
 	case reflect.Array:
 		l.walkItems(v)
 	case reflect.Slice:
-		l.add(v, uintptr(v.Cap())*t.Elem().Size()) //nolint:gosec // A capacity is not negative.
+		l.add(v, uintptr(v.Cap())*t.Elem().Size())
 		if !isFlat(t.Elem()) && l.first(v) {
 			l.walkItems(v)
 		}
