@@ -113,10 +113,6 @@ const (
 
 // Limits on memory.
 const (
-	// A replica reads ahead up to this much, shared among its partitions.
-	readAheadCommands = 8192
-	readAheadBytes    = 32 << 20
-
 	// parkAboveBytes is how much the commands in memory may weigh before those
 	// that have to wait anyway are reduced to their sequence numbers.
 	parkAboveBytes = 32 << 20

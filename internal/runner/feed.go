@@ -45,7 +45,8 @@ type session struct {
 	heard        atomic.Int64         // an instant
 	lastDelivery atomic.Uint64
 	lastSeq      atomic.Uint64
-	caughtUp     atomic.Bool // at some point, the server had nothing more to deliver
+	backlog      atomic.Uint64 // in the server, at the latest word from it
+	caughtUp     atomic.Bool   // at some point, the server had nothing more to deliver
 	ackPrefix    atomic.Pointer[string]
 }
 
@@ -60,6 +61,7 @@ func (r *Runner) newSession(ctx context.Context, p *partition, c jetstream.Consu
 		runner: r, partition: p, consumer: c, reconnects: reconnects,
 		inbox: r.config.NATS.NewInbox(), pokes: make(chan struct{}, 1),
 	}
+	s.backlog.Store(c.CachedInfo().NumPending)
 	s.caughtUp.Store(c.CachedInfo().NumPending == 0)
 	var err error
 	if s.sub, err = r.config.NATS.Subscribe(s.inbox+".*", s.receive); err != nil {
@@ -83,13 +85,14 @@ func (s *session) feed(ctx context.Context) error {
 	checks := time.NewTicker(checkEvery)
 	defer checks.Stop()
 	var audit audit
-	for pulls := 0; ; {
+	for pulls, overdue := 0, false; ; {
 		if s.pull.Load() == nil {
-			if bytes := s.runner.scheduler.room(s); bytes > 0 {
+			if messages := s.runner.scheduler.room(s, int(s.backlog.Load()), overdue); messages > 0 {
 				pulls++
-				s.request(pulls, bytes)
+				s.request(pulls, messages)
 			}
 		}
+		overdue = false
 		select {
 		case <-s.ctx.Done():
 			return context.Cause(s.ctx)
@@ -99,6 +102,7 @@ func (s *session) feed(ctx context.Context) error {
 				return err
 			}
 			s.watchSuspects(ctx)
+			overdue = true
 		}
 	}
 }
@@ -111,9 +115,9 @@ func (s *session) poke() {
 	}
 }
 
-func (s *session) request(n, bytes int) {
+func (s *session) request(n, messages int) {
 	// Any one message must fit, along with its subject and reply subject.
-	p := pull{inbox: s.inbox + "." + strconv.Itoa(n), messages: maxBatchCommands, bytes: max(bytes, int(s.runner.config.NATS.MaxPayload())+(16<<10))}
+	p := pull{inbox: s.inbox + "." + strconv.Itoa(n), messages: messages, bytes: max(pullBytes, int(s.runner.config.NATS.MaxPayload())+(16<<10))}
 	request := fmt.Appendf(nil, `{"batch":%d,"max_bytes":%d,"expires":%d,"idle_heartbeat":%d}`, p.messages, p.bytes, pullExpiry, pullHeartbeat)
 	s.heard.Store(int64(now()))
 	s.pull.Store(new(p))
@@ -154,6 +158,7 @@ func (s *session) status(m *nats.Msg) (over bool, err error) {
 	code, description := m.Header.Get("Status"), m.Header.Get("Description")
 	switch {
 	case code == "100":
+		s.backlog.Store(0)
 		s.caughtUp.Store(true)
 		if sent, _ := strconv.ParseUint(m.Header.Get("Nats-Last-Consumer"), 10, 64); sent > s.lastDelivery.Load() {
 			return false, fmt.Errorf("delivery %d was lost", s.lastDelivery.Load()+1)
@@ -175,6 +180,7 @@ func (s *session) deliver(m *nats.Msg, at instant) error {
 		return fmt.Errorf("delivery %d came in place of %d", d.delivery, want)
 	}
 	s.lastDelivery.Store(d.delivery)
+	s.backlog.Store(d.pending)
 	if seen := d.seq <= s.lastSeq.Load(); seen != (d.count > 1) {
 		return fmt.Errorf("message %d came out of order", d.seq)
 	} else if seen {

@@ -17,16 +17,6 @@ type ledger struct {
 	suspectsThrough uint64
 }
 
-// readAhead counts the commands in lanes that are not lagging, and their weight.
-type readAhead struct{ ahead, aheadBytes int }
-
-func (s *scheduler) countAhead(from *session, commands, bytes int) {
-	for _, r := range [...]*readAhead{&s.readAhead, &from.readAhead} {
-		r.ahead += commands
-		r.aheadBytes += bytes
-	}
-}
-
 func (s *scheduler) open(from *session, suspectsThrough uint64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -51,6 +41,7 @@ func (s *scheduler) close(from *session) {
 		}
 	}
 	from.closed, from.lanes = true, nil
+	s.grant(from, 0)
 }
 
 // ledgerOf returns a copy of a session's ledger, without its lanes.
@@ -60,25 +51,6 @@ func (s *scheduler) ledgerOf(from *session) ledger {
 	l := from.ledger
 	l.lanes = nil
 	return l
-}
-
-// room returns how many bytes a session should pull now, if any. Each session
-// has its share of the read-ahead, and may use what the others leave.
-//
-// Pulls are deep, whatever the share. One partition's commands are for few
-// aggregates, so a batch made of them updates few heads.
-func (s *scheduler) room(from *session) (bytes int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	switch {
-	case from.closed:
-		return 0
-	case from.ahead <= readAheadCommands/s.sessions/2 && from.aheadBytes <= readAheadBytes/s.sessions,
-		s.ahead < readAheadCommands && s.aheadBytes < readAheadBytes/2:
-		return readAheadBytes / s.sessions / 2
-	default:
-		return 0
-	}
 }
 
 // outlived reports whether each of a session's commands up to seq has been

@@ -8,18 +8,17 @@ func (s *scheduler) finish(b *batch, outage error) {
 	defer s.mu.Unlock()
 	s.busy[b.kind]--
 	delete(s.running, b)
-	var last *session
 	for _, r := range b.runs {
 		from := r.lane.session
 		from.batches--
 		if !from.closed {
 			s.takeBack(r)
 		}
-		if from != last || from.batches == 0 {
+		if from.batches == 0 {
 			from.poke()
 		}
-		last = from
 	}
+	s.pokeHungry()
 	s.setOutage(outage)
 	s.dispatch()
 }
@@ -88,7 +87,7 @@ func (s *scheduler) setLagging(l *lane, lagging bool) {
 			s.parkIfShort(l, &l.tickets[i])
 		}
 	}
-	s.countAhead(l.session, sign*len(l.tickets), sign*l.bytes)
+	s.countAhead(l.session, sign*len(l.tickets), sign*l.bytes, 0)
 }
 
 func (s *scheduler) parkIfShort(l *lane, t *ticket) {

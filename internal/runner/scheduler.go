@@ -20,7 +20,8 @@ type scheduler struct {
 	calls, callBytes int // detached calls, and their bodies
 	running          map[*batch]bool
 
-	readAhead // of all sessions
+	readAhead            // of all sessions
+	hungry    []*session // that wait for their turn to pull
 
 	// Lanes that are ready, oldest first, and the batches running, by kind.
 	ready [batchKinds][]*lane
@@ -63,6 +64,7 @@ func (s *scheduler) add(from *session, key string, t ticket) {
 		t.command = nil
 	}
 	s.account(l, t, +1)
+	s.countAhead(from, 0, 0, -min(from.owed, 1))
 	woken := l.push(t)
 	if woken {
 		l.timer.Stop()
@@ -80,7 +82,7 @@ func (s *scheduler) account(l *lane, t ticket, sign int) {
 	l.session.unacked += sign
 	l.session.changes++
 	if !l.lagging {
-		s.countAhead(l.session, sign, weight)
+		s.countAhead(l.session, sign, weight, 0)
 	}
 	if t.command != nil {
 		s.memory += weight
