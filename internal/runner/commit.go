@@ -3,6 +3,7 @@ package runner
 import (
 	"context"
 	"fmt"
+	"maps"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -20,13 +21,16 @@ const maxRounds = 8
 // It decides on the state that it has, then locks the head of every stream that
 // was read. If any had moved, it decides again while holding those locks, so
 // contention cannot starve it. Calls that read nothing stale are not repeated.
+// A command that now reads further streams is left for a batch of its own, since
+// locking them out of order beside hundreds of others would end in deadlocks.
 func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, error) {
 	var (
-		tx    *transaction
-		heads = map[event.StreamID]head{}
+		tx     *transaction
+		heads  = map[event.StreamID]head{}
+		locked map[event.StreamID]head
 	)
 	for range maxRounds {
-		d := v.decide(spans)
+		d := v.decide(spans, locked)
 		if d.aborted != nil {
 			return nil, d.aborted
 		}
@@ -50,7 +54,9 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 			return d, r.store(ctx, tx, w, changes)
 		}
 		v.adopt()
-		spans = d.reached()
+		if spans = d.reached(); !d.patient() {
+			locked = maps.Clone(heads)
+		}
 		r.metrics.recoveries.WithLabelValues(string(reload)).Inc()
 	}
 	return nil, errors.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
@@ -83,8 +89,7 @@ func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes 
 	return nil
 }
 
-// reached returns the commands that the round got to. Deciding others as well
-// would take more locks, out of order.
+// reached returns the commands that the round got to.
 func (d *round) reached() []span {
 	spans := make([]span, 0, len(d.turns))
 	for i := range d.turns {

@@ -2,6 +2,7 @@ package runner
 
 import (
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -28,10 +29,11 @@ const (
 // in a handler then find it sealed, and leave without touching anything shared.
 type round struct {
 	*view
-	turns []turn
-	next  atomic.Int64 // the first turn that no worker has taken
-	left  atomic.Int64
-	done  chan struct{}
+	locked map[event.StreamID]head // if not nil, the only streams that a step may read
+	turns  []turn
+	next   atomic.Int64 // the first turn that no worker has taken
+	left   atomic.Int64
+	done   chan struct{}
 
 	mu      sync.Mutex
 	sealed  bool
@@ -49,16 +51,16 @@ type turn struct {
 	begun   int   // commands
 	taken   int   // steps that settle a command
 	calling *call // in progress
-	hogged  bool  // its slow decision went stale, so it needs the locks first
+	hogged  bool  // contention could starve it, so it needs a batch of its own
 
 	// Only the turn's worker uses these.
 	added  map[journal.Key]*journal.Entry // in this round
 	halted bool                           // a dead letter of this round stops the aggregate
 }
 
-func (v *view) decide(spans []span) *round {
+func (v *view) decide(spans []span, locked map[event.StreamID]head) *round {
 	d := &round{
-		view: v, turns: make([]turn, len(spans)), done: make(chan struct{}),
+		view: v, locked: locked, turns: make([]turn, len(spans)), done: make(chan struct{}),
 		tips: make(map[event.StreamID]*engine.State, len(spans)),
 	}
 	for i, s := range spans {
@@ -153,6 +155,14 @@ func (d *round) state(id event.StreamID) (*engine.State, error) {
 		return tip, nil
 	}
 	return d.committed(id)
+}
+
+// withinLocks reports whether a call read only what the round may.
+func (d *round) withinLocks(k *call) bool {
+	return d.locked == nil || !slices.ContainsFunc(k.reads(), func(read engine.Read) bool {
+		_, locked := d.locked[read.Before.Stream]
+		return !locked
+	})
 }
 
 // take adds a step to the round, unless something that it read has changed.

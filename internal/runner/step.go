@@ -165,6 +165,10 @@ func (d *round) attempt(t *turn, s *step, c *command, n int) bool {
 				return false
 			}
 		}
+		if !d.withinLocks(s.call) {
+			d.unlessSealed(func() { t.hogged, t.calling = s.call != c.call && c.call != nil, nil })
+			return false
+		}
 		d.judge(t, s, c, n, number)
 		switch taken, sealed := d.take(t, s); {
 		case taken || sealed:
