@@ -84,7 +84,7 @@ func (c Config) withDefaults() (Config, error) {
 
 // Limits on batches.
 const (
-	maxBatchCommands = 2048
+	maxBatchCommands = 1024
 	maxBatchBytes    = 8 << 20
 	maxBatchOutput   = 32 << 20 // events and messages, not counting the last decision
 	maxBatchFetches  = 512      // parked commands, each of which costs a request

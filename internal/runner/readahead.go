@@ -4,13 +4,13 @@ import "slices"
 
 const (
 	// A replica reads ahead about this much, over all its partitions.
-	readAheadCommands = 3 * maxBatchCommands
+	readAheadCommands = 4 * maxBatchCommands
 	readAheadBytes    = 32 << 20
 
 	// A partition with a backlog pulls deep, in its turn: its commands are for
 	// few aggregates, so a batch made of them updates few heads. Any other keeps
 	// a shallow pull waiting.
-	deepPull    = maxBatchCommands
+	deepPull    = 2 * maxBatchCommands
 	shallowPull = 128
 	pullBytes   = 2 << 20
 )
