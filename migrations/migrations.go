@@ -27,6 +27,22 @@ var files embed.FS
 // so that the previous release keeps running during a rollout.
 const oldestCompatible = 1
 
+// A history is what one build knows of the schema.
+type history struct {
+	steps            []string // the SQL of each version, from version 1
+	oldestCompatible int
+}
+
+func thisBuild() history {
+	h := history{oldestCompatible: oldestCompatible}
+	names, _ := fs.Glob(files, "*.sql") // the pattern is well formed
+	for _, name := range names {
+		text, _ := files.ReadFile(name) // the name came from files
+		h.steps = append(h.steps, string(text))
+	}
+	return h
+}
+
 const createVersions = `CREATE TABLE settle.schema_versions (
     version           integer PRIMARY KEY,
     oldest_compatible integer NOT NULL,
@@ -38,6 +54,10 @@ const createVersions = `CREATE TABLE settle.schema_versions (
 // number of processes may call it at once. A schema that is up to date needs no
 // privilege beyond reading it. The empty namespace means "settle".
 func Apply(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
+	return thisBuild().apply(ctx, pool, namespace)
+}
+
+func (h history) apply(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
 	schema, err := postgres.ParseSchema(namespace)
 	if err != nil {
 		return err
@@ -50,11 +70,11 @@ func Apply(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
 		if err != nil {
 			return err
 		}
-		if found.version >= len(steps()) {
-			return found.check(schema)
+		if found.version >= len(h.steps) {
+			return found.check(schema, len(h.steps))
 		}
 		// A simple-protocol query may hold many statements.
-		_, err = tx.Conn().PgConn().Exec(ctx, script(schema, found)).ReadAll()
+		_, err = tx.Conn().PgConn().Exec(ctx, h.script(schema, found)).ReadAll()
 		return err
 	})
 	return postgres.Classify("migrate", err)
@@ -63,6 +83,10 @@ func Apply(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
 // Check returns an error that says what to do unless this build can work with
 // the namespace's schema as it is. It changes nothing.
 func Check(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
+	return thisBuild().check(ctx, pool, namespace)
+}
+
+func (h history) check(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
 	schema, err := postgres.ParseSchema(namespace)
 	if err != nil {
 		return err
@@ -71,29 +95,27 @@ func Check(ctx context.Context, pool *pgxpool.Pool, namespace string) error {
 	if err != nil {
 		return postgres.Classify("read the schema version", err)
 	}
-	return found.check(schema)
+	return found.check(schema, len(h.steps))
 }
 
 // SQL returns the script that [Apply] would run on a schema at the given
 // version, 0 meaning an empty database. Run it in one transaction.
 func SQL(namespace string, from int) (string, error) {
+	return thisBuild().sql(namespace, from)
+}
+
+func (h history) sql(namespace string, from int) (string, error) {
 	schema, err := postgres.ParseSchema(namespace)
 	if err != nil {
 		return "", err
 	}
-	if from < 0 || from > len(steps()) {
-		return "", fmt.Errorf("this build knows schema versions 0 to %d, not %d", len(steps()), from)
+	if from < 0 || from > len(h.steps) {
+		return "", fmt.Errorf("this build knows schema versions 0 to %d, not %d", len(h.steps), from)
 	}
-	return script(schema, installed{exists: from > 0, version: from}), nil
+	return h.script(schema, installed{exists: from > 0, version: from}), nil
 }
 
-// steps returns the file of each version, from version 1.
-func steps() []string {
-	names, _ := fs.Glob(files, "*.sql") // the pattern is well formed
-	return names
-}
-
-func script(schema postgres.Schema, from installed) string {
+func (h history) script(schema postgres.Schema, from installed) string {
 	var sql strings.Builder
 	if !from.exists {
 		fmt.Fprintf(&sql, "CREATE SCHEMA IF NOT EXISTS %s;\n", pgx.Identifier{schema.Name()}.Sanitize())
@@ -101,9 +123,8 @@ func script(schema postgres.Schema, from installed) string {
 	if from.version == 0 {
 		sql.WriteString(createVersions)
 	}
-	for i, name := range steps()[from.version:] {
-		text, _ := files.ReadFile(name) // the name came from files
-		fmt.Fprintf(&sql, "\n%s\nINSERT INTO settle.schema_versions VALUES (%d, %d);\n", text, from.version+i+1, oldestCompatible)
+	for i, text := range h.steps[from.version:] {
+		fmt.Fprintf(&sql, "\n%s\nINSERT INTO settle.schema_versions VALUES (%d, %d);\n", text, from.version+i+1, h.oldestCompatible)
 	}
 	return schema.SQL(sql.String())
 }
@@ -141,8 +162,7 @@ func inspect(ctx context.Context, db postgres.Querier, schema postgres.Schema) (
 	return found, err
 }
 
-func (found installed) check(schema postgres.Schema) error {
-	known := len(steps())
+func (found installed) check(schema postgres.Schema, known int) error {
 	switch {
 	case found.version == 0:
 		return refuse("the database has no Settle schema %q: run `consumer migrate`, or check --namespace and DATABASE_URL", schema.Name())

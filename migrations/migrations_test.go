@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
@@ -49,21 +50,61 @@ func TestReplicasMigrateTogether(t *testing.T) {
 	}
 }
 
-func TestSchemaOfAnotherBuild(t *testing.T) {
+const addColumn = `ALTER TABLE settle.streams ADD region text NOT NULL DEFAULT 'eu';`
+
+// inUse returns a namespace at this build's version, with a row in it.
+func inUse(t *testing.T) (env *testenv.Env, namespace string) {
+	t.Helper()
+	env = testenv.New(t)
+	_, err := env.Pool.Exec(t.Context(), env.Schema.SQL(`INSERT INTO settle.streams VALUES ('account/a', 3)`))
+	require.NoError(t, err)
+	return env, string(env.Namespace)
+}
+
+func TestLaterBuildUpgradesTheSchema(t *testing.T) {
 	t.Parallel()
-	env := testenv.New(t)
-	namespace := string(env.Namespace)
-	exec := func(sql string) {
-		t.Helper()
-		if _, err := env.Pool.Exec(t.Context(), env.Schema.SQL(sql)); err != nil {
-			t.Fatal(err)
-		}
+	later := migrations.Later(addColumn, `UPDATE settle.streams SET region = region || '-west';`)
+	for name, upgrade := range map[string]func(context.Context, *testenv.Env) error{
+		"applied": func(ctx context.Context, env *testenv.Env) error {
+			return later.Apply(ctx, env.Pool, string(env.Namespace))
+		},
+		"printed": func(ctx context.Context, env *testenv.Env) error {
+			script, err := later.SQL(string(env.Namespace), migrations.Later().Version())
+			if err == nil {
+				_, err = env.Pool.Exec(ctx, script)
+			}
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			env, namespace := inUse(t)
+			wantRefusal(t, later.Check(t.Context(), env.Pool, namespace), fmt.Sprintf("this build needs %d: run `consumer migrate`", later.Version()))
+			require.NoError(t, upgrade(t.Context(), env))
+			require.NoError(t, later.Check(t.Context(), env.Pool, namespace))
+			require.NoError(t, later.Apply(t.Context(), env.Pool, namespace))
+
+			var region string
+			require.NoError(t, env.Pool.QueryRow(t.Context(), env.Schema.SQL(`SELECT region FROM settle.streams`)).Scan(&region))
+			require.Equal(t, "eu-west", region, "each step runs once, in order")
+			require.NoError(t, migrations.Apply(t.Context(), env.Pool, namespace), "this build goes on working during the rollout")
+		})
 	}
-	exec(`INSERT INTO settle.schema_versions VALUES (998, 1)`)
-	if err := migrations.Apply(t.Context(), env.Pool, namespace); err != nil {
-		t.Fatalf("a newer schema that only adds was refused: %v", err)
-	}
-	exec(`INSERT INTO settle.schema_versions VALUES (999, 999)`)
+}
+
+func TestFailedUpgradeLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
+	env, namespace := inUse(t)
+	require.ErrorContains(t, migrations.Later(addColumn, `SELECT 1/0;`).Apply(t.Context(), env.Pool, namespace), "division by zero")
+	mended := migrations.Later(addColumn)
+	wantRefusal(t, mended.Check(t.Context(), env.Pool, namespace), "run `consumer migrate`")
+	require.NoError(t, mended.Apply(t.Context(), env.Pool, namespace))
+}
+
+func TestSchemaThatIsTooNewIsRefused(t *testing.T) {
+	t.Parallel()
+	env, namespace := inUse(t)
+	require.NoError(t, migrations.Later(`DROP TABLE settle.snapshots;`).Breaking().Apply(t.Context(), env.Pool, namespace))
 	wantRefusal(t, migrations.Apply(t.Context(), env.Pool, namespace), "deploy a newer build")
 	wantRefusal(t, migrations.Check(t.Context(), env.Pool, namespace), "deploy a newer build")
 }
