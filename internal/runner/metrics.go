@@ -43,7 +43,7 @@ func newMetrics(r *Runner) *metrics {
 			Name: "settle_duplicates_total", Help: "Commands that already had a verdict.",
 		}),
 		restarts: with.NewCounter(prometheus.CounterOpts{
-			Name: "settle_consumer_restarts_total", Help: "Consumers replaced because a delivery or an ack may have been lost.",
+			Name: "settle_partition_restarts_total", Help: "Consumers replaced because a delivery or an ack may have been lost.",
 		}),
 		latency: with.NewHistogram(prometheus.HistogramOpts{
 			Name: "settle_command_latency_seconds", Help: "From a command being stored in the stream to its verdict.",
