@@ -40,7 +40,8 @@ func serve(ctx context.Context, encoded string) error {
 	}
 	var ready atomic.Bool
 	mux := http.NewServeMux()
-	mux.HandleFunc(profilePath, pprof.Profile)
+	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	mux.Handle(allocationProfile, pprof.Handler("allocs"))
 	mux.HandleFunc("/readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if !ready.Load() {
 			w.WriteHeader(http.StatusServiceUnavailable)

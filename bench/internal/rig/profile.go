@@ -13,11 +13,15 @@ import (
 	"time"
 )
 
-const profilePath = "/debug/pprof/profile"
+const (
+	cpuProfile        = "/debug/pprof/profile?seconds=600"
+	allocationProfile = "/debug/pprof/allocs"
+)
 
 // startProfiles starts a CPU profile of each Go process, if they are wanted, for
 // up to the ten minutes that Settle allows.
-// Save ends them. A profile that cannot be had is noted, and spoils no result.
+// Save ends them, and adds a profile of allocations. A profile that cannot be
+// had is noted, and spoils no result.
 func (r *run) startProfiles(ctx context.Context) (save func()) {
 	note := func(p *process, err error) {
 		if err != nil {
@@ -29,24 +33,28 @@ func (r *run) startProfiles(ctx context.Context) (save func()) {
 		if r.options.Profiles == "" || p.addr == "" {
 			continue
 		}
-		conn, err := requestProfile(ctx, p)
+		conn, err := requestProfile(ctx, p, cpuProfile)
 		if note(p, err); err == nil {
 			conns[p] = conn
 		}
 	}
 	return func() {
 		for p, conn := range conns {
-			note(p, saveProfile(conn, filepath.Join(r.options.Profiles, fmt.Sprintf("%s-%s-%s.pprof", r.workload.Name, r.system, p.name))))
+			name := filepath.Join(r.options.Profiles, fmt.Sprintf("%s-%s-%s", r.workload.Name, r.system, p.name))
+			note(p, saveProfile(conn, name+".pprof"))
+			if conn, err := requestProfile(ctx, p, allocationProfile); err == nil {
+				note(p, saveProfile(conn, name+".allocs.pprof"))
+			}
 		}
 	}
 }
 
-func requestProfile(ctx context.Context, p *process) (*net.TCPConn, error) {
+func requestProfile(ctx context.Context, p *process, path string) (*net.TCPConn, error) {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", p.addr)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := io.WriteString(conn, "GET "+profilePath+"?seconds=600 HTTP/1.0\r\n\r\n"); err != nil {
+	if _, err := io.WriteString(conn, "GET "+path+" HTTP/1.0\r\n\r\n"); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
 	return conn.(*net.TCPConn), nil
@@ -65,7 +73,7 @@ func saveProfile(conn *net.TCPConn, path string) error {
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		return fmt.Errorf("%s answered %s", profilePath, response.Status)
+		return fmt.Errorf("the process answered %s", response.Status)
 	}
 	profile, err := io.ReadAll(response.Body)
 	if err != nil {
