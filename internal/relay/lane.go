@@ -3,8 +3,6 @@ package relay
 import (
 	"context"
 	"fmt"
-	"log/slog"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -20,9 +18,6 @@ const (
 
 	// stuckAfter is far beyond the time-outs that bound a step.
 	stuckAfter = 3 * time.Minute
-
-	// reminderInterval is the least time between log lines about one kind of trouble.
-	reminderInterval = time.Minute
 )
 
 // A pace is what a step says about the next one.
@@ -129,56 +124,6 @@ func (t *term) stuck(now time.Time) error {
 		if since := l.stepping.Load(); since != nil && now.Sub(*since) > stuckAfter {
 			return fmt.Errorf("the relay's %s loop has been in one step for %s", l.name, now.Sub(*since).Round(time.Second))
 		}
-	}
-	return nil
-}
-
-// troubles knows which lanes are failing. An outage fails them all, again and
-// again, and should be two lines in the log.
-type troubles struct {
-	log *slog.Logger
-
-	mu      sync.Mutex
-	failing map[*lane]error
-	logged  map[errors.Code]time.Time
-}
-
-// add records a lane's failure, and reports whether it was news.
-func (ts *troubles) add(l *lane, err error) bool {
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	if ts.failing == nil {
-		ts.failing, ts.logged = map[*lane]error{}, map[errors.Code]time.Time{}
-	}
-	ts.failing[l] = err
-	code := errors.CodeOf(err)
-	if time.Since(ts.logged[code]) < reminderInterval {
-		return false
-	}
-	ts.logged[code] = time.Now()
-	ts.log.Warn("relay is waiting", "for", l.name, "code", code, "error", err)
-	return true
-}
-
-func (ts *troubles) clear(l *lane) {
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	if ts.failing[l] == nil {
-		return
-	}
-	delete(ts.failing, l)
-	if len(ts.failing) == 0 {
-		clear(ts.logged)
-		ts.log.Info("relay has resumed")
-	}
-}
-
-// any returns one of the current failures, or nil.
-func (ts *troubles) any() error {
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	for _, err := range ts.failing {
-		return err
 	}
 	return nil
 }

@@ -30,7 +30,7 @@ const (
 type term struct {
 	*Relay
 	lease    lease.Lease
-	troubles troubles
+	troubles *troubles
 
 	// Lanes that the configuration has no use for are nil.
 	sequencer, events, forwarder, deadLetters, messages, holds, schedule, poller *lane
@@ -49,7 +49,7 @@ type term struct {
 
 func newTerm(r *Relay, l lease.Lease) *term {
 	t := &term{
-		Relay: r, lease: l, troubles: troubles{log: r.log},
+		Relay: r, lease: l, troubles: newTroubles(r.log),
 		eventFloor:    newIDFloor("event_outbox", "true"),
 		letterFloor:   newIDFloor("dead_letter_outbox", "true"),
 		messageFloor:  newIDFloor("outbox", "NOT held"),
