@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/bench/internal/floor"
 	"github.com/settle/settle/bench/internal/peer"
+	"github.com/settle/settle/internal/heaproom"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -38,6 +39,7 @@ func serve(ctx context.Context, encoded string) error {
 	if err := json.Unmarshal([]byte(encoded), &spec); err != nil {
 		return err
 	}
+	heaproom.Keep() // as Settle's programs do
 	var ready atomic.Bool
 	mux := http.NewServeMux()
 	mux.HandleFunc("/debug/pprof/profile", pprof.Profile)

@@ -18,6 +18,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/heaproom"
 	"github.com/settle/settle/internal/host"
 	"github.com/settle/settle/internal/wire"
 )
@@ -62,6 +63,7 @@ type Program struct {
 
 // Main runs the subcommand that the process's arguments name, and returns the exit status.
 func (p Program) Main() int {
+	heaproom.Keep()
 	name := strings.TrimSuffix(filepath.Base(os.Args[0]), ".exe")
 	ctx, stop := watchSignals(name)
 	defer stop()
