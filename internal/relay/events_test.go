@@ -329,9 +329,10 @@ func TestWakeUpSendsAnEventWithoutPolling(t *testing.T) {
 		})
 	})
 	records := r.append(1)
-	for range 3 {
-		r.wantEvents(records)
+	r.wantEvents(records)
+	for _, body := range []string{"", outgoing.WakeForEvents, ""} {
 		records = append(records, r.append(1)...)
-		r.must(r.NATS.Publish(outgoing.WakeSubject(r.Namespace), nil))
+		r.must(r.NATS.Publish(outgoing.WakeSubject(r.Namespace), []byte(body)))
+		r.wantEvents(records)
 	}
 }

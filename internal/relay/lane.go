@@ -47,6 +47,7 @@ type lane struct {
 	interval time.Duration // between steps if nobody wakes it; 0: only when woken
 	step     func(context.Context) (pace, error)
 	woken    chan struct{}
+	told     atomic.Bool               // that it has work, by someone who will also tell it of the next
 	stepping atomic.Pointer[time.Time] // since when; nil between steps
 }
 
@@ -67,10 +68,20 @@ func (l *lane) wake() {
 	}
 }
 
+// tell wakes the lane, which may be nil, on behalf of someone who does so for
+// all their work. Finding that work is then no reason to poll more often.
+func (l *lane) tell() {
+	if l != nil {
+		l.told.Store(true)
+		l.wake()
+	}
+}
+
 // drive steps a lane until the term must end, and returns why.
 func (t *term) drive(ctx context.Context, l *lane) error {
 	retries := newBackOff(firstRetry, lastRetry)
 	for {
+		told := l.told.Swap(false)
 		l.stepping.Store(new(time.Now()))
 		next, err := l.step(ctx)
 		l.stepping.Store(nil)
@@ -89,7 +100,7 @@ func (t *term) drive(ctx context.Context, l *lane) error {
 		}
 		retries.Reset()
 		t.troubles.clear(l)
-		if next != idle && l != t.poller {
+		if next != idle && !told && l != t.poller {
 			t.poller.wake() // where there was work, more is likely
 		}
 		if next != behind {

@@ -70,8 +70,8 @@ func (t *term) sequence(ctx context.Context) (pace, error) {
 func (t *term) logReached(position int64) {
 	for known := t.logEnd.Load(); position > known; known = t.logEnd.Load() {
 		if t.logEnd.CompareAndSwap(known, position) {
-			t.events.wake()
-			t.forwarder.wake()
+			t.events.tell()
+			t.forwarder.tell()
 		}
 	}
 }

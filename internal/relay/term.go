@@ -83,9 +83,11 @@ func (t *term) run(ctx context.Context) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	if t.conn != nil {
-		wakeUps, err := t.conn.Subscribe(outgoing.WakeSubject(t.config.Namespace), func(*nats.Msg) {
-			t.sequencer.wake()
-			t.poller.wake()
+		wakeUps, err := t.conn.Subscribe(outgoing.WakeSubject(t.config.Namespace), func(m *nats.Msg) {
+			t.sequencer.tell()
+			if string(m.Data) != outgoing.WakeForEvents {
+				t.poller.wake()
+			}
 		})
 		if err != nil {
 			return wire.Classify("listen for wake-ups", err)
@@ -119,8 +121,8 @@ func (t *term) write(ctx context.Context, op string, queue func(*pgx.Batch)) err
 	// Each statement must see what committed while the one before it waited for
 	// a lock, whatever the database's default is.
 	b.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
-	lease.Fence(b, t.schema, t.lease)
 	b.Queue(postgres.PinPlans)
+	lease.Fence(b, t.schema, t.lease)
 	queue(b)
 	b.Queue(`COMMIT`)
 	return send(ctx, t.pool, op, b)

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/outgoing"
 )
 
 // maxRounds bounds how often one try decides again. A further round is needed
@@ -77,6 +78,7 @@ func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes 
 	if err := tx.send(ctx, "commit", b); err != nil {
 		return err
 	}
+	r.wakeRelay(w)
 	for _, snapshot := range w.snapshots {
 		r.states.costly.Invalidate(snapshot.Stream)
 	}
@@ -87,6 +89,17 @@ func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes 
 		}
 	}
 	return nil
+}
+
+// wakeRelay tells the relay, and the feeder of event handlers, about a commit.
+func (r *Runner) wakeRelay(w *writes) {
+	subject := outgoing.WakeSubject(r.config.Namespace)
+	switch {
+	case len(w.messages)+len(w.letters)+len(w.reopened)+len(w.resolved) > 0:
+		r.publish(subject, nil)
+	case len(w.entries) > 0:
+		r.publish(subject, []byte(outgoing.WakeForEvents))
+	}
 }
 
 // reached returns the commands that the round got to.

@@ -10,7 +10,6 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/journal"
-	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
@@ -19,12 +18,7 @@ import (
 // settle acts on a round that has been committed.
 func (r *Runner) settle(ctx context.Context, d *round) {
 	var answers []*step
-	woke := false
 	for _, s := range d.steps {
-		if !woke && (s.recorded() || s.kind == stepForward) {
-			woke = true
-			r.publish(outgoing.WakeSubject(r.config.Namespace), nil)
-		}
 		if s.command.replyTo != "" && s.settles() && (s.kind == stepDecide || s.kind == stepDuplicate) {
 			answers = append(answers, s)
 		}

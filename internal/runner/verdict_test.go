@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/runner"
 	"github.com/settle/settle/internal/testenv"
 	"github.com/settle/settle/internal/wire"
@@ -230,4 +231,15 @@ func TestRedriveIsADuplicateOnlyOfWhatWasApplied(t *testing.T) {
 	w.redrive(1)
 	w.drain()
 	equal(t, "letter", query[string](w, `SELECT status || ' ' || code FROM settle.dead_letters`), "open id_conflict")
+}
+
+func TestWakeUpSaysWhetherMoreThanEventsAwaitTheRelay(t *testing.T) {
+	w := newWorld(t)
+	wakeUps := must(w.NATS.SubscribeSync(outgoing.WakeSubject(w.Namespace)))
+	next := func() []string { return []string{string(must(wakeUps.NextMsg(testenv.Patience)).Data)} }
+	w.start(setup{parts: []handlers.Part{lists(nil)}})
+	w.add("a", "A1")
+	equal(t, "wake-up after an event", next(), outgoing.WakeForEvents)
+	w.send("list.add.a", "not JSON")
+	equal(t, "wake-up after a dead letter", next(), "")
 }
