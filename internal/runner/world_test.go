@@ -80,7 +80,7 @@ func itemModel(write func(w *projection.Writer, item string)) *projection.Model 
 // A world is one namespace, and the replicas that a test runs in it.
 type world struct {
 	*testenv.Env
-	t *testing.T
+	t testing.TB
 }
 
 func newWorld(t *testing.T, options ...testenv.Option) *world {
@@ -275,7 +275,7 @@ func (w *world) balance(id string) int64 {
 		SELECT coalesce((data->>'balance')::bigint, 0) FROM settle.events WHERE stream = 'account/' || $1 ORDER BY version DESC LIMIT 1`, id)[0]
 }
 
-func equal[T comparable](t *testing.T, what string, got []T, want ...T) {
+func equal[T comparable](t testing.TB, what string, got []T, want ...T) {
 	t.Helper()
 	if !slices.Equal(got, want) {
 		t.Fatalf("%s:\n got %.2000v\nwant %.2000v", what, fmt.Sprint(got), fmt.Sprint(want))
