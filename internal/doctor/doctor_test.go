@@ -87,7 +87,7 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 			p.exec(`GRANT INSERT, DELETE ON ALL TABLES IN SCHEMA ` + p.Schema.Name() + ` TO pg_read_all_data`)
 			p.connectWith("role=pg_read_all_data")
 		},
-		"run `consumer migrate`":     func(p *patient) { p.exec(`DELETE FROM settle.schema_versions WHERE version > 1`) },
+		"run `consumer migrate`":     func(p *patient) { p.exec(`DELETE FROM settle.schema_versions`) },
 		"warning, nats: max_payload": func(p *patient) { p.target.MaxBody = 1 << 20 },
 		"problem, streams: stream SETTLE_EVENTS does not exist": func(p *patient) {
 			must(0, p.JS.DeleteStream(p.t.Context(), p.Namespace.EventStream()))
