@@ -3,6 +3,8 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -142,6 +144,25 @@ func TestRulesFollowNATS(t *testing.T) {
 	got := r.refuse([]string{"a", "a.b.c", "a.no.x", "b.*", "b.c.d", "c.*", "c.one"})
 	if want := []string{"a", "a.no.x", "b.c.d", "c.*"}; !slices.Equal(got, want) {
 		t.Errorf("refused %q, want %q", got, want)
+	}
+}
+
+func TestEachDocumentedPermissionIsChecked(t *testing.T) {
+	_, service, _ := strings.Cut(string(must(os.ReadFile("../../deploy/nats-permissions.conf"))), "SETTLE_SERVICE = {")
+	service, _, _ = strings.Cut(service, "subscribe:")
+	var allowed []string
+	for _, match := range regexp.MustCompile(`"(.+?)"`).FindAllStringSubmatch(service, -1) {
+		allowed = append(allowed, match[1])
+	}
+	if missing := (rules{Allow: allowed}).refuse(published("settle")); len(allowed) == 0 || len(missing) > 0 {
+		t.Fatalf("%d subjects are documented, without %q", len(allowed), missing)
+	}
+	for i, subject := range allowed {
+		// Without the first, doctor says that it cannot ask. Servers use the second only if configured to.
+		exempt := subject == userInfoSubject || strings.HasPrefix(subject, "$JS.ACK.*")
+		if others := (rules{Allow: slices.Delete(slices.Clone(allowed), i, i+1)}); !exempt && len(others.refuse(published("settle"))) == 0 {
+			t.Errorf("doctor would not miss %s", subject)
+		}
 	}
 }
 
