@@ -69,6 +69,7 @@ func Examine(ctx context.Context, target Target) []Finding {
 	e.run(ctx, "replicas", len(e.streams) > 0, e.replicas)
 	e.run(ctx, "agreement", e.migrated && len(e.streams) > 0, e.agreement)
 	e.run(ctx, "service", e.migrated, e.service)
+	e.run(ctx, "read models", e.migrated, e.readModels)
 	return e.findings
 }
 

@@ -46,7 +46,18 @@ func newPatient(t *testing.T) *patient {
 	p.exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
 		SELECT gen_random_uuid(), role, role, 'b', '{}', now() + interval '1 hour' FROM unnest('{consumer,relay}'::text[]) AS role`)
 	p.exec(`INSERT INTO settle.leases (role, slot, owner, epoch) SELECT role, generate_series(0, 4), id, 1 FROM settle.members WHERE role = 'consumer'`)
+	p.addModel("live", "problem = 'an operator tried without the grants'")
+	p.addModel("removed", "stale = true")
+	p.exec(`UPDATE settle.members SET catalog = catalog - 'subscriber removed'`)
 	return p
+}
+
+// addModel registers a read model that the consumers declare, and then changes its row.
+func (p *patient) addModel(name, change string) {
+	p.exec(fmt.Sprintf(`
+		UPDATE settle.members SET catalog = catalog || '{"subscriber %s": "f"}' WHERE role = 'consumer';
+		INSERT INTO settle.subscriptions (name, kind, fingerprint, tables, stale, origin, position) VALUES ('%[1]s', 'inline', 'f', '[]', false, 0, 0);
+		UPDATE settle.subscriptions SET %s WHERE name = '%[1]s'`, name, change))
 }
 
 func (p *patient) exec(sql string) { must(p.Pool.Exec(p.t.Context(), p.Schema.SQL(sql))) }
@@ -116,10 +127,23 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"problem, agreement: the command stream has consumers": func(p *patient) {
 			must(p.JS.CreateConsumer(p.t.Context(), p.Namespace.CommandStream(), jetstream.ConsumerConfig{Durable: "p0_e2_ABCD"}))
 		},
-		"problem, service: no relay":          func(p *patient) { p.exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
-		"problem, service: no consumer":       func(p *patient) { p.exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
-		"warning, service: 2 partitions have": func(p *patient) { p.exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
-		"warning, service: ann paused":        func(p *patient) { p.exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
+		"problem, service: no relay":            func(p *patient) { p.exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
+		"problem, service: no consumer":         func(p *patient) { p.exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
+		"warning, service: 2 partitions have":   func(p *patient) { p.exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
+		"warning, service: ann paused":          func(p *patient) { p.exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
+		"problem, read models: missed is stale": func(p *patient) { p.addModel("missed", "stale = true") },
+		"problem, read models: changed is stale, and its latest rebuild failed: permission denied": func(p *patient) {
+			p.addModel("changed", "fingerprint = 'old', problem = 'permission denied'")
+		},
+		"warning, read models: new is stale until": func(p *patient) {
+			p.addModel("new", "stale = true")
+			p.exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
+				VALUES (gen_random_uuid(), 'consumer', 'old', 'a', '{}', now() + interval '1 hour')`)
+		},
+		"warning, read models: busy is being rebuilt": func(p *patient) {
+			p.addModel("busy", "stale = true")
+			p.exec(`INSERT INTO settle.rebuilds (subscription, fingerprint, build, tables, position) SELECT id, 'f', 'b', '[]', 0 FROM settle.subscriptions`)
+		},
 		"problem, service: the oldest entry of": func(p *patient) {
 			p.exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '1 hour'`)
 		},
@@ -127,7 +151,7 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		t.Run(want, func(t *testing.T) {
 			t.Parallel()
 			p := newPatient(t)
-			if report := p.examine(); strings.Contains(report, want) || !strings.Contains(report, "ok, service") {
+			if report := p.examine(); strings.Contains(report, want) || !strings.Contains(report, "ok, service") || !strings.Contains(report, "ok, read models") {
 				t.Fatalf("before the harm:\n%s", report)
 			}
 			harm(p)
