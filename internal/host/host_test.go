@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/settle/settle/errors"
@@ -59,6 +60,18 @@ func configFor(env *testenv.Env) Config {
 	}
 }
 
+// ask returns the status and the body from the ops server that the log names.
+func ask(t *testing.T, log *record, path string) string {
+	t.Helper()
+	addr := regexp.MustCompile(`ops_addr=(\S+)`).FindStringSubmatch(log.String())[1]
+	response, err := http.DefaultClient.Do(must(http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+addr+path, nil)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer response.Body.Close()
+	return fmt.Sprintf("%d %s", response.StatusCode, must(io.ReadAll(response.Body)))
+}
+
 func TestAProcessWaitsForItsServersThenServesThenDrains(t *testing.T) {
 	t.Parallel()
 	env := testenv.New(t, testenv.Bare())
@@ -79,15 +92,7 @@ func TestAProcessWaitsForItsServersThenServesThenDrains(t *testing.T) {
 	go func() { served <- Serve(ctx, config, until("first").factory, until("second").factory) }()
 
 	testenv.Eventually(t, "both complaints", func() bool { return strings.Count(log.String(), "waiting for a server") >= 2 })
-	addr := regexp.MustCompile(`ops_addr=(\S+)`).FindStringSubmatch(log.String())[1]
-	answers := func(path, pattern string) bool {
-		response, err := http.DefaultClient.Do(must(http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+addr+path, nil)))
-		if err != nil {
-			t.Fatal(err)
-		}
-		defer response.Body.Close()
-		return regexp.MustCompile(pattern).MatchString(fmt.Sprintf("%d %s", response.StatusCode, must(io.ReadAll(response.Body))))
-	}
+	answers := func(path, pattern string) bool { return regexp.MustCompile(pattern).MatchString(ask(t, log, path)) }
 	if !answers("/healthz", "^200") || !answers("/readyz", "^503 waiting for NATS.*waiting for PostgreSQL") {
 		t.Error("while it waits, a process must be alive, and say why it is not ready")
 	}
@@ -106,6 +111,44 @@ func TestAProcessWaitsForItsServersThenServesThenDrains(t *testing.T) {
 	if err := testenv.Receive(t, "the end", served); err != nil {
 		t.Error(err)
 	}
+}
+
+// ailing is a service whose probes say what a test tells them to.
+type ailing struct{ stuck, outage atomic.Bool }
+
+func (*ailing) Run(ctx context.Context) error { <-ctx.Done(); return nil }
+func (a *ailing) Alive() error                { return failIf(&a.stuck, "stuck") }
+func (a *ailing) Ready() error                { return failIf(&a.outage, "outage") }
+
+func failIf(set *atomic.Bool, text string) error {
+	if set.Load() {
+		return errors.New(text)
+	}
+	return nil
+}
+
+func TestOnlyAStuckServiceFailsLiveness(t *testing.T) {
+	t.Parallel()
+	log, config, service, ready := &record{}, configFor(testenv.New(t)), &ailing{}, make(chan struct{})
+	config.OpsAddr, config.Logger, config.OnReady = "127.0.0.1:0", slog.New(slog.NewTextHandler(log, nil)), func() { close(ready) }
+	ctx, stop := context.WithCancel(t.Context())
+	served := make(chan error, 1)
+	go func() {
+		served <- Serve(ctx, config, serviceFunc(new(ailing).Run).factory, func(context.Context, *Host) (Service, error) { return service, nil })
+	}()
+	testenv.Receive(t, "readiness", ready)
+	for _, c := range []struct {
+		stuck, outage bool
+		want          string
+	}{{false, true, "200 ok\n503 outage\n"}, {true, false, "503 stuck\n200 ok\n"}, {false, false, "200 ok\n200 ok\n"}} {
+		service.stuck.Store(c.stuck)
+		service.outage.Store(c.outage)
+		if got := ask(t, log, "/healthz") + ask(t, log, "/readyz"); got != c.want {
+			t.Errorf("got %q, want %q", got, c.want)
+		}
+	}
+	stop()
+	must(0, testenv.Receive(t, "the end", served))
 }
 
 func TestAFailingServiceStopsTheProcess(t *testing.T) {
