@@ -33,8 +33,11 @@ func (f *changeFlags) choose(ctx context.Context, env *Env, service *deadletter.
 		return deadletter.Order{}, deadletter.Selection{}, program.Usagef("give either ids or --all")
 	}
 	selection, err := service.Select(ctx, verb, filter)
-	if selection.Rejections > 0 {
-		env.Notef("Leaving out %s. To take those, pass --code rejected.\n", count(int(selection.Rejections), "business rejection"))
+	if n := selection.RejectionsLeftOut; n > 0 {
+		env.Notef("Leaving out %s. To take those, pass --code rejected.\n", count(int(n), "business rejection"))
+	}
+	if n := selection.ConflictsLeftOut; n > 0 {
+		env.Notef("Leaving out %s. To take those, pass --code id_conflict, unless they were sent again under new ids.\n", count(int(n), "id conflict"))
 	}
 	if err == nil && selection.Count == 0 && f.bulk() {
 		env.Notef("There are no such dead letters to %s.\n", verb)

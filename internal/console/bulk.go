@@ -67,7 +67,8 @@ func (c *Console) bulkPage(r *http.Request) (v view, err error) {
 	open.Status = deadletter.Open
 	page.Causes, err = c.letters.Groups(r.Context(), open, defaultLimit)
 	page.Causes.Groups = slices.DeleteFunc(page.Causes.Groups, func(g deadletter.Group) bool {
-		return g.Code == errors.CodeRejected && page.Selection.Rejections > 0 || g.Code == errors.CodeIDConflict && page.Selection.Conflicts == 0
+		return g.Code == errors.CodeRejected && page.Selection.RejectionsLeftOut > 0 ||
+			g.Code == errors.CodeIDConflict && page.Selection.ConflictsLeftOut > 0
 	})
 	page.Form = formFor(o, page.Selection.Count)
 	return view{template: "bulk", Title: sentence(o.verb), Section: "dead-letters", Data: page}, err

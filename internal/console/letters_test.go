@@ -20,6 +20,7 @@ import (
 type counts struct {
 	Selected                             int
 	Rejections                           int `json:"rejections_left_out"`
+	Conflicts                            int `json:"id_conflicts_left_out"`
 	Diagnoses, Trials, Effects, Verdicts map[string]int
 }
 
@@ -57,6 +58,25 @@ func TestTheAPITakesDeadLettersFromCauseToVerdict(t *testing.T) {
 	r.get("/api/v1"+overdraft).is(200, `"actor":"Ada (api, 127.0.0.1)"`)
 	require.Empty(t, as[deadletter.Listing](r.get("/api/v1/dead-letters")).Letters)
 	require.Equal(t, []int64{106, 50}, []int64{r.balance("a"), r.balance("b")})
+}
+
+func TestABulkChangeSaysThatItLeavesOutIDConflicts(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	r.post(commandPath("deposit", "a"), `{"amount":1}`, "Settle-Command-Id", "c1").is(200)
+	r.post(commandPath("deposit", "a"), `{"amount":20}`, "Settle-Command-Id", "c1").is(422, "id_conflict")
+	for _, verb := range []string{"redrive", "repair"} {
+		require.Equal(t, counts{Conflicts: 1}, as[counts](r.post("/api/v1/dead-letters/"+verb, `{"filter":{"all":true},"wait":"60s"}`).is(200)))
+		r.get("/bulk?verb="+verb).is(200, "Nothing to "+verb, "1 id conflict left out")
+	}
+	r.kill("deposit", "a", `{`)
+	r.get("/bulk?verb=redrive").is(200, "Redrive 1 dead letter?", "1 id conflict left out")
+	require.Equal(t, int64(1), r.balance("a"))
+
+	action := r.get("/bulk?verb=redrive&code=id_conflict").is(200, "Each runs as a further command").find(`action="(/bulk[^"]*)"`)
+	r.await(r.submit(action).path, "Finished").is(200, "Applied")
+	require.Equal(t, int64(21), r.balance("a"))
 }
 
 func TestAGroupIsChangedOnlyAsFarAsItWasCounted(t *testing.T) {

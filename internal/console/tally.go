@@ -11,8 +11,11 @@ import (
 
 // A report is what came of an order.
 type report struct {
-	Selected   int64 `json:"selected"`            // open letters
-	Rejections int64 `json:"rejections_left_out"` // see [deadletter.Selection]
+	Selected int64 `json:"selected"` // open letters
+
+	// See [deadletter.Selection].
+	RejectionsLeftOut int64 `json:"rejections_left_out"`
+	ConflictsLeftOut  int64 `json:"id_conflicts_left_out"`
 
 	Diagnoses map[repair.Outcome]int64     `json:"diagnoses,omitempty"`
 	Guesses   int64                        `json:"guesses,omitempty"`  // among the repaired
@@ -87,7 +90,7 @@ func (t *tally) resultOf(id int64) *result {
 func (t *tally) selected(s deadletter.Selection) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.sofar.Selected, t.sofar.Rejections = s.Count, s.Rejections
+	t.sofar.Selected, t.sofar.RejectionsLeftOut, t.sofar.ConflictsLeftOut = s.Count, s.RejectionsLeftOut, s.ConflictsLeftOut
 }
 
 func (t *tally) offer(approval string) {

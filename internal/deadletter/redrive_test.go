@@ -151,7 +151,7 @@ func TestBulkChangeTakesOnlyWhatWasConfirmed(t *testing.T) {
 	overdraft := r.kill("account.withdraw.alice", `{"amount":5}`)
 	confirmed := r.kill("account.deposit.bob", `{"amount":1}`)
 	selection := must(r.Select(r.ctx, Redrive, Filter{All: true}))
-	equal(t, "counts", []int64{selection.Count, selection.Rejections}, []int64{1, 1})
+	equal(t, "counts", []int64{selection.Count, selection.RejectionsLeftOut}, []int64{1, 1})
 	r.kill("account.deposit.bob", `{"amount":2}`)
 	r.send("account.deposit.alice", `{"amount":5}`)
 
@@ -172,6 +172,26 @@ func TestIDConflictRunsUnderANewID(t *testing.T) {
 	}
 	equal(t, "verdicts", r.wait(r.redrive(byID(id))), []Outcome{Applied})
 	equal(t, "notes", r.texts("diary", "d"), []string{"a", "b"})
+}
+
+func TestBulkRedriveTakesAnIDConflictOnlyByName(t *testing.T) {
+	r := newRig(t)
+	r.send("account.open.alice", `{"owner":"A"}`, "c1")
+	conflict := r.kill("account.deposit.alice", `{"amount":5}`, "c1")
+	r.send("account.deposit.alice", `{"amount":5}`, "c2") // the producer's correction
+	r.settle()
+
+	for _, f := range []Filter{{All: true}, {Aggregate: "account", AggregateID: "alice"}, {Command: "deposit"}, {CommandID: "c1"}} {
+		order := Order{Filter: f, Actor: "ada"}
+		equal(t, "selected", must(r.Select(r.ctx, Redrive, f)).Count, 0)
+		equal(t, "tried", len(r.dryRun(order)), 0)
+		equal(t, "redriven", len(r.redrive(order)), 0)
+		equal(t, "selected to discard", must(r.Select(r.ctx, Discard, f)).Count, 1)
+	}
+	equal(t, "balance", r.balance("alice"), 5)
+	for _, f := range []Filter{{IDs: []int64{conflict}}, {Code: errors.CodeIDConflict}, {Cause: r.show(conflict).Cause}} {
+		equal(t, "by name", outcomes(r.dryRun(Order{Filter: f})), []Outcome{Applied})
+	}
 }
 
 func TestCommandThatIsBothRepairedAndResentAppliesOnce(t *testing.T) {

@@ -25,17 +25,17 @@ const (
 
 // A Selection is what a change would apply to.
 type Selection struct {
-	Count int64 `json:"count"` // open letters
+	Count int64 // open letters
 
 	// Conflicts, of Count, are id_conflict letters, which a redrive runs as further commands.
-	Conflicts int64 `json:"conflicts"`
+	Conflicts int64
 
-	// Rejections match too, and are left out unless the filter names their code,
-	// their cause or their ids: a refused overdraft must not be paid by accident.
-	Rejections int64 `json:"rejections"`
+	// These match too, and are left out unless the filter names their code, their cause or their ids.
+	RejectionsLeftOut int64
+	ConflictsLeftOut  int64
 
 	// Filter leaves out letters that come or reopen later, so that what was confirmed is what is done.
-	Filter Filter `json:"filter"`
+	Filter Filter
 }
 
 // Select counts the letters that a verb would change.
@@ -65,10 +65,10 @@ func (s *Service) Select(ctx context.Context, verb Verb, f Filter) (Selection, e
 		return Selection{}, err
 	}
 	if slices.Contains(leftOut, errors.CodeIDConflict) {
-		selection.Count, selection.Conflicts = selection.Count-selection.Conflicts, 0
+		selection.Count, selection.ConflictsLeftOut, selection.Conflicts = selection.Count-selection.Conflicts, selection.Conflicts, 0
 	}
 	if slices.Contains(leftOut, errors.CodeRejected) {
-		selection.Count, selection.Rejections = selection.Count-rejections, rejections
+		selection.Count, selection.RejectionsLeftOut = selection.Count-rejections, rejections
 	}
 	if len(f.IDs) == 0 {
 		if selection.Filter.Through = last; latest != nil {
@@ -92,12 +92,13 @@ func (f Filter) narrow(verb Verb) (Filter, error) {
 	if f.Status = Open; len(f.IDs) > 0 {
 		f.Status = AnyStatus
 	}
-	if f.except = nil; verb != Discard && !f.names(errors.CodeRejected) {
-		f.except = append(f.except, errors.CodeRejected)
-	}
-	// A broken copy of a command that has been applied would be mended into a second one.
-	if verb == Repair && !f.names(errors.CodeIDConflict) {
-		f.except = append(f.except, errors.CodeIDConflict)
+	// Running these can pay what is not owed: a refused overdraft, or a command
+	// that its producer has since sent again under a new id.
+	f.except = nil
+	for _, code := range []errors.Code{errors.CodeRejected, errors.CodeIDConflict} {
+		if verb != Discard && !f.names(code) {
+			f.except = append(f.except, code)
+		}
 	}
 	return f, nil
 }
