@@ -25,22 +25,6 @@ func (e *Env) subscriptions(ctx context.Context) (subscription.Store, error) {
 	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry}, err
 }
 
-// migrateCmd also creates the tables of the application's read models.
-type migrateCmd struct {
-	program.MigrateCmd `embed:""`
-}
-
-func (c *migrateCmd) Run(ctx context.Context, env *Env) error {
-	if err := c.MigrateCmd.Run(ctx, env.Env); err != nil || c.Print {
-		return err
-	}
-	store, err := env.subscriptions(ctx)
-	if err != nil {
-		return err
-	}
-	return store.Prepare(ctx)
-}
-
 type projectionsListCmd struct{}
 
 func (*projectionsListCmd) Run(ctx context.Context, env *Env) error {

@@ -12,7 +12,7 @@ import (
 
 // MigrateCmd creates or upgrades the schema and the streams.
 type MigrateCmd struct {
-	Print bool          `env:"-" help:"Print the SQL and change nothing. It needs no server."`
+	Print bool          `env:"-" help:"Print the SQL of Settle's own tables, without those of read models, and change nothing. It needs no server."`
 	From  int           `env:"-" placeholder:"VERSION" help:"With --print: the schema's present version, 0 for an empty database."`
 	Wait  time.Duration `env:"SETTLE_MIGRATE_WAIT" default:"5m" help:"How long to take at most, waiting for a server that is down included."`
 

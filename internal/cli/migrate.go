@@ -1,0 +1,46 @@
+package cli
+
+import (
+	"context"
+	"strings"
+
+	"github.com/settle/settle/internal/cli/program"
+)
+
+// migrateCmd also registers the application's read models and reactions, and creates their tables.
+type migrateCmd struct {
+	program.MigrateCmd `embed:""`
+}
+
+func (c *migrateCmd) Run(ctx context.Context, env *Env) error {
+	if err := c.MigrateCmd.Run(ctx, env.Env); err != nil {
+		return err
+	}
+	if c.Print {
+		sayWhatIsNotPrinted(env)
+		return nil
+	}
+	store, err := env.subscriptions(ctx)
+	if err != nil {
+		return err
+	}
+	return store.Prepare(ctx)
+}
+
+// sayWhatIsNotPrinted tells both the operator and whoever is handed the SQL. A
+// model's tables cannot be made by a script: registering it records which tables
+// are its own, and its place among the events.
+func sayWhatIsNotPrinted(env *Env) {
+	var names []string
+	for _, s := range env.Registry.Subscribers() {
+		names = append(names, s.Name)
+	}
+	if len(names) == 0 {
+		return
+	}
+	const note = "This leaves out the read models and reactions (%s). Apply it, then run \"%s migrate\" to create them.\n"
+	env.Printf("-- "+note, strings.Join(names, ", "), env.Name)
+	if !program.IsTerminal(env.Stdout) {
+		env.Notef(note, strings.Join(names, ", "), env.Name)
+	}
+}
