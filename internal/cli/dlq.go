@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/deadletter"
+	"github.com/settle/settle/internal/moment"
 )
 
 type dlqCmd struct {
@@ -30,23 +31,23 @@ type dlqCmd struct {
 type letterFilter struct {
 	IDs []int64 `arg:"" optional:"" name:"ids" help:"Ids of dead letters."`
 
-	Cause       givenText  `group:"Filters" env:"-" placeholder:"CAUSE" help:"A cause, as \"dlq list --group\" names it."`
-	Code        givenText  `group:"Filters" env:"-" placeholder:"CODE" help:"An error code, such as malformed."`
-	Stage       givenText  `group:"Filters" env:"-" placeholder:"STAGE" help:"One of syntax, schema, semantic, execution."`
-	Aggregate   givenText  `group:"Filters" env:"-" placeholder:"NAME" help:"A kind of aggregate, such as account."`
-	AggregateID givenText  `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" placeholder:"ID" help:"An aggregate's id, not escaped."`
-	Command     givenText  `group:"Filters" env:"-" placeholder:"NAME" help:"A command's name."`
-	CommandID   givenText  `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
-	Since       pastMoment `group:"Filters" env:"-" aliases:"newer-than" placeholder:"WHEN" help:"Failed since an age (90m, 7d), a date or an RFC 3339 time."`
-	Until       pastMoment `group:"Filters" env:"-" aliases:"older-than" placeholder:"WHEN" help:"Failed before then."`
-	Status      givenText  `group:"Filters" env:"-" placeholder:"STATUS" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
+	Cause       givenText     `group:"Filters" env:"-" placeholder:"CAUSE" help:"A cause, as \"dlq list --group\" names it."`
+	Code        givenText     `group:"Filters" env:"-" placeholder:"CODE" help:"An error code, such as malformed."`
+	Stage       givenText     `group:"Filters" env:"-" placeholder:"STAGE" help:"One of syntax, schema, semantic, execution."`
+	Aggregate   givenText     `group:"Filters" env:"-" placeholder:"NAME" help:"A kind of aggregate, such as account."`
+	AggregateID givenText     `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" placeholder:"ID" help:"An aggregate's id, not escaped."`
+	Command     givenText     `group:"Filters" env:"-" placeholder:"NAME" help:"A command's name."`
+	CommandID   givenText     `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
+	Since       moment.Moment `group:"Filters" env:"-" aliases:"newer-than" placeholder:"TIME" help:"Failed since an age (90m, 7d), a date or an RFC 3339 time."`
+	Until       moment.Moment `group:"Filters" env:"-" aliases:"older-than" placeholder:"TIME" help:"Failed before then."`
+	Status      givenText     `group:"Filters" env:"-" placeholder:"STATUS" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
 }
 
 func (f *letterFilter) filter(all bool) deadletter.Filter {
 	return deadletter.Filter{
 		IDs: f.IDs, Cause: string(f.Cause), Code: errors.Code(f.Code), Stage: errors.Stage(f.Stage),
 		Aggregate: string(f.Aggregate), AggregateID: string(f.AggregateID), Command: string(f.Command), CommandID: string(f.CommandID),
-		Since: f.Since.at, Until: f.Until.at, Status: deadletter.Status(f.Status), All: all,
+		Since: f.Since.At, Until: f.Until.At, Status: deadletter.Status(f.Status), All: all,
 	}
 }
 
@@ -64,29 +65,6 @@ func (t *givenText) Decode(ctx *kong.DecodeContext) error {
 		return errors.New("the value is empty")
 	}
 	return nil
-}
-
-// A pastMoment is an age, a date in UTC, or a time.
-type pastMoment struct{ at time.Time }
-
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (m *pastMoment) UnmarshalText(text []byte) error {
-	s := string(text)
-	if age, err := time.ParseDuration(s); err == nil && age >= 0 {
-		m.at = time.Now().Add(-age)
-		return nil
-	}
-	if days, err := strconv.ParseUint(strings.TrimSuffix(s, "d"), 10, 16); err == nil && strings.HasSuffix(s, "d") {
-		m.at = time.Now().UTC().AddDate(0, 0, -int(days))
-		return nil
-	}
-	for _, layout := range []string{time.RFC3339, time.DateOnly} {
-		if at, err := time.Parse(layout, s); err == nil && !at.IsZero() {
-			m.at = at
-			return nil
-		}
-	}
-	return fmt.Errorf("%.40q is not an age such as 90m or 7d, a date, or an RFC 3339 time", s)
 }
 
 // dryRunLimits repeat the consumer's settings, under the same variables.

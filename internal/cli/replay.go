@@ -11,8 +11,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/replay"
-	"github.com/settle/settle/internal/retention"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -20,10 +20,10 @@ type replayCmd struct {
 	Aggregate string `arg:"" optional:"" help:"Only this kind of aggregate, such as account."`
 	ID        string `arg:"" optional:"" help:"Only the aggregate with this id, not escaped."`
 
-	CommandID string       `group:"Selection" env:"-" placeholder:"ID" help:"Only the command with this id."`
-	Command   string       `group:"Selection" env:"-" placeholder:"NAME" help:"Only commands with this name, or one of its aliases."`
-	Since     replayMoment `group:"Selection" env:"-" placeholder:"TIME" help:"Only from this time on: an age (7d, 90m), a date in UTC, or RFC 3339."`
-	Until     replayMoment `group:"Selection" env:"-" placeholder:"TIME" help:"Only before this time."`
+	CommandID string        `group:"Selection" env:"-" placeholder:"ID" help:"Only the command with this id."`
+	Command   string        `group:"Selection" env:"-" placeholder:"NAME" help:"Only commands with this name, or one of its aliases."`
+	Since     moment.Moment `group:"Selection" env:"-" placeholder:"TIME" help:"Only from this time on: an age (7d, 90m), a date in UTC, or RFC 3339."`
+	Until     moment.Moment `group:"Selection" env:"-" placeholder:"TIME" help:"Only before this time."`
 
 	Tolerance  string   `group:"Comparison" env:"-" placeholder:"0" help:"By how much two numbers may differ."`
 	Ignore     []string `group:"Comparison" env:"-" sep:"none" placeholder:"PATH" help:"A path whose differences do not count, such as events.*.reference. Repeat for more."`
@@ -41,29 +41,10 @@ type replayCmd struct {
 	MaxBody        int           `default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body, which also limits an event."`
 }
 
-// A replayMoment is a time, given as itself or as how long ago it was.
-type replayMoment struct{ at time.Time }
-
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (m *replayMoment) UnmarshalText(text []byte) error {
-	var age retention.Age
-	if age.UnmarshalText(text) == nil {
-		m.at = time.Now().Add(-time.Duration(age))
-		return nil
-	}
-	for _, layout := range []string{time.RFC3339, time.DateOnly, "2006-01-02T15:04:05", time.DateTime} {
-		if at, err := time.Parse(layout, string(text)); err == nil {
-			m.at = at
-			return nil
-		}
-	}
-	return fmt.Errorf("expected an age such as 7d, a date such as 2030-01-31, or a time such as 2030-01-31T09:00:00Z, not %q", text)
-}
-
 // Run fails on an empty selection, since a gate that looks at nothing always passes.
 func (c *replayCmd) Run(ctx context.Context, env *Env) error {
 	selection := replay.Selection{
-		Aggregate: c.Aggregate, AggregateID: c.ID, CommandID: c.CommandID, Command: c.Command, Since: c.Since.at, Until: c.Until.at,
+		Aggregate: c.Aggregate, AggregateID: c.ID, CommandID: c.CommandID, Command: c.Command, Since: c.Since.At, Until: c.Until.At,
 	}
 	if err := selection.Validate(); err != nil {
 		return program.Usagef("%w", err)

@@ -11,9 +11,9 @@ import (
 
 // filterOf reads a filter from a query or a form.
 func filterOf(r *http.Request) (deadletter.Filter, error) {
-	since, sinceErr := moment(r, "since")
-	until, untilErr := moment(r, "until")
-	failedBy, failedByErr := moment(r, "failed_by")
+	since, sinceErr := timeOf(r, "since")
+	until, untilErr := timeOf(r, "until")
+	failedBy, failedByErr := timeOf(r, "failed_by")
 	through, throughErr := integer(r, "through", 0)
 	return deadletter.Filter{
 		Cause: r.FormValue("cause"), Code: errors.Code(r.FormValue("code")), Stage: errors.Stage(r.FormValue("stage")),

@@ -79,6 +79,21 @@ func TestABulkChangeSaysThatItLeavesOutIDConflicts(t *testing.T) {
 	require.Equal(t, int64(21), r.balance("a"))
 }
 
+func TestEveryRequestReadsTimesAsTheCommandLineDoes(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.kill("deposit", "a", `{`)
+	for _, past := range []string{"7d", "90m", "2001-02-03", "2001-02-03T04:05:06Z"} {
+		for key, want := range map[string]int{"since": 1, "until": 0} {
+			bound := fmt.Sprintf(`{%q: %q}`, key, past)
+			require.Len(t, as[deadletter.Listing](r.get("/api/v1/dead-letters?"+key+"="+past).is(200)).Letters, want, bound)
+			require.Equal(t, want, as[counts](r.post("/api/v1/dead-letters/discard", `{"dry_run":true,"filter":`+bound+`}`).is(200)).Selected, bound)
+			r.post("/api/v1/replay", bound).is(200, fmt.Sprintf(`"total":%d,`, want))
+		}
+	}
+	r.post("/api/v1/dead-letters/discard", `{"filter":{"all":true,"until":"0001-01-01T00:00:00Z"}}`).is(400, "expected an age")
+}
+
 func TestAGroupIsChangedOnlyAsFarAsItWasCounted(t *testing.T) {
 	t.Parallel()
 	r := newService(t)

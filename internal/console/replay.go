@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/replay"
 )
@@ -22,7 +23,9 @@ const (
 type replayRequest struct {
 	replay.Selection
 	replay.Options
-	Limit int `json:"limit"`
+	Since moment.Moment `json:"since"`
+	Until moment.Moment `json:"until"`
+	Limit int           `json:"limit"`
 }
 
 func (c *Console) postReplay(r *http.Request) (*replay.Report, error) {
@@ -30,6 +33,7 @@ func (c *Console) postReplay(r *http.Request) (*replay.Report, error) {
 	if err != nil {
 		return nil, err
 	}
+	request.Selection.Since, request.Selection.Until = request.Since.At, request.Until.At
 	return c.replay(r.Context(), request)
 }
 

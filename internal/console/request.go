@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/deadletter"
+	"github.com/settle/settle/internal/moment"
 )
 
 // How many rows a list gives at a time.
@@ -66,7 +67,15 @@ func (f *strictFilter) UnmarshalJSON(data []byte) error {
 			return errors.Invalid("the filter's %.40q is empty: leave it out to match any", name)
 		}
 	}
-	return decodeStrictly(data, (*deadletter.Filter)(f))
+	var given struct {
+		deadletter.Filter
+		Since moment.Moment `json:"since"`
+		Until moment.Moment `json:"until"`
+	}
+	err := decodeStrictly(data, &given)
+	*f = strictFilter(given.Filter)
+	f.Since, f.Until = given.Since.At, given.Until.At
+	return err
 }
 
 func integer(r *http.Request, name string, fallback int64) (int64, error) {
@@ -89,18 +98,13 @@ func limitOf(r *http.Request) (int, error) {
 	return int(n), nil
 }
 
-// moment reads a time, or an age such as 2h.
-func moment(r *http.Request, name string) (time.Time, error) {
-	text := r.FormValue(name)
-	if text == "" {
-		return time.Time{}, nil
+// timeOf returns the zero time if the value is missing.
+func timeOf(r *http.Request, name string) (time.Time, error) {
+	var m moment.Moment
+	if text := r.FormValue(name); text != "" {
+		if err := m.UnmarshalText([]byte(text)); err != nil {
+			return time.Time{}, errors.Invalid("%s: %w", name, err)
+		}
 	}
-	if age, err := time.ParseDuration(text); err == nil {
-		return time.Now().Add(-age).UTC(), nil
-	}
-	t, err := time.Parse(time.RFC3339, text)
-	if err != nil {
-		return t, errors.Invalid("%s must be an age such as 2h or a time such as 2026-01-31T09:00:00Z, and is %.40q", name, text)
-	}
-	return t, nil
+	return m.At, nil
 }

@@ -2,11 +2,10 @@ package retention
 
 import (
 	"fmt"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/moment"
 )
 
 const (
@@ -15,8 +14,6 @@ const (
 	// MinAge is far beyond any resend that Settle's own client makes, and refuses
 	// "6m" from someone who means months.
 	MinAge = time.Hour
-
-	maxAge = 36_500 * day
 )
 
 // An Age is a duration that may be written in days, as in "90d".
@@ -24,13 +21,8 @@ type Age time.Duration
 
 // UnmarshalText implements [encoding.TextUnmarshaler].
 func (a *Age) UnmarshalText(text []byte) error {
-	d, err := time.ParseDuration(string(text))
-	if number, inDays := strings.CutSuffix(string(text), "d"); inDays {
-		var days uint64
-		days, err = strconv.ParseUint(number, 10, 16)
-		d = time.Duration(days) * day
-	}
-	if err != nil || d < 0 || d > maxAge {
+	d, ok := moment.ParseAge(string(text))
+	if !ok {
 		return fmt.Errorf("expected an age of up to 100 years, in whole days (90d) or hours (36h), not %.40q", text)
 	}
 	*a = Age(d)
