@@ -46,6 +46,8 @@ func (s StreamID) Validate() error {
 
 // A Record is one event in its stored form.
 type Record struct {
+	_ struct{}
+
 	Stream        StreamID        `json:"stream"`
 	Version       int64           `json:"version"` // its place in the stream: 1, 2, 3…
 	ID            uuid.UUID       `json:"id"`
@@ -58,6 +60,8 @@ type Record struct {
 
 // Metadata says what caused an event. Every field is optional.
 type Metadata struct {
+	_ struct{}
+
 	CommandID     string `json:"command_id,omitempty"`
 	CorrelationID string `json:"correlation_id,omitempty"`
 	CausationID   string `json:"causation_id,omitempty"`

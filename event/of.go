@@ -9,6 +9,8 @@ import (
 // Of is a stored event whose data has been decoded as an E, after any upcasting.
 // It is what read models and reactions are given.
 type Of[E any] struct {
+	_ [0]func()
+
 	Data E
 
 	Aggregate   string // the kind, such as "account"
