@@ -99,6 +99,7 @@ linters:
           list-mode: lax
           allow:
             - *errors
+            - &newerr github.com/settle/settle/internal/newerr
             - &event github.com/settle/settle/event$
             - &wire github.com/settle/settle/internal/wire
           deny:
@@ -108,6 +109,7 @@ linters:
           list-mode: lax
           allow:
             - *errors
+            - *newerr
             - *event
             - *wire
             - &postgres github.com/settle/settle/internal/postgres
@@ -124,6 +126,7 @@ linters:
           list-mode: lax
           allow:
             - *errors
+            - *newerr
             - *event
             - *wire
             - *postgres
@@ -140,6 +143,7 @@ linters:
           list-mode: lax
           allow:
             - *errors
+            - *newerr
             - *event
             - *wire
             - *engine

@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -79,7 +80,7 @@ func (c *Client) encode(command Command) (*message, error) {
 		return nil, err
 	}
 	if len(m.body) > c.options.MaxBody {
-		return nil, errors.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(m.body), c.options.MaxBody))
+		return nil, newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(m.body), c.options.MaxBody))
 	}
 	m.subject = c.namespace.CommandSubject(command.Aggregate, command.Name, command.AggregateID)
 	return m, nil
@@ -132,7 +133,7 @@ func checkHeaderID(what, id string) error {
 		return err
 	}
 	if changesInHeader(id) {
-		return errors.Repository(errors.CodeInvalidIdentity, "", fmt.Errorf("%s %q has a control character, or a space at one end", what, id))
+		return newerr.Repository(errors.CodeInvalidIdentity, "", fmt.Errorf("%s %q has a control character, or a space at one end", what, id))
 	}
 	return nil
 }
@@ -156,10 +157,10 @@ func encodeBody(body any) ([]byte, error) {
 	encoder := json.NewEncoder(&out)
 	encoder.SetEscapeHTML(false)
 	if err := encoder.Encode(body); err != nil {
-		return nil, errors.Repository(errors.CodeEncoding, "encode the body", err)
+		return nil, newerr.Repository(errors.CodeEncoding, "encode the body", err)
 	}
 	if out.Bytes()[0] != '{' {
-		return nil, errors.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", body))
+		return nil, newerr.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", body))
 	}
 	return bytes.TrimSpace(out.Bytes()), nil
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -84,18 +85,7 @@ func (v Verdict) Err() error {
 	case v.Error == nil:
 		return fmt.Errorf("command %q was not applied", v.CommandID)
 	}
-	detail := errors.Detail{Code: v.Error.Code, Class: v.Error.Class, Stage: v.Error.Stage, Err: errors.New(v.Error.Message)}
-	switch detail.Code {
-	case errors.CodeConcurrentWrite, errors.CodeNotFound, errors.CodeStorage, errors.CodeModel, errors.CodeUnreadableHistory,
-		errors.CodeEncoding, errors.CodeInvalidIdentity, errors.CodeInvalidState, errors.CodeDuplicateInBatch:
-		return &errors.RepositoryError{Detail: detail}
-	case errors.CodeLockBusy, errors.CodeLockExpired, errors.CodeLockAcquireFailed, errors.CodeLockReleaseFailed, errors.CodeLockPoisoned:
-		return &errors.LockError{Detail: detail}
-	case errors.CodeTransport:
-		return &errors.TransportError{Detail: detail}
-	default:
-		return &errors.HandlerError{Detail: detail}
-	}
+	return newerr.Of(errors.Detail{Code: v.Error.Code, Class: v.Error.Class, Stage: v.Error.Stage, Err: errors.New(v.Error.Message)})
 }
 
 func pending(id string, cause error) error {

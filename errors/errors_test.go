@@ -8,6 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 )
 
 func ExampleDescribe() {
@@ -29,17 +30,17 @@ func TestEveryCodeHasItsTypeAndClass(t *testing.T) {
 		permanent []errors.Code
 	}{
 		{
-			func(c errors.Code) error { return errors.Repository(c, "op", io.EOF) }, is[*errors.RepositoryError],
+			func(c errors.Code) error { return newerr.Repository(c, "op", io.EOF) }, is[*errors.RepositoryError],
 			[]errors.Code{"concurrent_write", "not_found"},
 			[]errors.Code{"model", "unreadable_history", "encoding", "invalid_identity", "invalid_state", "duplicate_in_batch"},
 		},
 		{
-			func(c errors.Code) error { return errors.Lock(c, "op", io.EOF) }, is[*errors.LockError],
+			func(c errors.Code) error { return newerr.Lock(c, "op", io.EOF) }, is[*errors.LockError],
 			[]errors.Code{"lock_busy", "lock_expired", "lock_acquire_failed", "lock_release_failed"},
 			[]errors.Code{"lock_poisoned"},
 		},
 		{
-			func(c errors.Code) error { return errors.Handler(c, io.EOF) }, is[*errors.HandlerError],
+			func(c errors.Code) error { return newerr.Handler(c, io.EOF) }, is[*errors.HandlerError],
 			[]errors.Code{"timeout", "unavailable", "other"},
 			[]errors.Code{"rejected", "unauthorized", "unknown_command", "malformed", "invalid", "too_large", "id_conflict", "version_mismatch", "panic", "crashed"},
 		},
@@ -70,7 +71,7 @@ func TestDescribe(t *testing.T) {
 		"typed nil":            {(*errors.LockError)(nil), "other retryable"},
 		"literal":              {&errors.HandlerError{Detail: errors.Detail{Code: errors.CodeInvalid}}, "invalid permanent"},
 		"outermost counts":     {errors.Unavailable("waiting: %w", errors.Rejected("no")), "unavailable retryable"},
-		"storage":              {errors.Storage(errors.Permanent, "", nil), "storage permanent"},
+		"storage":              {newerr.Storage(errors.Permanent, "", nil), "storage permanent"},
 		"transport":            {errors.Transport(errors.Retryable, "", nil), "transport retryable"},
 		"permanent part wins":  {errors.Join(io.EOF, errors.Rejected("no")), "rejected permanent"},
 		"fault over rejection": {errors.Join(errors.Rejected("no"), errors.Unauthorized("no")), "unauthorized permanent"},
@@ -85,8 +86,8 @@ func TestDescribe(t *testing.T) {
 func TestOrderOfJoinedErrorsDoesNotMatter(t *testing.T) {
 	parts := rapid.SampledFrom([]error{
 		nil, io.EOF, errors.Rejected("a"), errors.Invalid("b"), errors.Unavailable("c"), errors.Unauthorized("d"),
-		errors.HandlerAt(errors.StageSchema, errors.CodeInvalid, nil), errors.Lock(errors.CodeLockBusy, "", nil),
-		errors.Storage(errors.Retryable, "", nil), errors.Storage(errors.Permanent, "", nil),
+		newerr.HandlerAt(errors.StageSchema, errors.CodeInvalid, nil), newerr.Lock(errors.CodeLockBusy, "", nil),
+		newerr.Storage(errors.Retryable, "", nil), newerr.Storage(errors.Permanent, "", nil),
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		errs := rapid.SliceOfN(parts, 2, 6).Draw(t, "parts")

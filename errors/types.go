@@ -4,6 +4,8 @@ import "fmt"
 
 // Detail is what the four error types have in common.
 type Detail struct { //nolint:errname // It is a part of errors, not one to return.
+	_ struct{}
+
 	Code  Code
 	Class Class
 	Stage Stage
@@ -44,61 +46,33 @@ type TransportError struct{ Detail }
 // A HandlerError is a failure of a command or its handler.
 type HandlerError struct{ Detail }
 
-// Repository returns a [RepositoryError] in the class that its code has.
-func Repository(code Code, op string, cause error) error {
-	return &RepositoryError{detailFor(code, op, cause)}
-}
-
-// Storage returns a [RepositoryError] with the code [CodeStorage].
-func Storage(class Class, op string, cause error) error {
-	d := detailFor(CodeStorage, op, cause)
-	d.Class = class
-	return &RepositoryError{d}
-}
-
-// Lock returns a [LockError] in the class that its code has.
-func Lock(code Code, op string, cause error) error {
-	return &LockError{detailFor(code, op, cause)}
-}
-
-// Transport returns a [TransportError].
+// Transport returns a [TransportError]. A relay's publisher returns a permanent
+// one for a message that its broker will never take.
 func Transport(class Class, op string, cause error) error {
 	d := detailFor(CodeTransport, op, cause)
 	d.Class = class
 	return &TransportError{d}
 }
 
-// Handler returns a [HandlerError] in the class and stage that its code has.
-func Handler(code Code, cause error) error {
-	return &HandlerError{detailFor(code, "", cause)}
-}
-
-// HandlerAt is [Handler] for a code that can arise at several stages.
-func HandlerAt(stage Stage, code Code, cause error) error {
-	d := detailFor(code, "", cause)
-	d.Stage = stage
-	return &HandlerError{d}
-}
-
 // Rejected refuses a command for a business reason, such as short funds. It is
 // permanent. The arguments are those of [fmt.Errorf], %w included.
 func Rejected(format string, args ...any) error {
-	return Handler(CodeRejected, fmt.Errorf(format, args...))
+	return &HandlerError{detailFor(CodeRejected, "", fmt.Errorf(format, args...))}
 }
 
 // Invalid refuses a command whose values could never be right. It is permanent.
 func Invalid(format string, args ...any) error {
-	return Handler(CodeInvalid, fmt.Errorf(format, args...))
+	return &HandlerError{detailFor(CodeInvalid, "", fmt.Errorf(format, args...))}
 }
 
 // Unauthorized refuses a command that its sender may not give. It is permanent.
 func Unauthorized(format string, args ...any) error {
-	return Handler(CodeUnauthorized, fmt.Errorf(format, args...))
+	return &HandlerError{detailFor(CodeUnauthorized, "", fmt.Errorf(format, args...))}
 }
 
 // Unavailable asks to wait for something that the handler depends on. The
 // command is tried again with backoff, for as long as it takes, and spends no
 // attempt. Later commands of the same aggregate wait behind it.
 func Unavailable(format string, args ...any) error {
-	return Handler(CodeUnavailable, fmt.Errorf(format, args...))
+	return &HandlerError{detailFor(CodeUnavailable, "", fmt.Errorf(format, args...))}
 }

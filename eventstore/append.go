@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/eventsql"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -49,7 +50,7 @@ func (s *Store) Append(ctx context.Context, tx pgx.Tx, writes ...Write) ([]event
 	var conflict error
 	lock := &pgx.Batch{}
 	eventsql.QueueMoves(lock, s.schema, moves, func(stream event.StreamID, version int64) {
-		conflict = errors.Repository(errors.CodeConcurrentWrite, opAppend,
+		conflict = newerr.Repository(errors.CodeConcurrentWrite, opAppend,
 			fmt.Errorf("stream %q is at version %d, which is not the expected one", stream, version))
 	})
 	if err := tx.SendBatch(ctx, lock).Close(); err != nil {
@@ -80,10 +81,10 @@ func (s *Store) prepare(writes []Write) (moves []eventsql.Move, events []event.R
 			return nil, nil, err
 		}
 		if seen[w.Stream] {
-			return nil, nil, errors.Repository(errors.CodeDuplicateInBatch, opAppend, fmt.Errorf("stream %q is named twice", w.Stream))
+			return nil, nil, newerr.Repository(errors.CodeDuplicateInBatch, opAppend, fmt.Errorf("stream %q is named twice", w.Stream))
 		}
 		if w.ExpectedVersion < 0 {
-			return nil, nil, errors.Repository(errors.CodeInvalidState, opAppend,
+			return nil, nil, newerr.Repository(errors.CodeInvalidState, opAppend,
 				fmt.Errorf("stream %q cannot be at version %d", w.Stream, w.ExpectedVersion))
 		}
 		seen[w.Stream] = true
@@ -110,11 +111,11 @@ func (s *Store) check(e *event.Record) error {
 		return err
 	}
 	if len(e.Data) > s.maxBytes {
-		return errors.HandlerAt(errors.StageExecution, errors.CodeTooLarge,
+		return newerr.HandlerAt(errors.StageExecution, errors.CodeTooLarge,
 			fmt.Errorf("event %s is %d bytes, and the limit is %d", e.Type, len(e.Data), s.maxBytes))
 	}
 	if !utf8.Valid(e.Data) || !json.Valid(e.Data) {
-		return errors.Repository(errors.CodeEncoding, opAppend, fmt.Errorf("the data of event %s is not valid JSON", e.Type))
+		return newerr.Repository(errors.CodeEncoding, opAppend, fmt.Errorf("the data of event %s is not valid JSON", e.Type))
 	}
 	for _, text := range []string{e.CommandID, e.CorrelationID, e.CausationID, e.Traceparent} {
 		if err := wire.CheckID("event metadata", text); text != "" && err != nil {

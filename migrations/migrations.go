@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -176,5 +177,5 @@ func (found installed) check(schema postgres.Schema, known int) error {
 }
 
 func refuse(format string, args ...any) error {
-	return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
+	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }

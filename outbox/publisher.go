@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/relay"
 )
 
@@ -35,7 +36,7 @@ func (p *txPublisher) Publish(topic string, messages ...*message.Message) error 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.enqueue == nil {
-		return errors.Repository(errors.CodeInvalidState, "publish", errors.New("the publisher is closed"))
+		return newerr.Repository(errors.CodeInvalidState, "publish", errors.New("the publisher is closed"))
 	}
 	return p.enqueue(rows)
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -54,11 +55,11 @@ func (e *Error) ofSyntax() bool { return e.Problem == Syntax || e.Problem == Too
 func (e *Error) classified() error {
 	switch e.Problem {
 	case Syntax:
-		return errors.Handler(errors.CodeMalformed, e)
+		return newerr.Handler(errors.CodeMalformed, e)
 	case TooDeep:
-		return errors.Handler(errors.CodeTooLarge, e)
+		return newerr.Handler(errors.CodeTooLarge, e)
 	default:
-		return errors.HandlerAt(errors.StageSchema, errors.CodeInvalid, e)
+		return newerr.HandlerAt(errors.StageSchema, errors.CodeInvalid, e)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/console/respond"
 	"github.com/settle/settle/internal/moment"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/replay"
 )
@@ -44,7 +45,7 @@ func (c *Console) replay(ctx context.Context, request replayRequest) (*replay.Re
 	request.HandlerTimeout = c.config.HandlerTimeout
 	replayer, err := replay.New(c.config.Registry, c.config.Build, request.Options)
 	if err = cmp.Or(err, request.Validate()); err != nil {
-		return nil, errors.Handler(errors.CodeInvalid, err)
+		return nil, newerr.Handler(errors.CodeInvalid, err)
 	}
 	oneCommand := request.AggregateID != "" && request.CommandID != ""
 	if !oneCommand { // a range takes memory and cores that the runner needs too

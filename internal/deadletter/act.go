@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -180,7 +181,7 @@ func (s *Service) plan(ctx context.Context, verb Verb, o Order, letters []Letter
 		}
 		if registry, t := s.config.Registry, m.target; t.body != nil && registry.Knows(t.Stream.Aggregate, t.command) {
 			if err := registry.Check(t.Stream.Aggregate, t.command, t.body); err != nil {
-				return nil, errors.Handler(errors.CodeInvalid, fmt.Errorf("the edited body would fail too: %w", err))
+				return nil, newerr.Handler(errors.CodeInvalid, fmt.Errorf("the edited body would fail too: %w", err))
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/repair"
@@ -197,7 +198,7 @@ func (s *Service) queueActions(b *pgx.Batch, verb Verb, o Order, moves []move) e
 		if len(m.changes) > 0 {
 			encoded, err := json.Marshal(m.changes)
 			if err != nil {
-				return errors.Repository(errors.CodeEncoding, "record a repair", err)
+				return newerr.Repository(errors.CodeEncoding, "record a repair", err)
 			}
 			changes[i] = string(encoded)
 		}

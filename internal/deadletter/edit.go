@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -35,14 +36,14 @@ func (s *Service) checkEdit(e Edit, f Filter) error {
 		return errors.Invalid("%s is an event handler, and takes no commands", e.Aggregate)
 	}
 	if len(e.Body) > s.config.MaxBody {
-		return errors.Handler(errors.CodeTooLarge, fmt.Errorf("the edited body is over the limit of %d bytes", s.config.MaxBody))
+		return newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the edited body is over the limit of %d bytes", s.config.MaxBody))
 	}
 	err := cmp.Or(
 		wire.CheckName("aggregate name", cmp.Or(e.Aggregate, "-")),
 		wire.CheckName("command name", cmp.Or(e.Command, "-")),
 		wire.CheckID("aggregate id", cmp.Or(e.AggregateID, "-")))
 	if err != nil {
-		return errors.Handler(errors.CodeInvalid, err)
+		return newerr.Handler(errors.CodeInvalid, err)
 	}
 	return nil
 }

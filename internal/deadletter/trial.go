@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/dryrun"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -124,7 +125,7 @@ func (r *rehearsal) try(ctx context.Context, l *Letter, c content, edit Edit) (T
 	if err != nil {
 		return Trial{}, err
 	}
-	result := dryrun.Failed(errors.Lock(errors.CodeLockPoisoned, "",
+	result := dryrun.Failed(newerr.Lock(errors.CodeLockPoisoned, "",
 		fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", stop)))
 	if r.applied[mark] {
 		result = dryrun.Result{Duplicate: true}

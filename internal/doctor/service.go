@@ -8,6 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/status"
@@ -55,7 +56,7 @@ func (e *exam) checkEpochs(ctx context.Context) error {
 	}
 	for slot, epoch := range newest {
 		if epoch > epochs[slot] {
-			return errors.Repository(errors.CodeInvalidState, "", errors.New("the command stream has consumers of which PostgreSQL has no record"))
+			return newerr.Repository(errors.CodeInvalidState, "", errors.New("the command stream has consumers of which PostgreSQL has no record"))
 		}
 	}
 	return nil

@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -61,11 +62,11 @@ func (s *Session) Try(ctx context.Context, in engine.Input) (Result, error) {
 	case applied != nil && applied.Matches(s.config.Registry, in.Command, in.Body):
 		return Result{Duplicate: true}, nil
 	case applied != nil:
-		return Failed(errors.Handler(errors.CodeIDConflict, fmt.Errorf("command id %q has been applied to %s with another command or body", in.CommandID, in.Stream))), nil
+		return Failed(newerr.Handler(errors.CodeIDConflict, fmt.Errorf("command id %q has been applied to %s with another command or body", in.CommandID, in.Stream))), nil
 	case unroutable != nil:
 		return Failed(unroutable), nil
 	case len(in.Body) > s.config.MaxBody:
-		return Failed(errors.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(in.Body), s.config.MaxBody))), nil
+		return Failed(newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(in.Body), s.config.MaxBody))), nil
 	}
 	in.Time = time.Now().UTC().Truncate(time.Microsecond)
 	return s.decide(ctx, in)
@@ -93,7 +94,7 @@ func (s *Session) decide(ctx context.Context, in engine.Input) (Result, error) {
 	defer cancel()
 	done := make(chan engine.Decision, 1)
 	go func() {
-		decision := engine.Decision{Err: errors.Handler(errors.CodePanic, errors.New("the handler called runtime.Goexit"))}
+		decision := engine.Decision{Err: newerr.Handler(errors.CodePanic, errors.New("the handler called runtime.Goexit"))}
 		defer func() { done <- decision }()
 		decision = s.config.Registry.Decide(limited, in, env{s})
 	}()
@@ -106,7 +107,7 @@ func (s *Session) decide(ctx context.Context, in engine.Input) (Result, error) {
 	case ctx.Err() != nil:
 		return Result{}, ctx.Err()
 	case limited.Err() != nil:
-		return Failed(errors.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", s.config.HandlerTimeout))), nil
+		return Failed(newerr.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", s.config.HandlerTimeout))), nil
 	case decision.Aborted:
 		return Result{}, decision.Err
 	}

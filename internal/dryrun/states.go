@@ -7,6 +7,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
+	"github.com/settle/settle/internal/newerr"
 )
 
 const (
@@ -16,7 +17,7 @@ const (
 )
 
 // ErrTooLarge means that a session cannot hold the states that it has changed.
-var ErrTooLarge = errors.Handler(errors.CodeTooLarge,
+var ErrTooLarge = newerr.Handler(errors.CodeTooLarge,
 	errors.New("the dry run has changed more than 256 MiB of state: choose fewer dead letters"))
 
 // State returns an aggregate's state, with the effects of the results that were kept.
@@ -39,7 +40,7 @@ func (s *Session) load(ctx context.Context, id event.StreamID, shape string) (*e
 	state := registry.Empty(id)
 	for page, err := range eventsql.Pages(ctx, s.config.DB, s.config.Schema, eventsql.Range{Stream: id, Through: eventsql.Latest, Shape: shape}) {
 		if err != nil {
-			return nil, errors.Storage(errors.Retryable, "", err) // never the command's fault
+			return nil, newerr.Storage(errors.Retryable, "", err) // never the command's fault
 		}
 		if snapshot := page.Snapshot; snapshot != nil {
 			if state, err = registry.Restore(id, snapshot.Version, snapshot.State); err != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/body"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // maxPooledBytes keeps one large event from pinning a large buffer.
@@ -143,7 +144,7 @@ func (c *command) check(aggregate, name string, data []byte) (any, error) {
 	value, err := c.decode(data)
 	if err != nil {
 		if cause, ok := errors.AsType[*body.Error](err); ok && errors.CodeOf(err) == errors.CodeInvalid {
-			err = errors.HandlerAt(errors.StageSchema, errors.CodeInvalid, &Unknown{Name: commandKey(aggregate, name), Err: cause})
+			err = newerr.HandlerAt(errors.StageSchema, errors.CodeInvalid, &Unknown{Name: commandKey(aggregate, name), Err: cause})
 		}
 		return nil, err
 	}
@@ -151,7 +152,7 @@ func (c *command) check(aggregate, name string, data []byte) (any, error) {
 		if err := v.Validate(); err != nil {
 			// Validate sees only the body, so no retry could change its mind.
 			if err = readable(err); errors.IsRetryable(err) {
-				err = errors.Handler(errors.CodeInvalid, err)
+				err = newerr.Handler(errors.CodeInvalid, err)
 			}
 			return nil, err
 		}
@@ -196,7 +197,7 @@ func (r *Registry) DecodeEvent(record event.Record) (name string, value any, err
 	defer func() {
 		if err != nil {
 			op := fmt.Sprintf("read event %d of %s", record.Version, label(record.Stream))
-			err = errors.Repository(errors.CodeUnreadableHistory, op, err)
+			err = newerr.Repository(errors.CodeUnreadableHistory, op, err)
 		}
 	}()
 	defer catch(&err, errors.CodePanic)
@@ -216,16 +217,16 @@ func (r *Registry) DecodeEvent(record event.Record) (name string, value any, err
 func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, error) {
 	a := r.aggregates[id.Aggregate]
 	if a == nil {
-		return event.Record{}, errors.Repository(errors.CodeEncoding, "", unknownAggregate(id.Aggregate))
+		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", unknownAggregate(id.Aggregate))
 	}
 	e := a.eventOf[reflect.TypeOf(value)]
 	if e == nil || isNilPointer(value) {
 		cause := fmt.Errorf("%T is nil or not an event of %s; declare events with handlers.On", value, a.Name)
-		return event.Record{}, errors.Repository(errors.CodeEncoding, "", cause)
+		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", cause)
 	}
 	data, err := marshal(addressable(value))
 	if err != nil {
-		return event.Record{}, errors.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
+		return event.Record{}, newerr.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
 	}
 	if len(data) > r.MaxEventBytes {
 		return event.Record{}, tooLarge("the event %s is %d bytes, and the limit is %d", e.Name, len(data), r.MaxEventBytes)
@@ -234,10 +235,10 @@ func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, erro
 }
 
 func tooLarge(format string, args ...any) error {
-	return errors.HandlerAt(errors.StageExecution, errors.CodeTooLarge, fmt.Errorf(format, args...))
+	return newerr.HandlerAt(errors.StageExecution, errors.CodeTooLarge, fmt.Errorf(format, args...))
 }
 
 // misuse is the permanent error of a handler that asks for the impossible.
 func misuse(format string, args ...any) error {
-	return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
+	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }

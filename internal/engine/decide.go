@@ -8,6 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -102,7 +103,7 @@ func (run *Run) admit(own *State) error {
 			return errors.Invalid("the header %s must be a whole number from 0, not %.40q", wire.HeaderExpectedVersion, text)
 		}
 		if expected != own.Version {
-			return errors.Handler(errors.CodeVersionMismatch,
+			return newerr.Handler(errors.CodeVersionMismatch,
 				fmt.Errorf("%s is at version %d, and the sender expected %d", label(own.Stream), own.Version, expected))
 		}
 	}
@@ -116,7 +117,7 @@ func (run *Run) admit(own *State) error {
 }
 
 func notFound(id event.StreamID) error {
-	return errors.Repository(errors.CodeNotFound, "", fmt.Errorf("%s does not exist", label(id)))
+	return newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s does not exist", label(id)))
 }
 
 // record turns the handler's events into their stored form, and applies them.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -60,7 +61,7 @@ func (s *Subscriber) Project(w *Writes, e *event.Record) (err error) {
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Repository(errors.CodeModel, fmt.Sprintf("read model %s: event %d of %s", s.Name, e.Version, label(e.Stream)), err)
+			err = newerr.Repository(errors.CodeModel, fmt.Sprintf("read model %s: event %d of %s", s.Name, e.Version, label(e.Stream)), err)
 		}
 	}()
 	defer catch(&err, errors.CodePanic)
@@ -78,7 +79,7 @@ func (s *Subscriber) react(ctx context.Context, in Input, e *event.Record) (_ []
 	defer catch(&err, errors.CodePanic)
 	_, data, err := s.registry.aggregates[e.Stream.Aggregate].decode(e)
 	if err != nil {
-		return nil, errors.Repository(errors.CodeUnreadableHistory, fmt.Sprintf("read event %d of %s", e.Version, label(e.Stream)), err)
+		return nil, newerr.Repository(errors.CodeUnreadableHistory, fmt.Sprintf("read event %d of %s", e.Version, label(e.Stream)), err)
 	}
 	in.CommandID = e.ID.String()
 	in.Headers = map[string]string{wire.HeaderCorrelationID: cmp.Or(e.CorrelationID, e.CommandID), wire.HeaderTraceparent: e.Traceparent}

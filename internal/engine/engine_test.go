@@ -17,6 +17,7 @@ import (
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 )
 
 type (
@@ -155,7 +156,7 @@ func TestEnvErrorsCannotBeSwallowed(t *testing.T) {
 			_, _ = handlers.Load[box](ctx, "box", "2")
 			return handlers.Events{put{}}, nil
 		})
-		e.err = errors.Repository(code, "load", nil)
+		e.err = newerr.Repository(code, "load", nil)
 		if d := decide(r, e); errors.CodeOf(d.Err) != code || d.Aborted != aborted || len(d.Events) > 0 {
 			t.Errorf("%s: got %+v", code, d)
 		}

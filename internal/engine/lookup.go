@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -36,7 +37,7 @@ func (run *Run) Lookup(name string, key, result any, fetch func(context.Context)
 	}
 	text, err := LookupKey(key)
 	if err != nil {
-		return run.fail(errors.Repository(errors.CodeEncoding, "encode the key of the lookup "+name, readable(err)))
+		return run.fail(newerr.Repository(errors.CodeEncoding, "encode the key of the lookup "+name, readable(err)))
 	}
 	if len(text) > maxLookupKeyBytes {
 		return run.fail(tooLarge("the key of the lookup %s is %d bytes, and the limit is %d", name, len(text), maxLookupKeyBytes))
@@ -49,7 +50,7 @@ func (run *Run) Lookup(name string, key, result any, fetch func(context.Context)
 		return answer.Failure.Err()
 	}
 	if err := unmarshalAny(answer.Value, result); err != nil {
-		return run.fail(errors.Repository(errors.CodeEncoding, "decode the value of the lookup "+name, readable(err)))
+		return run.fail(newerr.Repository(errors.CodeEncoding, "decode the value of the lookup "+name, readable(err)))
 	}
 	return nil
 }
@@ -85,7 +86,7 @@ func fetchJSON(ctx context.Context, name string, limit int, fetch func(context.C
 		return nil, err
 	}
 	if data, err = marshal(addressable(value)); err != nil {
-		return nil, errors.Repository(errors.CodeEncoding, "encode the value of the lookup "+name, err)
+		return nil, newerr.Repository(errors.CodeEncoding, "encode the value of the lookup "+name, err)
 	}
 	if len(data) > limit {
 		return nil, tooLarge("the value of the lookup %s is %d bytes, and the limit is %d", name, len(data), limit)

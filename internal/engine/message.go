@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -73,7 +74,7 @@ func (run *Run) queue(m Message) {
 func (r *Registry) Prepare(m Message, value any) (Message, error) {
 	var err error
 	if m.Body, err = Payload(value); err != nil {
-		return m, errors.Repository(errors.CodeEncoding, m.operation(), readable(err))
+		return m, newerr.Repository(errors.CodeEncoding, m.operation(), readable(err))
 	}
 	m.At = m.At.UTC().Truncate(time.Microsecond)
 	return m, r.checkMessage(m)

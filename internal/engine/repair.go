@@ -6,6 +6,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -52,7 +53,7 @@ func (c *command) try(rule RepairRule, id event.StreamID, body []byte, failure e
 		return nil, misuse("a repair rule of %s gave a fix with no body", c.Name)
 	}
 	if body, err = Payload(fix.Body); err != nil {
-		return nil, errors.Repository(errors.CodeEncoding, "encode the fix of a repair rule of "+c.Name, readable(err))
+		return nil, newerr.Repository(errors.CodeEncoding, "encode the fix of a repair rule of "+c.Name, readable(err))
 	}
 	return &Repair{Body: body, Reason: wire.Printable(fix.Reason, maxCauseBytes), Guess: fix.Guess}, nil
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // Shape fingerprints an aggregate's state type and declared version. A snapshot
@@ -41,7 +42,7 @@ func (r *Registry) Snapshot(s *State) (data []byte, err error) {
 	default:
 		return data, nil
 	}
-	return nil, errors.Repository(errors.CodeEncoding, "take a snapshot of "+label(s.Stream), cause)
+	return nil, newerr.Repository(errors.CodeEncoding, "take a snapshot of "+label(s.Stream), cause)
 }
 
 // Restore decodes a snapshot into a committed state.
@@ -49,11 +50,11 @@ func (r *Registry) Restore(id event.StreamID, version int64, data []byte) (_ *St
 	defer catch(&err, errors.CodeEncoding)
 	a := r.aggregates[id.Aggregate]
 	if a == nil {
-		return nil, errors.Repository(errors.CodeUnreadableHistory, "restore "+label(id), unknownAggregate(id.Aggregate))
+		return nil, newerr.Repository(errors.CodeUnreadableHistory, "restore "+label(id), unknownAggregate(id.Aggregate))
 	}
 	value := reflect.New(a.Type).Interface()
 	if err := unmarshalAny(data, value); err != nil {
-		return nil, errors.Repository(errors.CodeEncoding, "restore "+label(id), readable(err))
+		return nil, newerr.Repository(errors.CodeEncoding, "restore "+label(id), readable(err))
 	}
 	return &State{Stream: id, Version: version, aggregate: a, value: value}, nil
 }

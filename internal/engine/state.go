@@ -8,6 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // A State is an aggregate at one version. It never changes, so goroutines,
@@ -45,7 +46,7 @@ func (s *State) Weight() int {
 func (s *State) JSON() (data json.RawMessage, err error) {
 	defer catch(&err, errors.CodeEncoding)
 	if data, err = marshal(s.value); err != nil {
-		return nil, errors.Repository(errors.CodeEncoding, "encode the state of "+label(s.Stream), err)
+		return nil, newerr.Repository(errors.CodeEncoding, "encode the state of "+label(s.Stream), err)
 	}
 	return data, nil
 }
@@ -70,7 +71,7 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 	}
 	to, err := from.after(events, false)
 	if err != nil {
-		return nil, errors.Repository(errors.CodeUnreadableHistory, "read the history of "+label(from.Stream), err)
+		return nil, newerr.Repository(errors.CodeUnreadableHistory, "read the history of "+label(from.Stream), err)
 	}
 	return to, nil
 }

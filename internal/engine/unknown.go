@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -39,7 +40,7 @@ func (r *Registry) unknownCommand(aggregate, name string) error {
 	} else {
 		cause = fmt.Errorf("there is no aggregate %.80q%s", aggregate, nearest(aggregate, r.aggregates))
 	}
-	return errors.Handler(errors.CodeUnknownCommand, &Unknown{Name: commandKey(aggregate, name), Err: cause})
+	return newerr.Handler(errors.CodeUnknownCommand, &Unknown{Name: commandKey(aggregate, name), Err: cause})
 }
 
 // nearest ends a sentence with the known names that are most like name.

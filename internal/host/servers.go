@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -72,11 +73,11 @@ func Ping(ctx context.Context, pool *pgxpool.Pool) error {
 	}
 	switch {
 	case postgres.IsRefusedLogin(err):
-		return errors.Storage(errors.Permanent, fmt.Sprintf("PostgreSQL at %s refused the login; check DATABASE_URL", &server), err)
+		return newerr.Storage(errors.Permanent, fmt.Sprintf("PostgreSQL at %s refused the login; check DATABASE_URL", &server), err)
 	case isTLSRefusal(err):
-		return errors.Storage(errors.Permanent, fmt.Sprintf("no TLS connection to PostgreSQL at %s; check sslmode and the certificates in DATABASE_URL", &server), err)
+		return newerr.Storage(errors.Permanent, fmt.Sprintf("no TLS connection to PostgreSQL at %s; check sslmode and the certificates in DATABASE_URL", &server), err)
 	}
-	return errors.Storage(errors.Retryable, fmt.Sprintf("cannot reach PostgreSQL at %s", &server), err)
+	return newerr.Storage(errors.Retryable, fmt.Sprintf("cannot reach PostgreSQL at %s", &server), err)
 }
 
 // Connect connects once. Its error names the server without any secret, and is

@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -34,7 +35,7 @@ func Scan(row pgx.Row, more ...any) (Entry, error) {
 	e.Stream, e.Time = event.ParseStreamID(stream), e.Time.UTC()
 	if detail != nil {
 		if err := json.Unmarshal([]byte(*detail), &e.Detail); err != nil {
-			return e, errors.Repository(errors.CodeEncoding, "read the journal", err)
+			return e, newerr.Repository(errors.CodeEncoding, "read the journal", err)
 		}
 	}
 	return e, nil
@@ -82,7 +83,7 @@ func QueueAppend(b *pgx.Batch, schema postgres.Schema, entries []*Entry) error {
 		}
 		buffer.Reset()
 		if err := encoder.Encode(&e.Detail); err != nil {
-			return errors.Repository(errors.CodeEncoding, "write the journal", err)
+			return newerr.Repository(errors.CodeEncoding, "write the journal", err)
 		}
 		details[i] = string(bytes.TrimSpace(buffer.Bytes()))
 	}

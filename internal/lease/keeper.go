@@ -15,6 +15,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -175,7 +176,7 @@ func (k *Keeper) reconcile(ctx context.Context, slots []slot) {
 		switch {
 		case t != nil && !t.ending && (s.owner != k.id || s.epoch != t.Epoch):
 			k.config.Logger.Warn("lost a lease", "slot", s.number, "epoch", t.Epoch)
-			t.stop(errors.Lock(errors.CodeLockExpired, "", errors.New("the lease has passed to another owner")))
+			t.stop(newerr.Lock(errors.CodeLockExpired, "", errors.New("the lease has passed to another owner")))
 		case t == nil && s.owner == k.id: // an acquire or a release whose answer was lost
 			k.giveUp(context.WithoutCancel(ctx), Lease{Slot: s.number, Epoch: s.epoch, id: s.id})
 		}

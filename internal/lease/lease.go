@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -82,7 +83,7 @@ func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
 		return nil
 	})
 	if err := k.pool.SendBatch(ctx, b).Close(); err != nil {
-		return Lease{}, false, errors.Lock(errors.CodeLockAcquireFailed, "take a lease", err)
+		return Lease{}, false, newerr.Lock(errors.CodeLockAcquireFailed, "take a lease", err)
 	}
 	return won, won.Epoch != 0, nil
 }
@@ -91,7 +92,7 @@ func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
 func (k *Keeper) release(ctx context.Context, l Lease) error {
 	err := k.update(ctx, l, `UPDATE settle.leases SET owner = NULL WHERE id = $1::integer`)
 	if err != nil && errors.CodeOf(postgres.Classify("", err)) != errors.CodeLockExpired {
-		return errors.Lock(errors.CodeLockReleaseFailed, "give up a lease", err)
+		return newerr.Lock(errors.CodeLockReleaseFailed, "give up a lease", err)
 	}
 	return nil
 }

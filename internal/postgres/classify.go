@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/puddle/v2"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // SQLSTATEs that get a code or a treatment of their own.
@@ -41,13 +42,13 @@ func Classify(op string, err error) error {
 	}
 	switch state := sqlState(err); {
 	case state == stateLeaseLost:
-		return errors.Lock(errors.CodeLockExpired, op, err)
+		return newerr.Lock(errors.CodeLockExpired, op, err)
 	case state == stateLockTimeout:
-		return errors.Lock(errors.CodeLockBusy, op, err)
+		return newerr.Lock(errors.CodeLockBusy, op, err)
 	case IsOutage(err), IsContention(err), interrupted(err):
-		return errors.Storage(errors.Retryable, op, err)
+		return newerr.Storage(errors.Retryable, op, err)
 	default:
-		return errors.Storage(errors.Permanent, op, err)
+		return newerr.Storage(errors.Permanent, op, err)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -81,7 +82,7 @@ func (r *logReader) read(ctx context.Context, after, through int64, buffer []eve
 	}
 	switch {
 	case len(events) == 0:
-		return nil, errors.Repository(errors.CodeUnreadableHistory, "read events",
+		return nil, newerr.Repository(errors.CodeUnreadableHistory, "read events",
 			fmt.Errorf("the event at position %d has been deleted from PostgreSQL: restore it", after+1))
 	case size >= maxBatchBytes:
 		r.limit = len(events)

@@ -32,6 +32,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
@@ -190,7 +191,7 @@ type haltError struct{ error }
 func (h haltError) Unwrap() error { return h.error }
 
 func halt(format string, args ...any) error {
-	return errors.Repository(errors.CodeInvalidState, "", haltError{fmt.Errorf(format, args...)})
+	return newerr.Repository(errors.CodeInvalidState, "", haltError{fmt.Errorf(format, args...)})
 }
 
 func isHalt(err error) bool {

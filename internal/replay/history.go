@@ -8,6 +8,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 )
 
 const (
@@ -241,7 +242,7 @@ func (h *history) walk(ctx context.Context, s span, use func([]event.Record) err
 		err = eachEvents(ctx, h.source, s, advance)
 	}
 	if err == nil && s.after < s.through {
-		err = errors.Repository(errors.CodeUnreadableHistory, "", fmt.Errorf("event %d of %q is missing", s.after+1, s.stream))
+		err = newerr.Repository(errors.CodeUnreadableHistory, "", fmt.Errorf("event %d of %q is missing", s.after+1, s.stream))
 	}
 	return err
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/newerr"
 )
 
 func TestRecordedInputsAreSupplied(t *testing.T) {
@@ -148,7 +149,7 @@ func TestWhatNoHandlerDecidedIsNotRun(t *testing.T) {
 	var calls atomic.Int64
 	r := newRig(t, tallies(func(*handlers.Context, tally, note) (handlers.Events, error) {
 		calls.Add(1)
-		return nil, errors.Lock(errors.CodeLockPoisoned, "", errors.New("unreadable"))
+		return nil, newerr.Lock(errors.CodeLockPoisoned, "", errors.New("unreadable"))
 	}))
 	r.decide("tally/a", "note", `{`)
 	r.decide("tally/a", "note", ``).Handled = false

@@ -8,6 +8,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // A past is the world as one decision saw it. What it lacks it never makes up.
@@ -27,7 +28,7 @@ func (p *past) refuse(kind CauseKind, name, detail string) error {
 	if p.obstacle == nil {
 		p.obstacle = &Cause{kind, name, detail}
 	}
-	return errors.Repository(errors.CodeInvalidState, "replay", errors.New(detail))
+	return newerr.Repository(errors.CodeInvalidState, "replay", errors.New(detail))
 }
 
 // State implements [engine.Env].

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/telemetry"
 )
@@ -91,7 +92,7 @@ func (k *call) invoke(d *round) {
 	defer func() {
 		k.slow.Store(time.Duration(now()-began) > timeSlice/2)
 		if decision == nil {
-			decision = &engine.Decision{Err: errors.Handler(errors.CodePanic, errors.New("the handler called runtime.Goexit"))}
+			decision = &engine.Decision{Err: newerr.Handler(errors.CodePanic, errors.New("the handler called runtime.Goexit"))}
 		}
 		k.end(d.runner, decision)
 	}()
@@ -123,7 +124,7 @@ func (k *call) end(r *Runner, decision *engine.Decision) {
 	case !errors.Is(err, context.DeadlineExceeded) || k.waiting.Load() || time.Duration(k.loading.Load()) > r.config.HandlerTimeout/2:
 		decision = &engine.Decision{Aborted: true} // a shutdown or slow storage is not the command's fault
 	default:
-		decision = &engine.Decision{Err: errors.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", r.config.HandlerTimeout))}
+		decision = &engine.Decision{Err: newerr.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", r.config.HandlerTimeout))}
 	}
 	if k.decision.CompareAndSwap(nil, decision) {
 		k.span.End(decision)

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/outgoing"
 	"github.com/settle/settle/internal/wire"
 )
@@ -98,7 +99,7 @@ func (r *Runner) checkSize(data []byte) error {
 	if len(data) <= r.config.MaxBody {
 		return nil
 	}
-	return errors.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(data), r.config.MaxBody))
+	return newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(data), r.config.MaxBody))
 }
 
 // sameCommand returns subject if it is another spelling of the address.
@@ -165,7 +166,7 @@ func (c *command) redriveToken() uuid.UUID {
 // rename gives a command whose id names a different one an identity of its own,
 // under which it is dead-lettered. Sending it again gives the same identity.
 func (c *command) rename() {
-	c.problem = errors.Handler(errors.CodeIDConflict,
+	c.problem = newerr.Handler(errors.CodeIDConflict,
 		fmt.Errorf("command id %q was first used for another command or body, whose verdict stands", c.key.CommandID))
 	c.key.CommandID, c.renamed = journal.ConflictID(c.key.CommandID, c.name, c.body), true
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/outgoing"
 )
 
@@ -60,7 +61,7 @@ func (r *Runner) commit(ctx context.Context, v *view, spans []span) (*round, err
 		}
 		r.metrics.recoveries.WithLabelValues(string(reload)).Inc()
 	}
-	return nil, errors.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
+	return nil, newerr.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
 }
 
 func (r *Runner) store(ctx context.Context, tx *transaction, w *writes, changes []engine.Read) error {

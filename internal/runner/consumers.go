@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -57,7 +58,7 @@ func (r *Runner) checkEpochs(ctx context.Context, stream jetstream.Stream) error
 }
 
 func (r *Runner) aheadError(c consumerName) error {
-	return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(
+	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(
 		"NATS is ahead of PostgreSQL: the database has no record of the lease that made consumer %s. "+
 			"If it was restored or replaced, the commands acked since are not in it. "+
 			"To go on without them, delete the consumers of stream %s and start again; see docs/operations.md",

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/subscription"
 )
 
@@ -28,7 +29,7 @@ func (r *Runner) writeModels(ctx context.Context, tx *transaction, w *writes) er
 	}
 	b := tx.batch()
 	if err := queueModels(b, tx.models, w); err != nil {
-		return errors.Repository(errors.CodeModel, "write read models", err)
+		return newerr.Repository(errors.CodeModel, "write read models", err)
 	}
 	if b.Len() == 0 {
 		return nil

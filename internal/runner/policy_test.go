@@ -11,14 +11,15 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
 var (
-	errNotFound  = errors.Repository(errors.CodeNotFound, "", nil)
+	errNotFound  = newerr.Repository(errors.CodeNotFound, "", nil)
 	errRetryable = []error{
-		errors.New("plain"), errNotFound, errors.Handler(errors.CodeTimeout, nil), errors.Storage(errors.Retryable, "", nil),
-		errors.Lock(errors.CodeLockBusy, "", nil), errors.Repository(errors.CodeConcurrentWrite, "", nil),
+		errors.New("plain"), errNotFound, newerr.Handler(errors.CodeTimeout, nil), newerr.Storage(errors.Retryable, "", nil),
+		newerr.Lock(errors.CodeLockBusy, "", nil), newerr.Repository(errors.CodeConcurrentWrite, "", nil),
 	}
 )
 

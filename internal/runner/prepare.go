@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/subscription"
 )
@@ -108,7 +109,7 @@ func (r *Runner) markSuspect(ctx context.Context, v *view, c *command) error {
 	defer cancel()
 	deaths, err := journal.MarkStart(ctx, r.config.Pool, r.schema, c.key, r.keeper.Member())
 	if deaths >= crashedAfter {
-		c.problem = errors.Handler(errors.CodeCrashed, fmt.Errorf("the process died %d times while running this command", deaths))
+		c.problem = newerr.Handler(errors.CodeCrashed, fmt.Errorf("the process died %d times while running this command", deaths))
 	}
 	return err
 }

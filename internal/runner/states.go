@@ -11,6 +11,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -64,7 +65,7 @@ func (s *states) cached(id event.StreamID) (*engine.State, error) {
 		return state, nil
 	}
 	if p, ok := s.poisoned.GetIfPresent(id); ok && time.Now().Before(p.until) {
-		return nil, errors.Lock(errors.CodeLockPoisoned, "the aggregate is poisoned", p.cause)
+		return nil, newerr.Lock(errors.CodeLockPoisoned, "the aggregate is poisoned", p.cause)
 	}
 	return nil, nil
 }
@@ -83,7 +84,7 @@ func (s *states) rangeAfter(from *engine.State, through int64) eventsql.Range {
 func (s *states) load(ctx context.Context, from *engine.State, through int64, first *eventsql.History) (*engine.State, error) {
 	state, folded, err := s.fold(ctx, from, through, first)
 	if err == nil && through != eventsql.Latest && state.Version != through {
-		err = errors.Repository(errors.CodeUnreadableHistory, "",
+		err = newerr.Repository(errors.CodeUnreadableHistory, "",
 			fmt.Errorf("stream %q is at version %d, but its events end at %d", from.Stream, through, state.Version))
 	}
 	if errors.CodeOf(err) == errors.CodeUnreadableHistory {
@@ -130,7 +131,7 @@ func (s *states) read(ctx context.Context, r eventsql.Range) (*eventsql.History,
 	if err := s.runner.send(ctx, s.runner.config.Pool, "load events", b); err != nil {
 		// Retryable in any case, which aborts the decision: whether this is an
 		// outage is for the batch to find out, not the handler.
-		return nil, errors.Storage(errors.Retryable, "", err)
+		return nil, newerr.Storage(errors.Retryable, "", err)
 	}
 	return &read[0], nil
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 )
 
 type stepKind uint8
@@ -188,9 +189,9 @@ func (d *round) obstacle(t *turn, c *command) error {
 	oldest, stopped := d.stops[c.key.Stream]
 	switch {
 	case stopped && (c.redrive == nil || oldest < c.redrive.DeadLetter):
-		return errors.Lock(errors.CodeLockPoisoned, "", fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", oldest))
+		return newerr.Lock(errors.CodeLockPoisoned, "", fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", oldest))
 	case t.halted && c.redrive == nil:
-		return errors.Lock(errors.CodeLockPoisoned, "", errors.New("the aggregate is stopped at an earlier dead letter: redrive or discard that first"))
+		return newerr.Lock(errors.CodeLockPoisoned, "", errors.New("the aggregate is stopped at an earlier dead letter: redrive or discard that first"))
 	}
 	return nil
 }

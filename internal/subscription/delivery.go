@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -168,7 +169,7 @@ func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.K
 	}
 	e, err := whole(ctx, db, d.schema, c.event)
 	if err != nil {
-		return nil, errors.Storage(errors.Retryable, "", err) // whose fault it is, the batch will find out
+		return nil, newerr.Storage(errors.Retryable, "", err) // whose fault it is, the batch will find out
 	}
 	return &engine.Delivery{Event: e, Generation: c.generation}, nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -65,7 +66,7 @@ func (g *Gate) Admit(d *Deliveries) error {
 	for name, feed := range d.feeds {
 		if s := g.registry.Subscriber(name); s != nil && s.Kind == engine.Async && feed.fingerprint == s.Fingerprint &&
 			g.open[name].generation != feed.Generation {
-			return errors.Repository(errors.CodeConcurrentWrite, "", fmt.Errorf("read model %s has just been rebuilt", name))
+			return newerr.Repository(errors.CodeConcurrentWrite, "", fmt.Errorf("read model %s has just been rebuilt", name))
 		}
 	}
 	return nil
@@ -75,7 +76,7 @@ func (g *Gate) Admit(d *Deliveries) error {
 // so that a broken async model cannot pause every command.
 func NoOutage(err error) error {
 	if server, ok := errors.AsType[*pgconn.PgError](err); ok && strings.HasPrefix(server.Code, classBadStatement) {
-		return errors.Repository(errors.CodeModel, "", errors.New(err.Error()))
+		return newerr.Repository(errors.CodeModel, "", errors.New(err.Error()))
 	}
 	return err
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -140,5 +141,5 @@ func pick(ctx context.Context, db postgres.Querier, schema postgres.Schema, logg
 }
 
 func missingEvent(e *event.Record) error {
-	return errors.Repository(errors.CodeUnreadableHistory, "", fmt.Errorf("event %d of %q has been deleted from PostgreSQL: restore it", e.Version, e.Stream))
+	return newerr.Repository(errors.CodeUnreadableHistory, "", fmt.Errorf("event %d of %q has been deleted from PostgreSQL: restore it", e.Version, e.Stream))
 }

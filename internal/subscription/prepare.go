@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -172,7 +173,7 @@ func classify(op string, err error) error {
 		err = fmt.Errorf("%w: %s", err, server.Detail)
 	}
 	if strings.HasPrefix(server.Code, classBadStatement) {
-		return errors.Storage(errors.Permanent, op, err)
+		return newerr.Storage(errors.Permanent, op, err)
 	}
 	return postgres.Classify(op, err)
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // A target is one set of a model's tables: the live ones, or those of a rebuild.
@@ -32,7 +33,7 @@ func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
 		w := &writes[i]
 		if w.Table != "" {
 			if err := f.add(w); err != nil {
-				return errors.Repository(errors.CodeModel, "read model "+t.model, err)
+				return newerr.Repository(errors.CodeModel, "read model "+t.model, err)
 			}
 			continue
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -115,5 +116,5 @@ func execDDL(ctx context.Context, tx pgx.Tx, sql string) error {
 }
 
 func refuse(format string, args ...any) error {
-	return errors.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
+	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // An Address is a command's subject, taken apart. Nothing in it has been checked.
@@ -48,7 +49,7 @@ func (n Namespace) RedriveSubject(aggregate, command, id string) string {
 // ID decodes the aggregate's id, and says whether its spelling is the canonical one.
 func (a Address) ID() (id string, canonical bool, err error) {
 	if a.Spelling == "" {
-		return "", false, errors.Repository(errors.CodeInvalidIdentity, "",
+		return "", false, newerr.Repository(errors.CodeInvalidIdentity, "",
 			fmt.Errorf("the subject ends in %q, and must end in <aggregate>.<command>.<id>", Printable(a.Tail, MaxIDBytes)))
 	}
 	id = UnescapeID(a.Spelling)

@@ -7,6 +7,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 )
 
 // Limits on what goes into subjects and index keys.
@@ -45,7 +46,7 @@ func CheckID(what, id string) error {
 }
 
 func badIdentity(format string, args ...any) error {
-	return errors.Repository(errors.CodeInvalidIdentity, "", fmt.Errorf(format, args...))
+	return newerr.Repository(errors.CodeInvalidIdentity, "", fmt.Errorf(format, args...))
 }
 
 func needsEscape(c byte) bool {

@@ -18,6 +18,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
 )
 
@@ -160,9 +161,9 @@ func (r Reader) State(ctx context.Context, stream event.StreamID, version int64)
 	case err != nil:
 		return result, err
 	case head == 0:
-		return result, errors.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no events", stream))
+		return result, newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no events", stream))
 	case version > head && version != eventsql.Latest:
-		return result, errors.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no version %d: it is at %d", stream, version, head))
+		return result, newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no version %d: it is at %d", stream, version, head))
 	}
 	state := r.Registry.Empty(stream)
 	for page, err := range eventsql.Pages(ctx, r.DB, r.Schema, eventsql.Range{Stream: stream, Through: min(version, head), Shape: r.Registry.Shape(stream.Aggregate)}) {
