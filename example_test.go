@@ -3,7 +3,6 @@ package settle_test
 import (
 	"context"
 	"fmt"
-	"testing"
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
@@ -11,8 +10,6 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/testenv"
 )
-
-func TestMain(m *testing.M) { testenv.Main(m) }
 
 func ExampleRun() {
 	env, done := testenv.ForExample()

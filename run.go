@@ -41,7 +41,7 @@ type Options struct {
 	// SkipMigrate only checks the schema and the streams, and creates nothing.
 	SkipMigrate bool
 	Partitions  int
-	Replicas    int
+	Replicas    int // of each stream in NATS
 	EventMaxAge time.Duration
 
 	MaxAttempts      int
@@ -73,12 +73,12 @@ func Run(ctx context.Context, app *App, options Options) error {
 	if err != nil {
 		return fmt.Errorf("settle: %w", err)
 	}
-	registry, err := engine.NewRegistry(app.parts...)
+	registry, err := engine.NewRegistry(app)
 	if err != nil {
 		return err
 	}
 	return host.Serve(ctx, config, service.Consumer{
-		Registry: registry, Retry: options.Retry, Relay: options.Relay,
+		Registry: registry, Retry: options.Retry.forService(), Relay: options.Relay,
 		MaxAttempts: options.MaxAttempts, BackoffInitial: options.BackoffInitial, BackoffMax: options.BackoffMax,
 		HandlerTimeout: options.HandlerTimeout, DrainTimeout: options.DrainTimeout,
 		MaxBody: options.MaxBody, CacheBytes: options.CacheBytes, RecordRejections: options.RecordRejections, InboxPrefix: options.InboxPrefix,

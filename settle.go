@@ -5,60 +5,45 @@
 // hand it to [Main]. Your program then has the whole command line: run, migrate,
 // send, events and the rest. A program that has a main of its own calls [Run].
 //
-// Package client sends commands, package errors says which failures are
-// retried, and package dev adds a subcommand that brings its own servers.
+// Most services need only the first five of the other packages:
+//
+//   - handlers declares aggregates, their commands and events, and reactions.
+//   - errors says which failures are retried.
+//   - projection declares read models.
+//   - settletest tests all of those, with or without servers.
+//   - dev adds a subcommand that brings its own servers.
+//   - client sends commands from another program.
+//   - event has the types of stored events.
+//   - outbox and eventstore work inside a transaction of your own, on the tables
+//     that migrations creates.
+//
+// Later versions may add fields to structs, and values to sets of constants such
+// as the error codes. Name the fields in a literal, and give a switch a default.
 package settle
 
 import (
-	"os"
-	"slices"
-	"time"
-
 	"github.com/settle/settle/handlers"
-	"github.com/settle/settle/internal/cli"
 	"github.com/settle/settle/internal/engine"
 )
 
-// An App is a service's aggregates and whatever works on them.
-type App struct {
-	parts []handlers.Part
-}
+// part lets a type be a handlers.Part by embedding, with no exported field.
+type part = engine.Part
+
+// An App is a service's aggregates and whatever works on them. It is itself a
+// [handlers.Part], so it can be given to settletest.For, or to a larger App.
+type App struct{ part }
 
 // NewApp gathers the parts of a service. [Main] and [Run] check them at start.
-func NewApp(parts ...handlers.Part) *App { return &App{parts: slices.Clone(parts)} }
+func NewApp(parts ...handlers.Part) *App {
+	group := make(engine.Group, len(parts))
+	for i, p := range parts {
+		group[i] = p
+	}
+	return &App{group}
+}
 
 // Check reports every wiring mistake in the app, and needs no server.
 func (a *App) Check() error {
-	_, err := engine.NewRegistry(a.parts...)
+	_, err := engine.NewRegistry(a)
 	return err
-}
-
-// A RetryFunc decides what follows a retryable failure of a command: another
-// attempt after a delay, or a dead letter. Attempt counts from 1, and proposed
-// is the delay that Settle would choose. The limit on attempts holds whatever it
-// answers. It must be safe for concurrent use.
-type RetryFunc func(err error, attempt int, proposed time.Duration) (delay time.Duration, retry bool)
-
-// An Option adjusts [Main].
-type Option func(*cli.Config)
-
-// WithRetry replaces the choice between another attempt and a dead letter.
-func WithRetry(retry RetryFunc) Option { return func(c *cli.Config) { c.Retry = retry } }
-
-// WithNamespace sets the default of --namespace.
-func WithNamespace(namespace string) Option { return func(c *cli.Config) { c.Namespace = namespace } }
-
-// WithBuild sets the default of --build, the name that each decision is stored
-// with. Without it, the name is the program's version, its revision or a hash.
-func WithBuild(id string) Option { return func(c *cli.Config) { c.Build = id } }
-
-// Main runs the subcommand that the program's arguments name, and exits: with 0,
-// with 1 for a failure or a finding, or with 2 for wrong usage. The first SIGINT
-// or SIGTERM drains, and a second exits at once.
-func Main(app *App, options ...Option) {
-	config := cli.Config{Parts: app.parts}
-	for _, option := range options {
-		option(&config)
-	}
-	os.Exit(cli.Main(config))
 }

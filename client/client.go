@@ -38,6 +38,8 @@ const (
 
 // Options adjust a [Client]. The zero value suits a service with default settings.
 type Options struct {
+	_ [0]func()
+
 	// Namespace is the service's. The default is "settle".
 	Namespace string
 

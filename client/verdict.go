@@ -66,6 +66,8 @@ type Event struct {
 
 // A Failure says why a command was not applied.
 type Failure struct {
+	_ [0]func()
+
 	Code    errors.Code  `json:"code"`
 	Class   errors.Class `json:"class"`
 	Stage   errors.Stage `json:"stage"`

@@ -25,11 +25,11 @@ import (
 const usualOpsAddr = "127.0.0.1:9090"
 
 // Command returns the option that adds the subcommand to [settle.Main].
-func Command() settle.Option {
-	return func(config *cli.Config) {
+func Command() settle.MainOption {
+	return cli.OptionFunc(func(config *cli.Config) {
 		config.Commands = append(config.Commands,
 			kong.DynamicCommand("dev", "Run PostgreSQL, NATS, the consumer and the relay, for development.", "", &command{}))
-	}
+	})
 }
 
 type command struct {

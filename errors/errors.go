@@ -8,7 +8,8 @@
 //
 // The class is set where an error is made, never read from its text, and
 // survives wrapping with %w. [Describe] reads it back. The package forwards
-// [New], [Is], [AsType], [Join] and [Unwrap], so a file needs only this import.
+// [New], [Is], [As], [AsType], [Join] and [Unwrap], so a file needs only this
+// import.
 package errors
 
 import "errors"
@@ -18,6 +19,9 @@ func New(text string) error { return errors.New(text) }
 
 // Is is the standard library's [errors.Is].
 func Is(err, target error) bool { return errors.Is(err, target) }
+
+// As is the standard library's [errors.As].
+func As(err error, target any) bool { return errors.As(err, target) }
 
 // AsType is the standard library's [errors.AsType].
 func AsType[E error](err error) (E, bool) { return errors.AsType[E](err) }

@@ -22,6 +22,8 @@ import (
 
 // Options configure a [Store]. The zero value is ready to use.
 type Options struct {
+	_ [0]func()
+
 	// Namespace is the service's namespace. The default is "settle".
 	Namespace string
 

@@ -33,11 +33,12 @@ import (
 )
 
 // A Part is a piece of an application: an [Aggregate], a [Reaction], a read model
-// of package projection, or the result of [Middleware] or [AllowHeaders].
-type Part = engine.Part
+// of package projection, the result of [Middleware] or [AllowHeaders], or a whole
+// settle.App.
+type Part interface{ part }
 
 // part lets a type be a Part by embedding, with no exported field.
-type part = Part
+type part = engine.Part
 
 // An Aggregate is a kind of entity whose state, an S, follows from its events.
 // Declare all of it before giving it to an application.

@@ -7,28 +7,28 @@ import (
 	"github.com/settle/settle/internal/engine"
 )
 
-// A Command is the declaration of a command whose body is a C.
-type Command[C any] struct{ def *engine.CommandDef }
+// A CommandType is the declaration of a command whose body is a C.
+type CommandType[C any] struct{ def *engine.CommandDef }
 
 // Create declares a command that brings an aggregate into being. It is rejected
 // if the aggregate exists, so its handler always gets the zero S.
-func Create[S, C any](a *Aggregate[S], name string, handler func(*Context, S, C) (Events, error)) *Command[C] {
+func Create[S, C any](a *Aggregate[S], name string, handler func(*Context, S, C) (Events, error)) *CommandType[C] {
 	return declare(a, name, engine.MustNotExist, handler)
 }
 
 // Handle declares a command to an existing aggregate. Until the aggregate exists
 // the command fails with not_found, and is tried again.
-func Handle[S, C any](a *Aggregate[S], name string, handler func(*Context, S, C) (Events, error)) *Command[C] {
+func Handle[S, C any](a *Aggregate[S], name string, handler func(*Context, S, C) (Events, error)) *CommandType[C] {
 	return declare(a, name, engine.MustExist, handler)
 }
 
 // CreateOrHandle declares a command that runs whether or not the aggregate
 // exists. If it does not, the state is the zero S and [Context.Version] is 0.
-func CreateOrHandle[S, C any](a *Aggregate[S], name string, handler func(*Context, S, C) (Events, error)) *Command[C] {
+func CreateOrHandle[S, C any](a *Aggregate[S], name string, handler func(*Context, S, C) (Events, error)) *CommandType[C] {
 	return declare(a, name, engine.MayExist, handler)
 }
 
-func declare[S, C any](a *Aggregate[S], name string, needs engine.Presence, handler func(*Context, S, C) (Events, error)) *Command[C] {
+func declare[S, C any](a *Aggregate[S], name string, needs engine.Presence, handler func(*Context, S, C) (Events, error)) *CommandType[C] {
 	def := &engine.CommandDef{Name: name, Type: reflect.TypeFor[C](), Needs: needs}
 	if handler != nil {
 		def.Handle = func(run *engine.Run, state, command any) ([]any, error) {
@@ -40,11 +40,11 @@ func declare[S, C any](a *Aggregate[S], name string, needs engine.Presence, hand
 		}
 	}
 	a.def.Commands = append(a.def.Commands, def)
-	return &Command[C]{def}
+	return &CommandType[C]{def}
 }
 
 // Alias also takes the command under other names, such as ones it used to have.
-func (c *Command[C]) Alias(names ...string) *Command[C] {
+func (c *CommandType[C]) Alias(names ...string) *CommandType[C] {
 	c.def.Aliases = append(c.def.Aliases, names...)
 	return c
 }
@@ -59,6 +59,8 @@ type Broken[C any] struct {
 
 // A Fix is a new body for a dead-lettered command.
 type Fix struct {
+	_ [0]func()
+
 	Body   any    // a value to encode as JSON, or bytes to take as they are
 	Reason string // shown to the operator who approves it
 	Guess  bool   // it may not be what the sender meant, so conservative repair leaves it out
@@ -67,11 +69,15 @@ type Fix struct {
 // Repair adds a rule that "dlq repair" asks about this command's dead letters.
 // The rule returns nil if it has nothing to propose. It never runs while a
 // command is handled, and its fix must still pass the schema and a dry run.
-func (c *Command[C]) Repair(rule func(Broken[C]) *Fix) *Command[C] {
+func (c *CommandType[C]) Repair(rule func(Broken[C]) *Fix) *CommandType[C] {
 	var erased engine.RepairRule
 	if rule != nil {
 		erased = func(id event.StreamID, body []byte, partial any, failure error) *engine.Fix {
-			return (*engine.Fix)(rule(Broken[C]{AggregateID: id.ID, Body: body, Command: *as[C](partial), Err: failure}))
+			fix := rule(Broken[C]{AggregateID: id.ID, Body: body, Command: *as[C](partial), Err: failure})
+			if fix == nil {
+				return nil
+			}
+			return &engine.Fix{Body: fix.Body, Reason: fix.Reason, Guess: fix.Guess}
 		}
 	}
 	c.def.Rules = append(c.def.Rules, erased)

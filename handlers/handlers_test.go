@@ -86,8 +86,8 @@ func TestOldEventsAreUpcast(t *testing.T) {
 	handlers.Upcast(e, 2, func(old v2) written { return written{strings.Join(old.Words, "")} })
 	handlers.Upcast(e, 1, func(old v1) v2 { return v2{[]string{fmt.Sprint(old.N)}} })
 	s := settletest.For(t, a).Given("note", "1",
-		settletest.Stored{Name: "jotted", Version: 1, JSON: `{"N":1}`},
-		settletest.Stored{Name: "written", Version: 2, JSON: `{"Words":["2"]}`},
+		settletest.Stored{Type: "jotted", SchemaVersion: 1, JSON: `{"N":1}`},
+		settletest.Stored{Type: "written", SchemaVersion: 2, JSON: `{"Words":["2"]}`},
 		written{"3"})
 	if got := settletest.State[note](s, "note", "1").Text; got != "123" {
 		t.Errorf("text is %q", got)
@@ -105,7 +105,7 @@ func TestFollowUpsAndTimers(t *testing.T) {
 		return nil
 	}))
 	s.At(now).Header("Settle-Correlation-Id", "saga").When("note", "write", "1", write{}).ThenSends(
-		settletest.Message{Aggregate: "note", Command: "write", ID: "2", Body: write{"later"}, At: now.Add(time.Hour), Timer: "remind"},
+		settletest.Message{Aggregate: "note", Command: "write", AggregateID: "2", Body: write{"later"}, At: now.Add(time.Hour), Timer: "remind"},
 		settletest.Message{Topic: "mail.out", Body: "hello", Headers: map[string]string{
 			"To": "1", "Settle-Correlation-Id": "saga", "Settle-Causation-Id": "command-1",
 		}},

@@ -31,7 +31,7 @@ func (nowhere) Lookup(ctx context.Context, _, _ string, fetch func(context.Conte
 }
 
 // decider decides a command once, where a scenario would do so a hundred times.
-func decider(t *testing.T, parts ...handlers.Part) func(aggregate, body string) engine.Decision {
+func decider(t *testing.T, parts ...engine.Part) func(aggregate, body string) engine.Decision {
 	t.Helper()
 	registry, err := engine.NewRegistry(parts...)
 	if err != nil {

@@ -50,6 +50,8 @@ type Message struct {
 
 // Options configure an [Outbox].
 type Options struct {
+	_ [0]func()
+
 	Namespace string // empty: "settle"
 
 	// MaxPayload is the most bytes that the broker takes in one message. Zero

@@ -9,13 +9,12 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/relay"
 )
 
 // KeyMetadata is the Watermill metadata that holds a message's key. Set it on
 // what you give to [Outbox.Publisher], and read it in the relay's Publisher, for
 // instance to choose a partition.
-const KeyMetadata = relay.KeyMetadata
+const KeyMetadata = "Settle-Key"
 
 // Publisher returns a Watermill publisher that enqueues in tx, under ctx.
 // Goroutines may share it. Closing it does nothing to tx.

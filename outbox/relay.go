@@ -37,10 +37,6 @@ type RelayOptions struct {
 	// one on: at least once, and in order for each aggregate. It returns an
 	// event's topic, or "" to leave the event out.
 	EventTopic func(event.Record) string
-
-	// EnsureStreams, if set, is called to create the event or dead-letter stream
-	// when the relay finds it missing. Otherwise the relay waits for it.
-	EnsureStreams func(context.Context) error
 }
 
 // A Relay publishes a namespace's events, dead letters and enqueued messages.
@@ -51,6 +47,9 @@ type Relay struct{ relay *relay.Relay }
 // have a Publisher. It should reconnect without limit, as with
 // nats.MaxReconnects(-1). The caller keeps pool and conn, and closes them after
 // [Relay.Run] has returned.
+//
+// It creates nothing. With a NATS connection it needs the namespace's streams,
+// which the service or `outbox-relay migrate` creates, and waits for them.
 func NewRelay(pool *pgxpool.Pool, conn *nats.Conn, options RelayOptions) (*Relay, error) {
 	namespace, err := wire.ParseNamespace(options.Namespace)
 	if err != nil {
@@ -58,7 +57,7 @@ func NewRelay(pool *pgxpool.Pool, conn *nats.Conn, options RelayOptions) (*Relay
 	}
 	r, err := relay.New(pool, conn, relay.Config{
 		Namespace: namespace, Build: options.Build, Logger: options.Logger, Metrics: options.Metrics,
-		Publisher: options.Publisher, EventTopic: options.EventTopic, EnsureStreams: options.EnsureStreams,
+		Publisher: options.Publisher, EventTopic: options.EventTopic,
 	})
 	if err != nil {
 		return nil, err

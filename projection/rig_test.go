@@ -143,7 +143,7 @@ func (r rig) expectExact() {
 
 func (r rig) store(parts ...handlers.Part) subscription.Store {
 	r.t.Helper()
-	registry, err := engine.NewRegistry(append(parts, counter())...)
+	registry, err := engine.NewRegistry(app(parts...))
 	r.must(err)
 	pool, err := postgres.Open(context.Background(), r.DatabaseURL, "test")
 	r.must(err)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 
+	"github.com/settle/settle"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/replay"
@@ -34,7 +35,7 @@ type Bundle struct {
 //	settletest.Replay(t, "testdata/may.jsonl", ledger.Aggregate()).Matches()
 func Replay(t T, path string, parts ...handlers.Part) *Bundle {
 	t.Helper()
-	registry, err := engine.NewRegistry(parts...)
+	registry, err := engine.NewRegistry(settle.NewApp(parts...))
 	if err != nil {
 		t.Fatalf("the application is wired wrongly:\n%v", err)
 	}

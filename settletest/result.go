@@ -62,8 +62,8 @@ func (r *Result) Err() error {
 // A Message is something that a handler is expected to send: a follow-up command,
 // a message to a topic, or the cancellation of a timer.
 type Message struct {
-	Aggregate, Command, ID string // of a follow-up command
-	Topic                  string // of any other message
+	Aggregate, Command, AggregateID string // of a follow-up command
+	Topic                           string // of any other message
 
 	Body    any               // as for [Scenario.When]
 	Headers map[string]string // only those named here are compared
@@ -90,7 +90,7 @@ func (r *Result) ThenSends(messages ...Message) *Result {
 	}
 	for _, m := range messages {
 		line := describeMessage(engine.Message{
-			Stream: event.StreamID{Aggregate: m.Aggregate, ID: m.ID}, Command: m.Command, Topic: m.Topic,
+			Stream: event.StreamID{Aggregate: m.Aggregate, ID: m.AggregateID}, Command: m.Command, Topic: m.Topic,
 			Body: r.scenario.bytes(m.Body), At: m.At, Timer: m.Timer, Cancel: m.Cancel,
 		})
 		if len(m.Headers) > 0 {

@@ -29,6 +29,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/settle/settle"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/engine"
@@ -56,7 +57,7 @@ type Scenario struct {
 // For starts a scenario with no history, at midnight UTC on 1 January 2030.
 func For(t T, parts ...handlers.Part) *Scenario {
 	t.Helper()
-	registry, err := engine.NewRegistry(parts...)
+	registry, err := engine.NewRegistry(settle.NewApp(parts...))
 	if err != nil {
 		t.Fatalf("the application is wired wrongly:\n%v", err)
 	}
@@ -72,9 +73,11 @@ func For(t T, parts ...handlers.Part) *Scenario {
 // Stored is an event as an earlier build stored it. Give it to [Scenario.Given]
 // to test an alias or an upcaster.
 type Stored struct {
-	Name    string
-	Version int
-	JSON    string
+	_ [0]func()
+
+	Type          string // the name that it was stored under
+	SchemaVersion int    // from 1
+	JSON          string
 }
 
 // Given adds events to the history of an aggregate.
@@ -100,7 +103,7 @@ func (s *Scenario) encode(stream event.StreamID, events []any) []event.Record {
 	for i, e := range events {
 		var err error
 		if old, ok := e.(Stored); ok {
-			records[i] = event.Record{Stream: stream, Type: old.Name, SchemaVersion: old.Version, Data: json.RawMessage(old.JSON)}
+			records[i] = event.Record{Stream: stream, Type: old.Type, SchemaVersion: old.SchemaVersion, Data: json.RawMessage(old.JSON)}
 		} else if records[i], err = s.registry.EncodeEvent(stream, e); err != nil {
 			s.t.Fatalf("%v", err)
 		}

@@ -29,6 +29,8 @@ const (
 // A Stack is a namespace of one test's own, on a real PostgreSQL and a real NATS
 // server that listen on loopback. Everything is stopped when the test ends.
 type Stack struct {
+	_ [0]func()
+
 	Namespace   string
 	DatabaseURL string
 	NATSURL     string

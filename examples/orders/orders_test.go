@@ -43,7 +43,7 @@ func TestAnOrderIsPricedAtTheRecordedRate(t *testing.T) {
 
 func TestAnOldOrderIsInDollars(t *testing.T) {
 	settletest.For(t, orders(rates(pretendBank{})), stock()).
-		Given("order", "o1", settletest.Stored{Name: "placed", Version: 1, JSON: `{"sku": "teapot", "quantity": 1, "cents": 700}`}).
+		Given("order", "o1", settletest.Stored{Type: "placed", SchemaVersion: 1, JSON: `{"sku": "teapot", "quantity": 1, "cents": 700}`}).
 		When("order", "confirm", "o1", nil).
 		Then(Confirmed{SKU: "teapot", Quantity: 1, Total: Money{700, "USD"}})
 }

@@ -47,7 +47,7 @@ func TestMain(m *testing.M) {
 	if build == "fee" {
 		app = ledgerWithFee()
 	}
-	status := cli.Main(cli.Config{Parts: []handlers.Part{app}, Build: build})
+	status := cli.Main(cli.Config{Parts: []engine.Part{app}, Build: build})
 	// The parent's getrusage would count its own memory from before the exec.
 	if text, err := os.ReadFile("/proc/self/status"); err == nil {
 		fmt.Fprintf(os.Stderr, "%s\n", peakRSS.Find(text))

@@ -31,14 +31,14 @@ type rig struct {
 	events  []event.Record
 }
 
-func newRig(t testing.TB, parts ...handlers.Part) *rig {
+func newRig(t testing.TB, parts ...engine.Part) *rig {
 	return &rig{
 		Env: testenv.New(t), t: t, registry: registryOf(t, parts...),
 		now: time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC), states: map[event.StreamID]*engine.State{},
 	}
 }
 
-func registryOf(t testing.TB, parts ...handlers.Part) *engine.Registry {
+func registryOf(t testing.TB, parts ...engine.Part) *engine.Registry {
 	t.Helper()
 	return must(engine.NewRegistry(parts...))(t)
 }
@@ -102,7 +102,7 @@ func (r *rig) exec(statement string) {
 }
 
 // replay runs everything with a build: the rig's own application if no parts are given.
-func (r *rig) replay(build string, options Options, parts ...handlers.Part) *Report {
+func (r *rig) replay(build string, options Options, parts ...engine.Part) *Report {
 	r.t.Helper()
 	registry := r.registry
 	if parts != nil {
@@ -143,7 +143,7 @@ type (
 	noteFunc = func(*handlers.Context, tally, note) (handlers.Events, error)
 )
 
-func tallies(handle noteFunc) handlers.Part {
+func tallies(handle noteFunc) engine.Part {
 	a := handlers.NewAggregate[tally]("tally")
 	handlers.On(a, "noted", func(s *tally, _ noted) { s.Count++ })
 	handlers.On[tally, extra](a, "extra", nil)
@@ -156,6 +156,6 @@ func notes(format string, args ...any) handlers.Events {
 }
 
 // noting always notes the same JSON.
-func noting(value string) handlers.Part {
+func noting(value string) engine.Part {
 	return tallies(func(*handlers.Context, tally, note) (handlers.Events, error) { return notes("%s", value), nil })
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/settle/settle"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
@@ -112,7 +113,7 @@ func (w *world) start(s setup) *replica {
 	}
 	c := s.Config
 	c.Namespace, c.Logger = w.Namespace, w.Logger
-	c.Registry = must(engine.NewRegistry(s.parts...))
+	c.Registry = must(engine.NewRegistry(settle.NewApp(s.parts...)))
 	if len(c.Registry.Subscribers()) > 0 {
 		equal(w.t, "prepare", []error{subscription.Store{Pool: w.Pool, Schema: w.Schema, Registry: c.Registry}.Prepare(w.t.Context())}, nil)
 	}
