@@ -15,7 +15,7 @@ concurrency:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
         with:
@@ -25,3 +25,6 @@ jobs:
           go-version: 1.26.x
           cache-dependency-path: "**/go.sum"
       - run: .ci/run
+        env:
+          # Ubuntu 24.04 lets Chrome set up its sandbox, but not the image's Chromium.
+          SETTLE_TEST_CHROMIUM: /usr/bin/google-chrome
