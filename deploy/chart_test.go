@@ -6,12 +6,13 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 )
 
 // everything turns on each option of the chart.
-const everything = "namespace=bank,autoscaling.enabled=true,serviceMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true," +
+const everything = "settleNamespace=bank,autoscaling.enabled=true,serviceMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true," +
 	"console.tokenSecret=console,tracing.endpoint=http://collector:4318,listenOnPodIP=true,imagePullSecrets[0].name=registry," +
 	"networkPolicy.enabled=true,networkPolicy.metricsFrom[0].podSelector.matchLabels.app=prometheus," +
 	"networkPolicy.consoleFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.egress[0].ports[0].port=5432," +
@@ -28,6 +29,9 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		{"consumer.drainSeconds=60", consumer, `"terminationGracePeriodSeconds":85`},
 		{"consumer.command[0]=/app", migration, `"command":["/app"]`},
 		{"image.digest=sha256:" + strings.Repeat("a", 64) + ",relay.image.repository=other", relay, `"image":"other:1"`},
+		{"image.digest=sha256:" + strings.Repeat("a", 64) + ",relay.image.pullPolicy=Always", relay, `"image":"example.test/settle@sha256:a`},
+		{"console.port=8081", consumer, `"--admin-addr=127.0.0.1:8081"`},
+		{"podDisruptionBudget.maxUnavailable=25%", "PodDisruptionBudget/bank-relay", `"maxUnavailable":"25%"`},
 		{"migration.database.secret=owner", migration, `{"key":"DATABASE_URL","name":"owner"}`},
 		{"migration.database.secret=owner", consumer, `{"key":"DATABASE_URL","name":"settle"}`},
 		{everything, "PrometheusRule/bank", `job=\"money/bank\"`},
@@ -41,13 +45,17 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		"image.repository=":      "set image.repository",
 		"consumer.replica=3":     "replica",
 		"streams.partitions=0":   "partitions",
-		"namespace=Bank":         "namespace",
+		"settleNamespace=Bank":   "settleNamespace",
+		"namespace=production":   "namespace", // it must not be taken for the namespace of Kubernetes
 		"database.url=postgres:": "url",
 		"alerts.enabled=true":    "needs serviceMonitor.enabled",
 	} {
 		if _, err := try("", "helm", "template", "bank", "chart", "--set="+image, "--set="+settings); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s gives %v", settings, err)
 		}
+	}
+	if out, err := try("image: {repository: r, tag: 2.0}", "helm", "template", "bank", "chart", "--values=-"); err == nil || !strings.Contains(err.Error(), "quote") {
+		t.Errorf("a tag that YAML takes for a number gives %v, and the image %q", err, regexp.MustCompile(`image: .*`).FindString(out))
 	}
 }
 

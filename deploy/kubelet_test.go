@@ -92,8 +92,10 @@ type release struct {
 
 func newRelease(t *testing.T, secrets map[string]string, settings ...string) *release {
 	t.Helper()
-	local := fmt.Sprintf("listenOnPodIP=true,secretsPath=%s,consumer.port=%d,relay.port=%d,console.port=%d", t.TempDir(), freePort(), freePort(), freePort())
-	return &release{t: t, secrets: secrets, objects: render(t, append(settings, local)...)}
+	local := fmt.Sprintf("listenOnPodIP=true,secretsPath=%s,consumer.opsPort=%d,relay.opsPort=%d", t.TempDir(), freePort(), freePort())
+	// These pods share one loopback, where a real pod has its own for the console.
+	const console = "consumer.env[0].name=SETTLE_ADMIN_ADDR,consumer.env[0].value=127.0.0.1:0"
+	return &release{t: t, secrets: secrets, objects: render(t, append(settings, local, console)...)}
 }
 
 func (r *release) secret(name, key string) string {

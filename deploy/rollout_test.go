@@ -45,7 +45,7 @@ func TestProbesPassOnStandbysAndTellAnOutageFromBeingStuck(t *testing.T) {
 	s := newSite(t, nil, "")
 	secrets := s.secrets()
 	secrets["console/token"] = strings.Repeat("s3cret", 6)
-	r := newRelease(t, secrets, "streams.partitions=1,console.tokenSecret=console")
+	r := newRelease(t, secrets, fmt.Sprint("streams.partitions=1,console.tokenSecret=console,console.port=", freePort()))
 	r.complete(migration)
 	// There are two leases for three consumers, and one for two relays.
 	pods := []*pod{r.serve(consumer), r.serve(consumer), r.serve(consumer), r.serve(relay), r.serve(relay)}

@@ -7,10 +7,10 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Settle's namespace: the prefix of subjects and streams, and the schema's name.
+# The prefix of subjects and streams, and the schema's name.
 # Empty leaves it to the program, whose default is "settle". The relay knows no
 # default of yours, so set it if your program does.
-namespace: ""
+settleNamespace: ""
 
 # Secrets are named, never given here. They must exist before the installation.
 database:
@@ -37,7 +37,7 @@ streams:
 # and upgrade. Turn it off if someone else provisions them.
 migration:
   enabled: true
-  waitSeconds: 240 # for a server that is down; keep it below Helm's --timeout
+  timeoutSeconds: 240 # for all of it, waiting for a server included; keep it below Helm's --timeout
   # What differs from the settings above, so that only the job has an owner's rights.
   database: {}
   nats: {}
@@ -48,11 +48,12 @@ migration:
 consumer:
   replicas: 3
   command: [consumer]
-  # Further flags, such as --max-attempts=5.
+  # Further flags of `run`, such as --max-attempts=5. The migration and
+  # `kubectl exec` see only the variables, such as SETTLE_MAX_BODY.
   args: []
   env: []
   envFrom: []
-  port: 9090
+  opsPort: 9090 # probes and metrics
   # How long a stop waits for commits under way. The grace period follows it.
   drainSeconds: 5
   resources:
@@ -71,7 +72,7 @@ relay:
   args: []
   env: []
   envFrom: []
-  port: 9091
+  opsPort: 9091
   resources:
     requests: {cpu: 250m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -115,9 +116,12 @@ securityContext:
 
 # Replicas are spread over each of these where the scheduler can.
 spreadOver: [kubernetes.io/hostname, topology.kubernetes.io/zone]
-disruptionBudget: true
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1 # of each Deployment
 
-# Scales the consumers on settle_commands_waiting, which a metrics adapter must serve.
+# Scales the consumers on settle_commands_waiting, which a metrics adapter must
+# serve with the label service=RELEASE-consumer. The ServiceMonitor sets that.
 autoscaling:
   enabled: false
   minReplicas: 2
@@ -138,7 +142,8 @@ serviceMonitor:
 alerts:
   enabled: false
   labels: {}
-# A ConfigMap for Grafana's sidecar.
+# A ConfigMap for Grafana's sidecar. One dashboard shows every service, so turn
+# it on in one release.
 dashboard:
   enabled: false
   labels: {grafana_dashboard: "1"}

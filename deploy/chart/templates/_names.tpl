@@ -36,7 +36,8 @@ consumer{{ if .Values.relay.enabled }} relay{{ end }}
 
 {{- define "settle.image" -}}
 {{- required "set image.repository to an image built from the Dockerfile, or to your own" .repository -}}
-{{- if .digest }}@{{ .digest }}{{ else if kindIs "float64" .tag }}:{{ int64 .tag }}{{ else }}:{{ required "set image.tag or image.digest" .tag }}{{ end -}}
+{{- if kindIs "float64" .tag }}{{ fail "quote the image's tag, or use --set-string: as a number, 2.0 would become 2" }}{{ end -}}
+{{- if .digest }}@{{ .digest }}{{ else }}:{{ required "set image.tag or image.digest" .tag }}{{ end -}}
 {{- end -}}
 
 {{/* The host to listen on. The brackets suit IPv4 as well as IPv6. */}}

@@ -71,9 +71,10 @@ nats-auth: {{ dict "secret" .secret "keys" (dict (printf "SETTLE_NATS_%s" (upper
 {{- $v := .root.Values -}}
 {{- $files := include "settle.files" . | fromYaml -}}
 {{- $image := deepCopy $v.image -}}
-{{- if .own.image }}
+{{- with .own.image }}
 {{- /* The consumer's digest cannot be that of another image. */}}
-{{- $image = mergeOverwrite (set $image "digest" "") .own.image }}
+{{- if or .repository .tag }}{{ $image = set $image "digest" "" }}{{ end }}
+{{- $image = mergeOverwrite $image . }}
 {{- end -}}
 name: {{ .role }}
 image: {{ include "settle.image" $image | quote }}
@@ -96,7 +97,7 @@ envFrom: {{ toJson . }}
 env:
   - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
   - {name: SETTLE_LOG_LEVEL, value: {{ $v.logLevel }}}
-  {{- with $v.namespace }}
+  {{- with $v.settleNamespace }}
   - {name: SETTLE_NAMESPACE, value: {{ quote . }}}
   {{- end }}
   {{- include "settle.fromSecret" (list "DATABASE_URL" .database.secret .database.key) | nindent 2 }}

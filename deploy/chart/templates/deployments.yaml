@@ -43,19 +43,22 @@ spec:
           args:
             - run
             - --migrate=false
-            - "--ops-addr={{ include "settle.host" $ }}:{{ int $own.port }}"
+            - "--ops-addr={{ include "settle.host" $ }}:{{ int $own.opsPort }}"
             {{- if eq $role "consumer" }}
             - --partitions={{ int $v.streams.partitions }}
             - --drain-timeout={{ int $own.drainSeconds }}s
             {{- end }}
             {{- if $console }}
             - "--admin-addr={{ include "settle.host" $ }}:{{ int $v.console.port }}"
+            {{- else if and (eq $role "consumer") (ne (int $v.console.port) 8080) }}
+            {{- /* Left to its default, the console gives way to a sidecar that has the port. */}}
+            - --admin-addr=127.0.0.1:{{ int $v.console.port }}
             {{- end }}
             {{- range $own.args }}
             - {{ quote . }}
             {{- end }}
           ports:
-            - {name: ops, containerPort: {{ int $own.port }}}
+            - {name: ops, containerPort: {{ int $own.opsPort }}}
             {{- if $console }}
             - {name: console, containerPort: {{ int $v.console.port }}}
             {{- end }}
@@ -69,14 +72,14 @@ spec:
             httpGet: {path: /readyz, port: ops}
             periodSeconds: 3
             timeoutSeconds: 3
-{{- if $v.disruptionBudget }}
+{{- if $v.podDisruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   {{- include "settle.metadata" $pod | nindent 2 }}
 spec:
-  maxUnavailable: 1
+  maxUnavailable: {{ toJson $v.podDisruptionBudget.maxUnavailable }}
   # In an outage no pod is ready, and that must not block the draining of a node.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:

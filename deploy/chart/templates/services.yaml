@@ -12,7 +12,7 @@ spec:
   selector:
     {{- include "settle.selector" $service | nindent 4 }}
   ports:
-    - {name: ops, port: {{ int (get $.Values $role).port }}, targetPort: ops}
+    - {name: ops, port: {{ int (get $.Values $role).opsPort }}, targetPort: ops}
 {{- end }}
 {{- if .Values.console.tokenSecret }}
 ---
