@@ -159,3 +159,48 @@ tests:
             exp_annotations:
               summary: The service has been paused for half an hour.
               runbook: docs/observability.md#settlepaused
+  - interval: 1m
+    input_series:
+      - {series: 'settle_subscription_stale{job="settle",instance="a",name="sales"}', values: 0 1 1 0x6 1x50}
+      - {series: 'settle_subscription_stale{job="settle",instance="a",name="orders"}', values: 0x60}
+    alert_rule_test:
+      - {alertname: SettleReadModelStale, eval_time: 2m}
+      - {alertname: SettleReadModelStale, eval_time: 24m}
+      - alertname: SettleReadModelStale
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {job: settle, severity: warning, name: sales}
+            exp_annotations:
+              summary: A read model is not being written, and awaits a rebuild.
+              runbook: docs/observability.md#settlereadmodelstale
+  - interval: 1m
+    input_series:
+      - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="stuck"}', values: 0x9 3x50}
+      - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="busy"}', values: 5+9x6 5+9x6 5+9x6 5+9x6}
+      - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="new"}', values: 9000-10x60}
+      - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="stale"}', values: 7x60}
+      - {series: 'settle_subscription_stale{job="settle",instance="a",name="stale"}', values: 1x60}
+      - {series: 'settle_paused{job="settle",instance="a"}', values: 0x60}
+    alert_rule_test:
+      - {alertname: SettleSubscriptionBehind, eval_time: 2m}
+      - {alertname: SettleSubscriptionBehind, eval_time: 19m}
+      - alertname: SettleSubscriptionBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: settle, severity: warning, name: stuck}
+            exp_annotations:
+              summary: A read model or reaction is behind, and is not catching up.
+              runbook: docs/observability.md#settlesubscriptionbehind
+  - interval: 1m
+    input_series:
+      - {series: 'settle_retention_failures_total{job="settle",instance="a"}', values: 0x9 1x9 2x9 3x9 4x9 5x9 6x9 7x9}
+    alert_rule_test:
+      - {alertname: SettlePruningFails, eval_time: 2m}
+      - {alertname: SettlePruningFails, eval_time: 69m}
+      - alertname: SettlePruningFails
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {job: settle, severity: warning}
+            exp_annotations:
+              summary: Pruning has kept failing for an hour.
+              runbook: docs/observability.md#settlepruningfails

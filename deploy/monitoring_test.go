@@ -69,11 +69,15 @@ func queries(t *testing.T) (all []string) {
 func TestEveryQueryFindsDataInARealPrometheus(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, nil, "")
-	r := newRelease(t, s.secrets())
+	r := newRelease(t, s.secrets(), "consumer.args[0]=--retain-journal=90d")
 	r.complete(migration)
-	targets := fmt.Sprintf("[%q, %q]", r.serve(consumer).addr("ops"), r.serve(relay).addr("ops"))
-	for subject, body := range map[string]string{"open.ann": `{"owner":"Ann"}`, "open.bob": `{`, "deposit.nobody": `{"amount":1}`} {
-		must(s.js.Publish(t.Context(), "settle.cmd.account."+subject, []byte(body)))
+	addrs := []any{r.serve(consumer).addr("ops"), r.serve(relay).addr("ops")}
+	targets := fmt.Sprintf("[%q, %q]", addrs...)
+	for subject, body := range map[string]string{
+		"account.open.ann": `{"owner":"Ann"}`, "account.open.zzz": `{"zzz`, "account.deposit.nobody": `{"amount":1}`,
+		"account.zzz.a": `{}`, "zzz.open.a": `{}`, "zzz": `{}`,
+	} {
+		must(s.js.Publish(t.Context(), "settle.cmd."+subject, []byte(body)))
 	}
 	dir, addr := t.TempDir(), fmt.Sprintf("127.0.0.1:%d", freePort())
 	config := write(filepath.Join(dir, "config"), `scrape_configs: [{job_name: settle, scrape_interval: 2s, static_configs: [{targets: `+targets+`}]}]`)
@@ -83,6 +87,7 @@ func TestEveryQueryFindsDataInARealPrometheus(t *testing.T) {
 	figures := []string{
 		`settle_dead_letters{status="open"} >= 1`, `settle_partitions == 17`, `settle_leases_held{role="consumer"} == 17`,
 		`settle_members{role="relay"} == 1`, `max_over_time(settle_commands_waiting[5m]) >= 1`, `max_over_time(settle_commands_oldest_age_seconds[5m]) > 0`,
+		`sum({__name__=~"settle_(verdicts|retries)_total",aggregate="unknown"}) >= 3`,
 	}
 	for _, query := range append(queries(t), figures...) {
 		prometheus.await(t, "data for "+query, func() bool {
@@ -92,6 +97,23 @@ func TestEveryQueryFindsDataInARealPrometheus(t *testing.T) {
 			}
 			return strings.Contains(body, `"value":`)
 		})
+	}
+
+	var docs string
+	for _, page := range must(filepath.Glob("../docs/*.md")) {
+		docs += read(page)
+	}
+	for _, addr := range addrs {
+		_, text := get(fmt.Sprintf("http://%s/metrics", addr))
+		run(t, text, "promtool", "check", "metrics")
+		if line := regexp.MustCompile(`.*zzz.*`).FindString(text); line != "" {
+			t.Errorf("a producer's text is in %s", line)
+		}
+		for _, match := range regexp.MustCompile(`# TYPE (settle_\w+)`).FindAllStringSubmatch(text, -1) {
+			if !regexp.MustCompile("`" + match[1] + "[`{]").MatchString(docs) {
+				t.Errorf("the docs do not have %s", match[1])
+			}
+		}
 	}
 }
 

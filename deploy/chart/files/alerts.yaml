@@ -92,3 +92,30 @@ groups:
         annotations:
           summary: The service has been paused for half an hour.
           runbook: docs/observability.md#settlepaused
+      - alert: SettleReadModelStale
+        expr: >-
+          max by (job, name) (settle_subscription_stale{job="settle"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A read model is not being written, and awaits a rebuild.
+          runbook: docs/observability.md#settlereadmodelstale
+      - alert: SettleSubscriptionBehind
+        # Under load there is always some lag, which rises and falls. resets() counts the falls.
+        expr: >-
+          max by (job, name) (settle_subscription_behind_events{job="settle"} > 0 and resets(settle_subscription_behind_events{job="settle"}[10m]) == 0)
+          unless max by (job, name) (settle_subscription_stale{job="settle"}) == 1
+          unless on (job) settle_paused{job="settle"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A read model or reaction is behind, and is not catching up.
+          runbook: docs/observability.md#settlesubscriptionbehind
+      - alert: SettlePruningFails
+        expr: >-
+          sum by (job) (increase(settle_retention_failures_total{job="settle"}[25m])) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Pruning has kept failing for an hour.
+          runbook: docs/observability.md#settlepruningfails
