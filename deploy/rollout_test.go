@@ -3,7 +3,10 @@
 package deploy
 
 import (
+	"encoding/json"
+	"fmt"
 	"net/http"
+	"net/url"
 	"strings"
 	"testing"
 
@@ -40,7 +43,7 @@ func TestARollingRestartUnderLoadLosesAndReordersNothing(t *testing.T) {
 	}
 }
 
-func TestProbesPassOnStandbysAndTellAnOutageFromBeingStuck(t *testing.T) {
+func TestStandbysAreReadyAndAnOutageFailsOnlyReadiness(t *testing.T) {
 	t.Parallel()
 	s := newSite(t, nil, "")
 	secrets := s.secrets()
@@ -69,6 +72,9 @@ func TestProbesPassOnStandbysAndTellAnOutageFromBeingStuck(t *testing.T) {
 			return strings.Contains(text, "settle_outage 1") && strings.Contains(text, present) && !strings.Contains(text, absent)
 		})
 	}
+	// A dead letter's error may quote its body.
+	must(s.js.Publish(t.Context(), "settle.cmd.account.open.ann", []byte(`{"owner": "s3cret", "currency": "s3cret", "s3cret": 1}`)))
+	s.awaitQuiet()
 	must(0, s.postgres.Crash())
 	awaitReadiness(false)
 	awaitMetrics("settle_commands_waiting", "settle_dead_letters")
@@ -81,4 +87,18 @@ func TestProbesPassOnStandbysAndTellAnOutageFromBeingStuck(t *testing.T) {
 	must(0, s.nats.Restart(t.Context()))
 	awaitReadiness(true)
 	r.terminate(pods...)
+
+	password, _ := must(url.Parse(s.postgres.URL())).User.Password()
+	var logs string
+	for _, p := range pods {
+		logs += p.log()
+	}
+	for line := range strings.Lines(logs) {
+		if !json.Valid([]byte(line)) || strings.Contains(line, "s3cret") || strings.Contains(line, password) {
+			t.Errorf("not JSON, or with a body or a secret: %s", line)
+		}
+	}
+	if !strings.Contains(logs, `"aggregate_id":"ann"`) {
+		t.Error("the dead letter was not logged")
+	}
 }
