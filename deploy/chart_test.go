@@ -128,4 +128,12 @@ func TestKubernetesAcceptsTheChartAsRestricted(t *testing.T) {
 		run(t, "", "helm", kubeconfig, "upgrade", "--install", "bank", "chart", "--no-hooks", "--set="+settings)
 	}
 	kubectl("", "get", consumer, relay, "PrometheusRule/bank", "PodDisruptionBudget/bank-consumer")
+
+	// The documented way to run a subcommand with the migration's rights.
+	script := block(t, "kubernetes.md", "sh", "helm get hooks")
+	run(t, "", "env", "KUBECONFIG="+strings.TrimPrefix(kubeconfig, "--kubeconfig="), "bash", "-euo", "pipefail", "-c", script)
+	job := run(t, "", "kubectl", kubeconfig, "get", "job/bank-rebuild", "--output=jsonpath={.spec.template.spec.containers[0].args}")
+	if job != `["projections","rebuild","balances"]` {
+		t.Errorf("the job has the arguments %s", job)
+	}
 }

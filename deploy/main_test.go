@@ -18,7 +18,7 @@ import (
 	"github.com/settle/settle/internal/testenv"
 )
 
-// bin stands for the image: it has both programs.
+// bin stands for the image: it has both programs, and one of a user's.
 var bin string
 
 func TestMain(m *testing.M) {
@@ -29,7 +29,7 @@ func TestMain(m *testing.M) {
 		}
 	}
 	bin = must(os.MkdirTemp("", "settle-image-"))
-	build := exec.Command("go", "build", "-buildvcs=false", "-o", bin, "../cmd/consumer", "../cmd/outbox-relay")
+	build := exec.Command("go", "build", "-buildvcs=false", "-o", bin, "../cmd/consumer", "../cmd/outbox-relay", "../examples/orders")
 	build.Stderr = os.Stderr
 	status := 1
 	if build.Run() == nil {
@@ -54,6 +54,18 @@ func write(path, text string) string {
 	must(0, os.MkdirAll(filepath.Dir(path), 0o755))
 	must(0, os.WriteFile(path, []byte(text), 0o644))
 	return path
+}
+
+// block returns the code block of a page in docs that is in the language and has the text.
+func block(t *testing.T, page, language, text string) string {
+	t.Helper()
+	for _, rest := range strings.Split(read("../docs/"+page), "```"+language+"\n")[1:] {
+		if code, _, _ := strings.Cut(rest, "```"); strings.Contains(code, text) {
+			return code
+		}
+	}
+	t.Fatalf("%s has no %s with %q", page, language, text)
+	return ""
 }
 
 // try runs a tool, and returns its standard output, or an error with all that it said.

@@ -1,0 +1,142 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/settle/settle/internal/testenv"
+)
+
+// inOrders moves SQL or permissions from the default namespace to "orders".
+func inOrders(text string) string {
+	text = regexp.MustCompile(`SETTLE_(COMMANDS|EVENTS|DEAD_LETTERS)`).ReplaceAllString(text, "ORDERS_$1")
+	return regexp.MustCompile(`\bsettle(_read|\b)`).ReplaceAllString(text, "orders$1")
+}
+
+// newShop migrates the orders example, which has a reaction and both kinds of read
+// model, in a namespace of its own and with the least privilege.
+func newShop(t *testing.T) (*site, *release) {
+	t.Helper()
+	s := newSite(t, nil, inOrders(read("nats-permissions.conf"))+`authorization {timeout: 30, users: [{user: admin, password: a}
+		{user: service, password: s, permissions: $SETTLE_SERVICE}, {user: migrate, password: m, permissions: $SETTLE_MIGRATE}
+		{user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`,
+		nats.UserInfo("admin", "a"))
+	s.administer(block(t, "operations.md", "sql", "CREATE ROLE") + `ALTER ROLE settle_owner PASSWORD 'o'; ALTER ROLE settle_service PASSWORD 's'`)
+	database := "@" + s.postgres.Addr() + "/postgres"
+	r := newRelease(t, map[string]string{
+		"settle/DATABASE_URL": "postgres://settle_service:s" + database, "settle/NATS_URL": "nats://service:s@" + s.nats.Addr(),
+		"owner/DATABASE_URL": "postgres://settle_owner:o" + database, "owner/NATS_URL": "nats://migrate:m@" + s.nats.Addr(),
+	}, "settleNamespace=orders,consumer.command[0]=orders,migration.database.secret=owner,migration.nats.secret=owner")
+	r.complete(migration)
+	s.administer("SET LOCAL ROLE settle_owner;" + read("grants.sql"))
+	return s, r
+}
+
+// administer runs documented SQL on a shop, in one transaction.
+func (s *site) administer(sql string) {
+	sql = strings.NewReplacer("DATABASE app", "DATABASE postgres", ".balances", ".orders").Replace(inOrders(sql))
+	must(s.pool.Exec(s.t.Context(), sql))
+}
+
+// sell has an order confirmed, which takes the reaction, and awaits it in the async model.
+func (s *site) sell(r *release, total int) {
+	s.t.Helper()
+	r.complete(consumer, "send", "stock", "add", "tea", `{"quantity": 1}`)
+	r.complete(consumer, "send", "order", "place", fmt.Sprint("o", total), `{"sku": "tea", "quantity": 1, "unit_price": 5, "card": "c"}`)
+	testenv.Eventually(s.t, "the sale", func() bool { return s.count(`SELECT coalesce(sum(units), 0)::integer FROM orders_read.sales`) == total })
+}
+
+func TestUpkeepOfAProgramOfYourOwnWithTheLeastPrivilege(t *testing.T) {
+	t.Parallel()
+	s, r := newShop(t)
+	r.serve(consumer)
+	r.serve(relay)
+	s.sell(r, 1)
+	r.complete(consumer, "doctor")
+
+	fails := func(want string, args ...string) {
+		t.Helper()
+		if p := r.launch(consumer, args...); p.exit(t) == nil || !strings.Contains(p.log(), want) {
+			t.Fatalf("%s does not fail with %q:\n%s", args, want, p.log())
+		}
+	}
+	const fallDue = `UPDATE settle.journal SET decided_at = now() - interval '1 year' WHERE stream = 'stock/tea'`
+	prune := func(workload string) {
+		t.Helper()
+		r.complete(workload, "prune", "--retain-bodies=30d", "--retain-dead-letters=30d")
+		r.complete(workload, "prune", "--retain-journal=90d")
+		if s.count(`SELECT count(*) FROM orders.journal WHERE decided_at < now() - interval '90 days'`) > 0 {
+			t.Errorf("%s pruned nothing", workload)
+		}
+	}
+	const goStale = `UPDATE settle.subscriptions SET stale = true, problem = NULL WHERE name = 'orders'`
+	await := func(condition string) {
+		t.Helper()
+		testenv.Eventually(t, condition, func() bool {
+			return s.count(`SELECT count(*) FROM orders.subscriptions WHERE name = 'orders' AND `+condition) == 1
+		})
+	}
+
+	// The service can do neither job, and the migration's identity can do both.
+	s.administer(fallDue + ";" + goStale)
+	fails("permission denied", "prune", "--retain-journal=90d")
+	await("problem IS NOT NULL")
+	fails("orders is stale, and its latest rebuild failed", "doctor")
+	prune(migration)
+	r.complete(migration, "projections", "rebuild", "orders")
+	r.complete(consumer, "doctor")
+	s.sell(r, 2)
+
+	// With the further grants, the service does both.
+	s.administer(block(t, "operations.md", "sql", "ON settle.journal") + block(t, "operations.md", "sql", "OWNER TO"))
+	s.administer(fallDue + ";" + goStale)
+	prune(consumer)
+	await("NOT stale")
+	s.sell(r, 3)
+	r.complete(migration)
+	r.complete(consumer, "doctor")
+}
+
+func TestAReactionGoesOnAfterTheCommandStreamIsLost(t *testing.T) {
+	t.Parallel()
+	s, r := newShop(t)
+	pods := []*pod{r.serve(consumer), r.serve(relay)}
+	s.sell(r, 1)
+
+	// A pause holds commands and lets the feeder go on, so a delivery waits in the stream.
+	r.terminate(pods[1])
+	r.complete(consumer, "send", "payment", "request", "p", `{"card": "c", "total": {"amount": 5, "currency": "USD"}}`)
+	r.complete(consumer, "pause")
+	pods[0].await(t, "the pause", func() bool {
+		_, text := get("http://" + pods[0].addr("ops") + "/metrics")
+		return strings.Contains(text, "\nsettle_paused 1")
+	})
+	pods[1] = r.serve(relay)
+	testenv.Eventually(t, "the delivery", func() bool {
+		return s.count(`SELECT count(*) FROM orders.event_outbox`) == 0 && s.count(`SELECT count(*) FROM orders.subscriptions
+			WHERE name = 'cashier' AND position = (SELECT count(*) FROM orders.events)`) == 1
+	})
+	r.terminate(pods...)
+	for _, stream := range []string{"ORDERS_COMMANDS", "ORDERS_EVENTS", "ORDERS_DEAD_LETTERS"} {
+		must(0, s.js.DeleteStream(t.Context(), stream))
+	}
+	const paymentEvents = `SELECT count(*) FROM orders.events WHERE stream = 'payment/p'`
+	if n := s.count(paymentEvents); n != 1 {
+		t.Fatalf("the payment has %d events before the loss", n)
+	}
+
+	r.complete(migration)
+	s.administer(block(t, "read-models.md", "sql", "position = origin"))
+	r.complete(consumer, "resume")
+	r.serve(consumer)
+	r.serve(relay)
+	r.complete(migration, "projections", "rebuild", "sales")
+	testenv.Eventually(t, "the payment to be taken", func() bool { return s.count(paymentEvents) > 1 })
+	s.sell(r, 2)
+}
