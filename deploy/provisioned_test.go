@@ -1,0 +1,41 @@
+//go:build deploy
+
+package deploy
+
+import (
+	"strings"
+	"testing"
+)
+
+func TestRunningOnWhatSomeoneElseProvisioned(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, nil, "")
+	secrets := s.secrets()
+	secrets["settle/DATABASE_URL"] = "postgres://settle_service:s@" + s.postgres.Addr() + "/postgres"
+	r := newRelease(t, secrets, "migration.enabled=false")
+	if _, ok := r.objects[migration]; ok {
+		t.Error("the chart still has its job")
+	}
+	administer := func(sql string) {
+		t.Helper()
+		run(t, strings.ReplaceAll(sql, "DATABASE app", "DATABASE postgres"), "psql", "--set=ON_ERROR_STOP=1", "--file=-", s.postgres.URL())
+	}
+	administer(block(t, "operations.md", "sql", "CREATE ROLE") + `ALTER ROLE settle_service PASSWORD 's'`)
+	administer("SET ROLE settle_owner;\n" + r.complete(consumer, "migrate", "--print") + read("grants.sql"))
+	run(t, "", "env", "NATS_URL="+s.nats.URL(), "NATS_TIMEOUT=60s", "bash", "-euc", block(t, "operations.md", "sh", "nats stream add"))
+
+	if p := r.launch(consumer); p.exit(t) == nil || !strings.Contains(p.log(), "migrate") {
+		t.Fatalf("a consumer does not ask for its read model:\n%s", p.log())
+	}
+	grants, _, _ := strings.Cut(block(t, "operations.md", "sql", "OWNER TO"), "ALTER TABLE")
+	administer(grants)
+	r.complete(consumer, "migrate")
+
+	r.serve(consumer)
+	r.serve(relay)
+	stop := s.load.start(t)
+	s.progress()
+	stop()
+	s.verify()
+	r.complete(consumer, "doctor")
+}
