@@ -3,6 +3,7 @@ package console
 import (
 	"fmt"
 	"net/url"
+	"path"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -77,6 +78,30 @@ func TestABulkChangeSaysThatItLeavesOutIDConflicts(t *testing.T) {
 	action := r.get("/bulk?verb=redrive&code=id_conflict").is(200, "Each runs as a further command").find(`action="(/bulk[^"]*)"`)
 	r.await(r.submit(action).path, "Finished").is(200, "Applied")
 	require.Equal(t, int64(21), r.balance("a"))
+}
+
+func TestAQueryWithAnUnknownOrRepeatedKeyIsRefused(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	r.get("/api/v1/dead-letters?id=a").is(400, `unknown key \"id\"`, "aggregate_id")
+	r.get("/api/v1/dead-letters/causes?cursor=1").is(400, "cursor")
+	r.get("/api/v1/dead-letters?code=invalid&code=malformed").is(400, "more than once")
+	r.get("/api/v1/dead-letters?code=%zz").is(400, "cannot be read")
+	r.get("/api/v1/aggregates/account/a?versoin=0").is(400, "versoin")
+	r.post("/api/v1/pause?dry_run=true", "").is(400, "takes no query")
+	r.get("/api/v1/status").is(200, `"paused":false`)
+}
+
+func TestEveryListHasATextCursorAndEveryBodyOneForm(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	page := r.kill("deposit", "a", "\xff")
+	r.kill("deposit", "a", `{`)
+	next := r.get("/api/v1/dead-letters?limit=1").is(200).find(`"next":"([^"]+)"`)
+	r.get("/api/v1/dead-letters?limit=1&cursor="+next).is(200, `"id":`+path.Base(page)+`,`)
+	r.get("/api/v1"+page).is(200, `"body":{"base64":"/w=="}`)
+	r.get("/api/v1/aggregates/account/a/timeline").is(200, `"body":{"base64":"/w=="}`, `"body":"{"`)
 }
 
 func TestEveryRequestReadsTimesAsTheCommandLineDoes(t *testing.T) {

@@ -4,8 +4,12 @@ import (
 	"bytes"
 	"encoding/json"
 	"io"
+	"maps"
 	"net/http"
+	"net/url"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/settle/settle/errors"
@@ -29,12 +33,27 @@ func unreadable(err error) error {
 
 func parseForm(r *http.Request) error { return unreadable(r.ParseForm()) }
 
+// checkQuery refuses what would otherwise be ignored: a misspelt filter would list
+// more than was meant, and a dry_run in the query of a POST would be no dry run.
+func checkQuery(r *http.Request, keys []string) error {
+	if len(keys) == 0 && r.URL.RawQuery != "" {
+		return errors.Invalid("this request takes no query; a POST takes any options as JSON in its body")
+	}
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	for _, key := range slices.Sorted(maps.Keys(query)) {
+		switch {
+		case !slices.Contains(keys, key):
+			return errors.Invalid("the query has the unknown key %.40q; its keys are %s", key, strings.Join(keys, ", "))
+		case len(query[key]) > 1:
+			return errors.Invalid("the query has %s more than once", key)
+		}
+	}
+	return unreadable(err)
+}
+
 // decode reads a request's JSON, or takes an empty body for {}. It refuses an
 // unknown key, since a misspelt filter or dry_run would change more than was meant.
 func decode[T any](r *http.Request) (value T, err error) {
-	if r.URL.RawQuery != "" {
-		return value, errors.Invalid("this request takes its options as JSON in the body, and none in the query")
-	}
 	data, err := io.ReadAll(r.Body)
 	if data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF"))); err != nil || len(data) == 0 {
 		return value, unreadable(err)

@@ -26,6 +26,7 @@ const (
 )
 
 func (c *Console) routes() *http.ServeMux {
+	searchKeys := []string{"cause", "code", "stage", "aggregate", "aggregate_id", "command", "command_id", "status", "since", "until", "limit"}
 	private := http.NewServeMux()
 	for pattern, handler := range map[string]http.Handler{
 		"POST /api/v1/commands":                               c.commands,
@@ -37,8 +38,8 @@ func (c *Console) routes() *http.ServeMux {
 		"POST /api/v1/pause":  endpoint(c, c.pause),
 		"POST /api/v1/resume": endpoint(c, c.resume),
 
-		"GET /api/v1/dead-letters":                   endpoint(c, c.getLetters),
-		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses),
+		"GET /api/v1/dead-letters":                   endpoint(c, c.getLetters, append(searchKeys, "cursor")...),
+		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses, searchKeys...),
 		"GET /api/v1/dead-letters/repairs":           endpoint(c, c.getRepairs),
 		"GET /api/v1/dead-letters/{letter}":          endpoint(c, c.getLetter),
 		"POST /api/v1/dead-letters/redrive":          endpoint(c, c.postOrder(deadletter.Redrive)),
@@ -48,9 +49,9 @@ func (c *Console) routes() *http.ServeMux {
 		"POST /api/v1/dead-letters/{letter}/repair":  endpoint(c, c.postOrder(deadletter.Repair)),
 		"POST /api/v1/dead-letters/{letter}/discard": endpoint(c, c.postOrder(deadletter.Discard)),
 
-		"GET /api/v1/aggregates/{aggregate}":               endpoint(c, c.getAggregates),
-		"GET /api/v1/aggregates/{aggregate}/{id}":          endpoint(c, c.getState),
-		"GET /api/v1/aggregates/{aggregate}/{id}/timeline": endpoint(c, c.getTimeline),
+		"GET /api/v1/aggregates/{aggregate}":               endpoint(c, c.getAggregates, "prefix", "limit", "cursor"),
+		"GET /api/v1/aggregates/{aggregate}/{id}":          endpoint(c, c.getState, "version"),
+		"GET /api/v1/aggregates/{aggregate}/{id}/timeline": endpoint(c, c.getTimeline, "limit", "cursor"),
 		"POST /api/v1/replay":                              endpoint(c, c.postReplay),
 
 		"GET /{$}":                    c.page(c.overviewPage),
@@ -146,9 +147,12 @@ func unrouted(mux *http.ServeMux, w http.ResponseWriter, r *http.Request) error 
 	return respond.Problemf(http.StatusNotFound, "there is nothing at %.200s", r.URL.Path)
 }
 
-func endpoint[T any](c *Console, handle func(*http.Request) (T, error)) http.HandlerFunc {
+// endpoint serves a request of the API whose query may have these keys.
+func endpoint[T any](c *Console, handle func(*http.Request) (T, error), keys ...string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		if answer, err := limited(c, w, r, handle); err != nil {
+		if err := checkQuery(r, keys); err != nil {
+			c.fail(w, r, err)
+		} else if answer, err := limited(c, w, r, handle); err != nil {
 			c.fail(w, r, err)
 		} else {
 			respond.JSON(w, http.StatusOK, answer)

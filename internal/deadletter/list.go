@@ -29,7 +29,7 @@ type Page struct {
 // A Listing is one page of letters.
 type Listing struct {
 	Letters []Letter `json:"letters"`
-	Next    int64    `json:"next,omitempty"` // 0 on the last page
+	Next    int64    `json:"next,omitempty,string"` // 0 on the last page
 }
 
 // List returns a page of the letters that match.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/deadletter"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/eventsql"
 	"github.com/settle/settle/internal/journal"
@@ -42,16 +43,16 @@ type Item struct {
 // A Decision is as much of a journal entry as a timeline shows.
 type Decision struct {
 	journal.Key
-	N          int             `json:"n"`
-	Command    string          `json:"command"`
-	Outcome    journal.Outcome `json:"outcome"`
-	Attempt    int             `json:"attempt"`
-	Build      string          `json:"build"`
-	Redriven   bool            `json:"redriven"`
-	Handled    bool            `json:"handled"`
-	Body       []byte          `json:"body_base64"` // nil once erased
-	Failure    *engine.Failure `json:"error"`
-	DeadLetter int64           `json:"dead_letter,omitempty"` // if this is the last failure of an unresolved one
+	N          int              `json:"n"`
+	Command    string           `json:"command"`
+	Outcome    journal.Outcome  `json:"outcome"`
+	Attempt    int              `json:"attempt"`
+	Build      string           `json:"build"`
+	Redriven   bool             `json:"redriven"`
+	Handled    bool             `json:"handled"`
+	Body       deadletter.Bytes `json:"body"` // nil once erased
+	Failure    *engine.Failure  `json:"error"`
+	DeadLetter int64            `json:"dead_letter,omitempty"` // if this is the last failure of an unresolved one
 
 	entry journal.Entry
 }
