@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/settle/settle/event"
@@ -53,7 +55,7 @@ func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
 	case err != nil:
 		return err
 	case version == 0:
-		return fmt.Errorf("%s has no events in namespace %s", stream, env.Namespace())
+		return noEvents(env, stream)
 	case env.JSON && !c.State:
 		return nil
 	case unreadable != nil:
@@ -68,6 +70,18 @@ func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
 	}
 	env.Printf("%s at version %d: %s\n", stream, version, data)
 	return nil
+}
+
+func noEvents(env *Env, stream event.StreamID) error {
+	err := fmt.Errorf("%s has no events in namespace %s", stream, env.Namespace())
+	var known []string
+	for _, a := range env.Registry.Aggregates() {
+		known = append(known, a.Name)
+	}
+	if len(known) == 0 || slices.Contains(known, stream.Aggregate) {
+		return err
+	}
+	return fmt.Errorf("%w; this build has no aggregate %q, only %s", err, stream.Aggregate, strings.Join(known, ", "))
 }
 
 func loadPages(ctx context.Context, env *Env, stream event.StreamID, use func([]event.Record) error) error {

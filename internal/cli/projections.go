@@ -62,7 +62,7 @@ func (*projectionsListCmd) Run(ctx context.Context, env *Env) error {
 }
 
 type projectionsRebuildCmd struct {
-	Name    string `arg:"" env:"-" help:"The read model."`
+	Name    string `arg:"" help:"The read model."`
 	Restart bool   `env:"-" help:"Start from the first event, and not where an interrupted rebuild stopped."`
 }
 
@@ -109,8 +109,8 @@ func (c *projectionsRebuildCmd) Run(ctx context.Context, env *Env) error {
 }
 
 type projectionsDropCmd struct {
-	Name string `arg:"" env:"-" help:"The read model or reaction."`
-	Yes  bool   `env:"-" help:"Confirm that its tables and its position are to go."`
+	Name string `arg:"" help:"The read model or reaction."`
+	Yes  bool   `env:"-" short:"y" help:"Confirm that its tables and its position are to go."`
 }
 
 func (c *projectionsDropCmd) Run(ctx context.Context, env *Env) error {

@@ -11,14 +11,15 @@ import (
 
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/retention"
 )
 
 // RetentionFlags are shared by run, which prunes in the background, and prune.
 type RetentionFlags struct {
-	RetainJournal     retention.Age `group:"Retention" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
-	RetainBodies      retention.Age `group:"Retention" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
-	RetainDeadLetters retention.Age `group:"Retention" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
+	RetainJournal     moment.Age `group:"Retention" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
+	RetainBodies      moment.Age `group:"Retention" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
+	RetainDeadLetters moment.Age `group:"Retention" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
 }
 
 func (f RetentionFlags) policy() retention.Policy {

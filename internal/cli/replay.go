@@ -129,6 +129,9 @@ func (c *replayCmd) export(ctx context.Context, env *Env, source replay.Source, 
 	if info, err := os.Lstat(c.Export); err == nil && !info.Mode().IsRegular() {
 		return program.Usagef("--export needs a plain file, and %s is not one", c.Export)
 	}
+	if err := os.MkdirAll(filepath.Dir(c.Export), 0o750); err != nil {
+		return fmt.Errorf("write %s: %w", c.Export, errors.Unwrap(err))
+	}
 	file, err := os.CreateTemp(filepath.Dir(c.Export), ".replay-*")
 	if err != nil {
 		return fmt.Errorf("write %s: %w", c.Export, errors.Unwrap(err))
@@ -147,6 +150,6 @@ func (c *replayCmd) export(ctx context.Context, env *Env, source replay.Source, 
 	if env.JSON {
 		return env.PrintJSON(contents)
 	}
-	env.Printf("Wrote %d decisions and %d events to %s.\n", contents.Decisions, contents.Events, c.Export)
+	env.Printf("Wrote %s and %s to %s.\n", count(int(contents.Decisions), "decision"), count(int(contents.Events), "event"), c.Export)
 	return nil
 }

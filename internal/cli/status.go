@@ -103,19 +103,25 @@ func printMembers(env *Env, r *status.Report) error {
 	return table.Flush()
 }
 
-// describePartitions lists an owner's partitions, each with the commands that wait in it.
+// describePartitions lists an owner's partitions: each with the commands that wait
+// in it, and idle neighbours as a range.
 func describePartitions(partitions []status.Partition, owner string) string {
 	var names []string
+	first := "" // of the range that ends the list, if the next partition may join it
 	for _, p := range partitions {
 		name := strconv.Itoa(p.Partition)
 		if p.Strays {
-			name = "strays"
+			name, first = "strays", ""
 		}
-		if p.Waiting != nil && *p.Waiting > 0 {
-			name += fmt.Sprintf(" (%d waiting)", *p.Waiting)
-		}
-		if p.Owner == owner {
-			names = append(names, name)
+		switch {
+		case p.Owner != owner:
+			first = ""
+		case p.Waiting != nil && *p.Waiting > 0:
+			names, first = append(names, fmt.Sprintf("%s (%d waiting)", name, *p.Waiting)), ""
+		case first == "":
+			names, first = append(names, name), name
+		default:
+			names[len(names)-1] = first + "-" + name
 		}
 	}
 	return "partitions " + strings.Join(names, ", ")

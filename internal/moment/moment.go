@@ -14,15 +14,22 @@ const (
 	maxAge = 36_500 * day
 )
 
-// ParseAge reads a duration of up to 100 years, which may be whole days, as in "90d".
-func ParseAge(text string) (age time.Duration, ok bool) {
-	age, err := time.ParseDuration(text)
-	if number, inDays := strings.CutSuffix(text, "d"); inDays {
+// An Age is a duration of up to 100 years, which may be written in days, as in "90d".
+type Age time.Duration
+
+// UnmarshalText implements [encoding.TextUnmarshaler].
+func (a *Age) UnmarshalText(text []byte) error {
+	age, err := time.ParseDuration(string(text))
+	if number, inDays := strings.CutSuffix(string(text), "d"); inDays {
 		var days uint64
 		days, err = strconv.ParseUint(number, 10, 16)
 		age = time.Duration(days) * day
 	}
-	return age, err == nil && age >= 0 && age <= maxAge
+	if err != nil || age < 0 || age > maxAge {
+		return fmt.Errorf("expected an age of up to 100 years, in whole days (90d) or hours (36h), not %.40q", text)
+	}
+	*a = Age(age)
+	return nil
 }
 
 // A Moment is a time, written as itself or as how long ago it was. A date or a
@@ -32,8 +39,9 @@ type Moment struct{ At time.Time }
 // UnmarshalText implements [encoding.TextUnmarshaler]. It refuses the zero time,
 // which would turn a filter off.
 func (m *Moment) UnmarshalText(text []byte) error {
-	if age, ok := ParseAge(string(text)); ok {
-		m.At = time.Now().Add(-age).UTC()
+	var age Age
+	if age.UnmarshalText(text) == nil {
+		m.At = time.Now().Add(-time.Duration(age)).UTC()
 		return nil
 	}
 	for _, layout := range []string{time.RFC3339, time.DateOnly, "2006-01-02T15:04:05", time.DateTime} {

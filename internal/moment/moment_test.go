@@ -31,3 +31,15 @@ func TestRefusals(t *testing.T) {
 		require.ErrorContains(t, new(Moment).UnmarshalText([]byte(text)), "expected an age", text)
 	}
 }
+
+func TestAges(t *testing.T) {
+	for text, want := range map[string]time.Duration{
+		"90d": 90 * day, "36h": 36 * time.Hour, "0": 0,
+		"": -1, "d": -1, "7": -1, "-1d": -1, "-5h": -1, "1.5d": -1, "1y": -1, "65535d": -1, "99999999d": -1,
+	} {
+		var age Age
+		if err := age.UnmarshalText([]byte(text)); (err != nil) != (want < 0) || err == nil && time.Duration(age) != want {
+			t.Errorf("%q gave %s, %v", text, time.Duration(age), err)
+		}
+	}
+}

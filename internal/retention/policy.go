@@ -16,24 +16,11 @@ const (
 	MinAge = time.Hour
 )
 
-// An Age is a duration that may be written in days, as in "90d".
-type Age time.Duration
-
-// UnmarshalText implements [encoding.TextUnmarshaler].
-func (a *Age) UnmarshalText(text []byte) error {
-	d, ok := moment.ParseAge(string(text))
-	if !ok {
-		return fmt.Errorf("expected an age of up to 100 years, in whole days (90d) or hours (36h), not %.40q", text)
-	}
-	*a = Age(d)
-	return nil
-}
-
 // A Policy says at what age things go. Zero keeps them for good.
 type Policy struct {
-	Journal     Age // since a command's last decision, when its rows are deleted
-	Bodies      Age // since a command's last decision, when its bodies are erased
-	DeadLetters Age // since a dead letter was resolved or discarded
+	Journal     moment.Age // since a command's last decision, when its rows are deleted
+	Bodies      moment.Age // since a command's last decision, when its bodies are erased
+	DeadLetters moment.Age // since a dead letter was resolved or discarded
 }
 
 // Off reports whether everything is kept for good.
@@ -41,7 +28,7 @@ func (p Policy) Off() bool { return p == Policy{} }
 
 // Validate refuses ages that are unsafe or could have no effect.
 func (p Policy) Validate() error {
-	for _, age := range []Age{p.Journal, p.Bodies, p.DeadLetters} {
+	for _, age := range []moment.Age{p.Journal, p.Bodies, p.DeadLetters} {
 		if age != 0 && time.Duration(age) < MinAge {
 			return fmt.Errorf("a retention must be at least 1h, or 0 to keep everything, not %s", time.Duration(age))
 		}

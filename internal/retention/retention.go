@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -80,7 +81,7 @@ func (p Pruner) pruneSince(ctx context.Context, earlier time.Time) (report Repor
 			return report, err
 		}
 	}
-	due := func(age Age) period {
+	due := func(age moment.Age) period {
 		if earlier.IsZero() {
 			return period{until: report.AsOf.Add(-time.Duration(age))}
 		}

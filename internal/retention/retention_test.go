@@ -19,13 +19,14 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/journal"
+	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/runner"
 	"github.com/settle/settle/internal/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-const month = Age(30 * day)
+const month = moment.Age(30 * day)
 
 type rig struct {
 	*testenv.Env
@@ -361,17 +362,4 @@ func TestOneReplicaPrunesAndAnotherTakesOver(t *testing.T) {
 	stopFirst()
 	secondWas = second.Load()
 	testenv.Eventually(t, "the other to prune", func() bool { return second.Load() > secondWas })
-}
-
-func TestAges(t *testing.T) {
-	t.Parallel()
-	for text, want := range map[string]time.Duration{
-		"90d": 90 * day, "36h": 36 * time.Hour, "0": 0,
-		"": -1, "d": -1, "7": -1, "-1d": -1, "-5h": -1, "1.5d": -1, "1y": -1, "65535d": -1, "99999999d": -1,
-	} {
-		var age Age
-		if err := age.UnmarshalText([]byte(text)); (err != nil) != (want < 0) || err == nil && time.Duration(age) != want {
-			t.Errorf("%q gave %s, %v", text, time.Duration(age), err)
-		}
-	}
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go"
@@ -160,7 +161,7 @@ func (e *Env) HostConfig(flags ServeFlags) (host.Config, error) {
 	config := host.Config{
 		Name: e.Name, Build: e.Build(), Logger: e.Logger, Migrate: flags.Migrate, Pprof: flags.Pprof,
 		OpsAddr: cmp.Or(flags.OpsAddr, ":"+e.program.OpsPort),
-		Streams: wire.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: flags.Streams.EventMaxAge},
+		Streams: wire.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: time.Duration(flags.Streams.EventMaxAge)},
 	}
 	if flags.Streams.Partitions != nil {
 		config.Streams.Partitions = *flags.Streams.Partitions

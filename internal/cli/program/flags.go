@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -54,9 +55,9 @@ func (p Program) defaultNamespace() string { return cmp.Or(p.Namespace, string(w
 
 // StreamFlags describe the streams, to the subcommands that may create them.
 type StreamFlags struct {
-	Partitions  *int          `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
-	Replicas    int           `group:"Streams" default:"1" help:"Copies of each stream, when it is created. Use 3 on a cluster."`
-	EventMaxAge time.Duration `group:"Streams" default:"168h" help:"How long NATS keeps events, when their stream is created."`
+	Partitions  *int       `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
+	Replicas    int        `group:"Streams" default:"1" help:"Copies of each stream, when it is created. Use 3 on a cluster."`
+	EventMaxAge moment.Age `group:"Streams" default:"7d" help:"How long NATS keeps events, when their stream is created."`
 }
 
 // Validate implements kong's check of a parsed struct.
@@ -66,7 +67,7 @@ func (f StreamFlags) Validate() error {
 		return fmt.Errorf("--partitions must be from 1 to %d", wire.MaxPartitions)
 	case f.Replicas < 1 || f.Replicas > maxReplicas:
 		return fmt.Errorf("--replicas must be from 1 to %d", maxReplicas)
-	case f.EventMaxAge < time.Second:
+	case time.Duration(f.EventMaxAge) < time.Second:
 		return errors.New("--event-max-age must be at least 1s")
 	}
 	return nil

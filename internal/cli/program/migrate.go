@@ -12,9 +12,9 @@ import (
 
 // MigrateCmd creates or upgrades the schema and the streams.
 type MigrateCmd struct {
-	Print bool          `env:"-" help:"Print the SQL of Settle's own tables, without those of read models, and change nothing. It needs no server."`
-	From  int           `env:"-" placeholder:"VERSION" help:"With --print: the schema's present version, 0 for an empty database."`
-	Wait  time.Duration `env:"SETTLE_MIGRATE_WAIT" default:"5m" help:"How long to take at most, waiting for a server that is down included."`
+	Print   bool          `env:"-" help:"Print the SQL of Settle's own tables, without those of read models, and change nothing. It needs no server."`
+	From    int           `env:"-" placeholder:"VERSION" help:"With --print: the schema's present version, 0 for an empty database."`
+	Timeout time.Duration `env:"SETTLE_MIGRATE_TIMEOUT" default:"5m" help:"How long to take at most, waiting for a server that is down included."`
 
 	Streams StreamFlags `embed:""`
 }
@@ -24,8 +24,8 @@ func (c *MigrateCmd) Validate() error {
 	switch {
 	case c.From != 0 && !c.Print:
 		return errors.New("--from goes with --print")
-	case c.Wait <= 0:
-		return errors.New("--wait must be above zero")
+	case c.Timeout <= 0:
+		return errors.New("--timeout must be above zero")
 	}
 	return c.Streams.Validate()
 }
@@ -44,7 +44,7 @@ func (c *MigrateCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, c.Wait)
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
 	if err := host.Migrate(ctx, config); err != nil {
 		return err
