@@ -8,7 +8,7 @@ import (
 
 func TestTheRelayLinksNoServerAndNoRunner(t *testing.T) {
 	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".").Output()
-	if err != nil || !strings.Contains(string(out), "settle/outbox\n") {
+	if err != nil || !strings.Contains(string(out), "settle/internal/relay\n") {
 		t.Fatalf("go list: %v\n%s", err, out)
 	}
 	for _, unwanted := range []string{"nats-server", "settle/internal/runner", "settle/internal/devstack"} {
