@@ -150,6 +150,6 @@ func (c *replayCmd) export(ctx context.Context, env *Env, source replay.Source, 
 	if env.JSON {
 		return env.PrintJSON(contents)
 	}
-	env.Printf("Wrote %s and %s to %s.\n", count(int(contents.Decisions), "decision"), count(int(contents.Events), "event"), c.Export)
+	env.Printf("Wrote %s and %s to %s.\n", count(contents.Decisions, "decision"), count(contents.Events, "event"), c.Export)
 	return nil
 }

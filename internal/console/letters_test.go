@@ -88,7 +88,7 @@ func TestAQueryWithAnUnknownOrRepeatedKeyIsRefused(t *testing.T) {
 	r.get("/api/v1/dead-letters/causes?cursor=1").is(400, "cursor")
 	r.get("/api/v1/dead-letters?code=invalid&code=malformed").is(400, "more than once")
 	r.get("/api/v1/dead-letters?code=%zz").is(400, "cannot be read")
-	r.get("/api/v1/aggregates/account/a?versoin=0").is(400, "versoin")
+	r.get("/api/v1/aggregates/account/a?revision=0").is(400, "revision")
 	r.post("/api/v1/pause?dry_run=true", "").is(400, "takes no query")
 	r.get("/api/v1/status").is(200, `"paused":false`)
 }
