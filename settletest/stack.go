@@ -85,11 +85,17 @@ func (s *Stack) Serve(app *settle.App, adjust ...func(*settle.Options)) (stop fu
 	options := settle.Options{
 		Namespace: s.Namespace, DatabaseURL: s.DatabaseURL, NATSURL: s.NATSURL, Relay: true, Build: "test",
 		Partitions: 2, BackoffInitial: 10 * time.Millisecond, BackoffMax: 500 * time.Millisecond,
-		Logger:  slog.New(slog.NewTextHandler(s.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
-		OnReady: func() { close(ready) },
+		Logger: slog.New(slog.NewTextHandler(s.t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn})),
 	}
 	for _, change := range adjust {
 		change(&options)
+	}
+	onReady := options.OnReady
+	options.OnReady = func() {
+		if onReady != nil {
+			onReady()
+		}
+		close(ready)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
@@ -136,6 +142,7 @@ func (s *Stack) FireTimers() {
 
 // Wait returns when the service has nothing left to do: each command, follow-up,
 // read model and reaction has run, and only messages that are not yet due remain.
+// It does not wait for a read model or reaction that no running replica declares.
 func (s *Stack) Wait() {
 	s.t.Helper()
 	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
@@ -186,7 +193,8 @@ func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason str
 			(SELECT min(s.name || ' awaits a rebuild' || coalesce(', which failed: ' || problem, ''))
 			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
 			 WHERE stale OR m.catalog ->> ('subscriber ' || s.name) <> fingerprint),
-			(SELECT min(name || ' has not been given every event') FROM settle.subscriptions JOIN settle.subscribers USING (name)
+			(SELECT min(s.name || ' has not been given every event')
+			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
 			 WHERE kind <> 'inline' AND position < (SELECT max(last_position) FROM settle.event_log)),
 			'')`)).Scan(&decisions, &reason)
 	return decisions, reason, err
