@@ -50,18 +50,23 @@ func thrice(failed settle.FailedAttempt) (time.Duration, bool) {
 // attempts unless thrice is asked.
 func wantThreeAttempts(t *testing.T, env *testenv.Env, build string) {
 	t.Helper()
-	sender, err := client.New(env.NATS, client.Options{Namespace: string(env.Namespace), VerdictTimeout: testenv.Patience})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer sender.Close()
-	if verdict, err := sender.Send(t.Context(), client.Command{Aggregate: "job", Name: "do", AggregateID: "1"}); verdict.Outcome != client.DeadLettered {
+	if verdict, err := newClient(t, env).Send(t.Context(), client.Command{Aggregate: "job", Name: "do", AggregateID: "1"}); verdict.Outcome != client.DeadLettered {
 		t.Fatalf("got %q: %v", verdict.Outcome, err)
 	}
 	got := column(t, env, `SELECT outcome || ' by ' || build FROM settle.journal ORDER BY n`)
 	if want := []string{"retry by " + build, "retry by " + build, "dead_lettered by " + build}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
+}
+
+func newClient(t *testing.T, env *testenv.Env) *client.Client {
+	t.Helper()
+	sender, err := client.New(env.NATS, client.Options{Namespace: string(env.Namespace), VerdictTimeout: testenv.Patience})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(sender.Close)
+	return sender
 }
 
 func column(t *testing.T, env *testenv.Env, sql string) []string {

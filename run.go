@@ -14,6 +14,8 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/moment"
+	"github.com/settle/settle/internal/retention"
 	"github.com/settle/settle/internal/service"
 	"github.com/settle/settle/internal/wire"
 )
@@ -55,6 +57,16 @@ type Options struct {
 	RecordRejections bool // record and answer a business rejection, with no dead letter
 	Retry            RetryFunc
 
+	// AutoRepair applies conservative repairs to new dead letters, without approval.
+	AutoRepair bool
+
+	// The ages at which old records are pruned: at least an hour, or zero to keep
+	// them for good. A command that has left the journal applies again if it is
+	// sent again.
+	RetainJournal     time.Duration
+	RetainBodies      time.Duration
+	RetainDeadLetters time.Duration
+
 	// OpsAddr serves /healthz, /readyz and /metrics. If it is empty, no port is opened.
 	OpsAddr string
 	// Metrics, if set, takes Settle's metrics. It serves one call of Run.
@@ -68,6 +80,9 @@ type Options struct {
 // Run consumes commands until ctx ends, finishes the work in hand, and returns
 // nil. It waits for a server that is down, at start and later, and fails only
 // for what waiting cannot cure. It reads no flags and handles no signals.
+//
+// It serves no console. To redrive dead letters, replay or rebuild, give the same
+// App to [Main] in a second program.
 func Run(ctx context.Context, app *App, options Options) error {
 	config, err := options.host()
 	if err != nil {
@@ -79,10 +94,17 @@ func Run(ctx context.Context, app *App, options Options) error {
 	}
 	return host.Serve(ctx, config, service.Consumer{
 		Registry: registry, Retry: options.Retry.forService(), Relay: options.Relay,
+		AutoRepair: options.AutoRepair, Retention: options.retention(),
 		MaxAttempts: options.MaxAttempts, BackoffInitial: options.BackoffInitial, BackoffMax: options.BackoffMax,
 		HandlerTimeout: options.HandlerTimeout, DrainTimeout: options.DrainTimeout,
 		MaxBody: options.MaxBody, CacheBytes: options.CacheBytes, RecordRejections: options.RecordRejections, InboxPrefix: options.InboxPrefix,
 	}.Services()...)
+}
+
+func (o Options) retention() retention.Policy {
+	return retention.Policy{
+		Journal: moment.Age(o.RetainJournal), Bodies: moment.Age(o.RetainBodies), DeadLetters: moment.Age(o.RetainDeadLetters),
+	}
 }
 
 func (o Options) host() (host.Config, error) {
@@ -98,8 +120,10 @@ func (o Options) host() (host.Config, error) {
 	case min(o.Replicas, o.MaxAttempts, o.MaxBody) < 0 || o.CacheBytes < 0 ||
 		min(o.EventMaxAge, o.BackoffInitial, o.BackoffMax, o.HandlerTimeout, o.DrainTimeout) < 0:
 		err = errors.New("no option may be negative")
+	case o.InboxPrefix != "" && !service.IsInboxPrefix(o.InboxPrefix):
+		err = errors.New("the inbox prefix must be the start of a subject, such as _INBOX, with no wildcard")
 	default:
-		err = host.CheckBuildID(o.Build)
+		err = errors.Join(host.CheckBuildID(o.Build), o.retention().Validate())
 	}
 	if o.Build == "" {
 		o.Build = host.BuildID()

@@ -5,14 +5,10 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
-
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/host"
 	"github.com/settle/settle/internal/moment"
 	"github.com/settle/settle/internal/retention"
+	"github.com/settle/settle/internal/service"
 )
 
 // RetentionFlags are shared by run, which prunes in the background, and prune.
@@ -28,29 +24,6 @@ func (f RetentionFlags) policy() retention.Policy {
 
 // Validate implements kong's check of a parsed struct.
 func (f RetentionFlags) Validate() error { return f.policy().Validate() }
-
-func (f RetentionFlags) pruner(env *Env, pool *pgxpool.Pool, conn *nats.Conn) (retention.Pruner, error) {
-	js, err := jetstream.New(conn)
-	p := retention.Pruner{Pool: pool, JetStream: js, Namespace: env.Namespace(), Policy: f.policy()}
-	for _, s := range env.Registry.Subscribers() {
-		p.Subscriptions = append(p.Subscriptions, s.Name)
-	}
-	return p, err
-}
-
-// services returns the background pruner, if anything is to be pruned.
-func (f RetentionFlags) services(env *Env) []host.Factory {
-	if f.policy().Off() {
-		return nil
-	}
-	return []host.Factory{func(_ context.Context, h *host.Host) (host.Service, error) {
-		pruner, err := f.pruner(env, h.Pool, h.NATS)
-		if err != nil {
-			return nil, err
-		}
-		return retention.NewService(pruner, h.Build, h.Logger, h.Metrics)
-	}}
-}
 
 type pruneCmd struct {
 	Retention RetentionFlags `embed:""`
@@ -72,7 +45,7 @@ func (c *pruneCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return fmt.Errorf("prune must see which commands are still waiting in NATS: %w", err)
 	}
-	pruner, err := c.Retention.pruner(env, pool, conn)
+	pruner, err := service.Consumer{Registry: env.Registry, Retention: policy}.Pruner(env.Namespace(), pool, conn)
 	if err != nil {
 		return err
 	}

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"strings"
 	"time"
 
 	"github.com/settle/settle/errors"
@@ -43,7 +42,7 @@ func (c *RunCmd) Validate() error {
 		return errors.New("--backoff-max must not be less than --backoff-initial")
 	case c.CacheBytes < 0 || c.DrainTimeout < 0:
 		return errors.New("--cache-bytes and --drain-timeout must not be negative")
-	case strings.Trim(c.InboxPrefix, ".") == "" || strings.ContainsAny(c.InboxPrefix, "*> \t\r\n"):
+	case !service.IsInboxPrefix(c.InboxPrefix):
 		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX, with no wildcard")
 	}
 	if err := c.checkAdmin(); err != nil {
@@ -72,14 +71,12 @@ func (c *RunCmd) Serve(ctx context.Context, env *Env, dev *Dev) error {
 	// A background service of the command line alone is appended to this list.
 	// One that settle.Run needs too belongs in Consumer.Services.
 	services := service.Consumer{
-		Registry: env.Registry, Retry: env.config.Retry, Relay: dev != nil,
+		Registry: env.Registry, Retry: env.config.Retry, Relay: dev != nil, AutoRepair: c.AutoRepair, Retention: c.Retention.policy(),
 		MaxAttempts: c.MaxAttempts, BackoffInitial: c.BackoffInitial, BackoffMax: c.BackoffMax,
 		HandlerTimeout: c.HandlerTimeout, DrainTimeout: c.DrainTimeout,
 		MaxBody: c.MaxBody, CacheBytes: c.CacheBytes, RecordRejections: c.OnRejected == "record",
-		InboxPrefix: strings.TrimSuffix(c.InboxPrefix, ".") + ".",
+		InboxPrefix: c.InboxPrefix,
 	}.Services()
-	services = append(services, c.deadLetters(env))
 	services = append(services, c.console(env, dev)...)
-	services = append(services, c.Retention.services(env)...)
 	return host.Serve(ctx, config, services...)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/retention"
 )
 
 // Retry chooses between another attempt, after a delay, and a dead letter.
@@ -27,7 +28,9 @@ type Consumer struct {
 	RecordRejections bool
 	InboxPrefix      string
 
-	Relay bool // publish the outbox from this process too
+	AutoRepair bool
+	Retention  retention.Policy
+	Relay      bool // publish the outbox from this process too
 }
 
 // Services lists the process's background services. They stop last first, so
@@ -40,5 +43,9 @@ func (c Consumer) Services() []host.Factory {
 	if len(c.Registry.Subscribers()) > 0 {
 		services = append(services, c.feeder)
 	}
-	return append(services, c.runner)
+	services = append(services, c.runner, c.deadLetters)
+	if !c.Retention.Off() {
+		services = append(services, c.retention)
+	}
+	return services
 }
