@@ -121,6 +121,9 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"SETTLE_DEAD_LETTERS cannot hold exactly": func(p *patient) {
 			p.recreate(p.Namespace.DeadLetterStream(), func(c *jetstream.StreamConfig) { c.MaxAge = time.Hour })
 		},
+		"problem, streams: stream SETTLE_DEAD_LETTERS cannot": func(p *patient) {
+			p.recreate(p.Namespace.DeadLetterStream(), func(c *jetstream.StreamConfig) { c.DenyDelete = true })
+		},
 		"problem, agreement: stream SETTLE_EVENTS is ahead": func(p *patient) {
 			must(p.JS.Publish(p.t.Context(), p.Namespace.EventSubject("a", "b", "c"), nil))
 		},

@@ -97,8 +97,8 @@ func (e *exam) judgeStream(info *jetstream.StreamInfo, want jetstream.StreamConf
 	if name != e.Namespace.CommandStream() && c.Retention != jetstream.LimitsPolicy {
 		e.found(Problem, recreate, "stream %s has %s retention, so one reader's ack removes a message for all", name, c.Retention)
 	}
-	if name == e.Namespace.DeadLetterStream() && (c.MaxAge > 0 || c.MaxMsgs > 0 || c.MaxBytes > 0 || c.MaxMsgsPerSubject != 1 || c.DenyPurge) {
-		e.found(Problem, edit("--max-age=0 --max-msgs=-1 --max-bytes=-1 --max-msgs-per-subject=1")+" If it denies purges: "+recreate,
+	if name == e.Namespace.DeadLetterStream() && (c.MaxAge > 0 || c.MaxMsgs > 0 || c.MaxBytes > 0 || c.MaxMsgsPerSubject != 1 || c.DenyPurge || c.DenyDelete) {
+		e.found(Problem, edit("--max-age=0 --max-msgs=-1 --max-bytes=-1 --max-msgs-per-subject=1")+" If it denies purges or deletes: "+recreate,
 			"stream %s cannot hold exactly the unresolved dead letters", name)
 	}
 }
