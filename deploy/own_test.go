@@ -13,6 +13,10 @@ import (
 	"github.com/settle/settle/internal/testenv"
 )
 
+// natsUsers follows nats-permissions.conf in a server's configuration.
+const natsUsers = `authorization {timeout: 30, users: [{user: admin, password: a}, {user: service, password: s, permissions: $SETTLE_SERVICE}
+	{user: migrate, password: m, permissions: $SETTLE_MIGRATE}, {user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`
+
 // inOrders moves SQL or permissions from the default namespace to "orders".
 func inOrders(text string) string {
 	text = regexp.MustCompile(`SETTLE_(COMMANDS|EVENTS|DEAD_LETTERS)`).ReplaceAllString(text, "ORDERS_$1")
@@ -23,10 +27,7 @@ func inOrders(text string) string {
 // model, in a namespace of its own and with the least privilege.
 func newShop(t *testing.T) (*site, *release) {
 	t.Helper()
-	s := newSite(t, nil, inOrders(read("nats-permissions.conf"))+`authorization {timeout: 30, users: [{user: admin, password: a}
-		{user: service, password: s, permissions: $SETTLE_SERVICE}, {user: migrate, password: m, permissions: $SETTLE_MIGRATE}
-		{user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`,
-		nats.UserInfo("admin", "a"))
+	s := newSite(t, nil, inOrders(read("nats-permissions.conf"))+natsUsers, nats.UserInfo("admin", "a"))
 	s.administer(block(t, "operations.md", "sql", "CREATE ROLE") + `ALTER ROLE settle_owner PASSWORD 'o'; ALTER ROLE settle_service PASSWORD 's'`)
 	database := "@" + s.postgres.Addr() + "/postgres"
 	r := newRelease(t, map[string]string{

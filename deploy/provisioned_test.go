@@ -3,16 +3,19 @@
 package deploy
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/nats-io/nats.go"
 )
 
 func TestRunningOnWhatSomeoneElseProvisioned(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, nil, "")
-	secrets := s.secrets()
-	secrets["settle/DATABASE_URL"] = "postgres://settle_service:s@" + s.postgres.Addr() + "/postgres"
-	r := newRelease(t, secrets, "migration.enabled=false")
+	s := newSite(t, nil, read("nats-permissions.conf")+natsUsers, nats.UserInfo("admin", "a"))
+	r := newRelease(t, map[string]string{
+		"settle/DATABASE_URL": "postgres://settle_service:s@" + s.postgres.Addr() + "/postgres", "settle/NATS_URL": "nats://service:s@" + s.nats.Addr(),
+	}, "migration.enabled=false")
 	if _, ok := r.objects[migration]; ok {
 		t.Error("the chart still has its job")
 	}
@@ -21,8 +24,9 @@ func TestRunningOnWhatSomeoneElseProvisioned(t *testing.T) {
 		run(t, strings.ReplaceAll(sql, "DATABASE app", "DATABASE postgres"), "psql", "--set=ON_ERROR_STOP=1", "--file=-", s.postgres.URL())
 	}
 	administer(block(t, "operations.md", "sql", "CREATE ROLE") + `ALTER ROLE settle_service PASSWORD 's'`)
-	administer("SET ROLE settle_owner;\n" + r.complete(consumer, "migrate", "--print") + read("grants.sql"))
-	run(t, "", "env", "NATS_URL="+s.nats.URL(), "NATS_TIMEOUT=60s", "bash", "-euc", block(t, "operations.md", "sh", "nats stream add"))
+	schema := run(t, "", filepath.Join(bin, "consumer"), "migrate", "--print")
+	administer("SET ROLE settle_owner;\n" + schema + read("grants.sql"))
+	run(t, "", "env", "NATS_URL=nats://admin:a@"+s.nats.Addr(), "NATS_TIMEOUT=60s", "bash", "-euc", block(t, "operations.md", "sh", "nats stream add"))
 
 	if p := r.launch(consumer); p.exit(t) == nil || !strings.Contains(p.log(), "migrate") {
 		t.Fatalf("a consumer does not ask for its read model:\n%s", p.log())
@@ -32,9 +36,10 @@ func TestRunningOnWhatSomeoneElseProvisioned(t *testing.T) {
 	r.complete(consumer, "migrate")
 
 	r.serve(consumer)
-	r.serve(relay)
+	relays := []*pod{r.serve(relay)}
 	stop := s.load.start(t)
 	s.progress()
+	s.roll(r, relay, relays) // a successor reads the stream's last event
 	stop()
 	s.verify()
 	r.complete(consumer, "doctor")
