@@ -31,7 +31,7 @@ secretsPath: /etc/settle
 streams:
   partitions: 16
   replicas: 1 # 3 on a NATS cluster
-  eventMaxAge: 168h
+  eventMaxAge: 7d
 
 # A job creates or upgrades the schema and the streams before each installation
 # and upgrade. Turn it off if someone else provisions them.

@@ -24,7 +24,7 @@ spec:
         - {{- include "settle.container" $pod | nindent 10 }}
           args:
             - migrate
-            - --wait={{ int $v.migration.timeoutSeconds }}s
+            - --timeout={{ int $v.migration.timeoutSeconds }}s
             - --partitions={{ int $v.streams.partitions }}
             - --replicas={{ int $v.streams.replicas }}
             - --event-max-age={{ $v.streams.eventMaxAge }}
