@@ -57,7 +57,7 @@ func published(ns wire.Namespace) []string {
 	}
 	for _, request := range []string{
 		"STREAM.INFO." + commands, "STREAM.INFO." + events, "STREAM.INFO." + letters,
-		"STREAM.MSG.GET." + commands, "STREAM.MSG.GET." + events, "DIRECT.GET." + events,
+		"STREAM.MSG.GET." + commands, "STREAM.MSG.GET." + events,
 		"STREAM.PURGE." + letters, "STREAM.MSG.DELETE." + letters,
 		"CONSUMER.CREATE." + commands + ".*.*.*.*", "CONSUMER.DELETE." + commands + ".*", "CONSUMER.INFO." + commands + ".*",
 		"CONSUMER.NAMES." + commands, "CONSUMER.LIST." + commands, "CONSUMER.MSG.NEXT." + commands + ".*",

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
@@ -30,7 +31,7 @@ func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStr
 	if err != nil {
 		return wire.Classify("look up stream "+namespace.EventStream(), err)
 	}
-	_, err = streamCheck{db: db, schema: postgres.Schema(namespace), stream: stream}.whole(ctx)
+	_, err = streamCheck{db: db, schema: postgres.Schema(namespace), conn: js.Conn(), stream: stream}.whole(ctx)
 	return err
 }
 
@@ -39,6 +40,7 @@ func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStr
 type streamCheck struct {
 	db     postgres.Querier
 	schema postgres.Schema
+	conn   *nats.Conn
 	stream jetstream.Stream
 }
 
@@ -90,13 +92,14 @@ func (c streamCheck) compare(ctx context.Context, position int64, want *event.Re
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	name := c.stream.CachedInfo().Config.Name
-	got, err := c.stream.GetMsg(ctx, uint64(position))
+	got, err := wire.GetStored(ctx, c.conn, name, uint64(position))
 	switch {
 	case errors.Is(err, jetstream.ErrMsgNotFound): // past the stream's age limit
 		return nil
 	case err != nil:
 		return wire.Classify("read stream "+name, err)
-	case got.Header.Get(wire.HeaderCEID) != want.ID.String():
+	}
+	if header, err := got.Header(); err != nil || header.Get(wire.HeaderCEID) != want.ID.String() {
 		return halt("stream %s differs from PostgreSQL: sequence %d should be event %s, and is another message, on subject %s. "+
 			"Only the relay may publish there. "+reconcileAdvice, name, position, want.ID, wire.Printable(got.Subject, maxHeaderValue))
 	}

@@ -133,7 +133,7 @@ func (e *eventLane) locate(ctx context.Context) error {
 		e.confirmed = time.Now()
 		return nil
 	}
-	check := streamCheck{db: e.pool, schema: e.schema, stream: stream}
+	check := streamCheck{db: e.pool, schema: e.schema, conn: e.conn, stream: stream}
 	end, err := check.whole(ctx)
 	if err != nil {
 		return err

@@ -313,6 +313,23 @@ func TestStrangersMessageInsideABatchStopsTheRelayForGood(t *testing.T) {
 	r.wantEvents(records)
 }
 
+// Any replica may answer a direct read, and one that lags would pass for a stream
+// whose message has aged out.
+func TestTheCheckOfTheStreamAsksItsLeader(t *testing.T) {
+	r := newRig(t)
+	name := r.Namespace.EventStream()
+	r.reconfigure(name, func(c *jetstream.StreamConfig) { c.AllowDirect = true })
+	r.start()
+	r.wantEvents(r.append(1))
+	direct, err := r.NATS.SubscribeSync("$JS.API.DIRECT.GET." + name)
+	r.must(err)
+	r.must(CheckNotAhead(t.Context(), r.Pool, r.JS, r.Namespace))
+	r.must(r.NATS.Flush())
+	if reads, _, _ := direct.Pending(); reads > 0 {
+		t.Errorf("the check made %d direct reads", reads)
+	}
+}
+
 func TestWakeUpSendsAnEventWithoutPolling(t *testing.T) {
 	r := newRig(t)
 	relay, err := New(r.Pool, r.NATS, Config{Namespace: r.Namespace, Logger: r.Logger})
