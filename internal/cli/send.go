@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"time"
+
+	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
@@ -28,6 +31,8 @@ type sendCmd struct {
 	ExpectedVersion *int64 `env:"-" placeholder:"N" help:"Apply only at this version of the aggregate."`
 	CorrelationID   string `env:"-" placeholder:"ID" help:"Carried on to events and dead letters."`
 
+	Header []string `env:"-" short:"H" sep:"none" placeholder:"NAME:VALUE" help:"A further header, for middleware. May be repeated."`
+
 	File  string `env:"-" short:"f" placeholder:"FILE" help:"Send the commands in a file of JSON Lines or a JSON array; - is standard input."`
 	Batch string `env:"-" placeholder:"NAME" help:"With --file: makes rows new commands even if equal ones were sent under another name."`
 	Check bool   `env:"-" default:"true" negatable:"" help:"With --file: first check each row against this build's commands and schemas."`
@@ -35,6 +40,8 @@ type sendCmd struct {
 	Wait    bool          `env:"-" default:"true" negatable:"" help:"Wait for the verdict, and not only until the command is stored."`
 	Timeout time.Duration `env:"SETTLE_SEND_TIMEOUT" default:"2m" help:"How long to wait for a verdict."`
 	MaxBody int           `default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body."`
+
+	header nats.Header
 }
 
 func (c *sendCmd) Validate() error {
@@ -47,6 +54,14 @@ func (c *sendCmd) Validate() error {
 		return errors.New("--batch goes with --file")
 	case c.File != "" && (c.Aggregate != "" || c.CommandID != "" || c.ExpectedVersion != nil):
 		return errors.New("with --file, each row gives its own aggregate, command, id, command_id and expected_version")
+	}
+	c.header = nats.Header{}
+	for _, pair := range c.Header {
+		name, value, ok := strings.Cut(pair, ":")
+		if !ok {
+			return fmt.Errorf("--header takes NAME:VALUE, and %.80q has no colon", pair)
+		}
+		c.header.Add(name, strings.Trim(value, " "))
 	}
 	return nil
 }
@@ -69,7 +84,7 @@ func (c *sendCmd) Run(ctx context.Context, env *Env) error {
 	defer sender.Close()
 	command := client.Command{
 		Aggregate: c.Aggregate, Name: c.Command, AggregateID: c.ID, Body: body,
-		ID: c.CommandID, ExpectedVersion: c.ExpectedVersion, CorrelationID: c.CorrelationID,
+		ID: c.CommandID, ExpectedVersion: c.ExpectedVersion, CorrelationID: c.CorrelationID, Header: c.header,
 	}
 	if err := sender.Check(command); err != nil {
 		return program.Usagef("%w", err)

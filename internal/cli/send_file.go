@@ -48,6 +48,7 @@ func (c *sendCmd) sendFile(ctx context.Context, env *Env) error {
 	rows := func(yield func(commandfile.Row) bool) {
 		for row := range commandfile.Rows(text, c.Batch) {
 			row.Command.CorrelationID = cmp.Or(row.Command.CorrelationID, c.CorrelationID)
+			row.Command.Header = c.header
 			if !yield(row) {
 				return
 			}
