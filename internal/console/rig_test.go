@@ -14,6 +14,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/client"
@@ -83,7 +84,7 @@ func newService(t *testing.T, adjust ...func(*Config)) *rig {
 func (r *rig) consume() {
 	c := r.config
 	require.NoError(r.t, subscription.Store{Pool: c.Pool, Schema: r.env.Schema, Registry: c.Registry}.Prepare(r.t.Context()))
-	h := &host.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger}
+	h := &host.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger, Metrics: prometheus.NewRegistry()}
 	for _, factory := range (service.Consumer{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix, Relay: true}).Services() {
 		part, err := factory(r.t.Context(), h)
 		require.NoError(r.t, err)
