@@ -46,7 +46,7 @@ func parseFlags(args []string) (*options, error) {
 	flags.StringVar(&o.svg, "svg", "", "write a chart to this `file`")
 	flags.StringVar(&o.rig.Profiles, "profiles", "", "save a CPU profile of each Go process in this `directory`")
 	flags.StringVar(&o.rig.Dir, "dir", "", "`directory` for the servers' data, on the disk to measure (default: the temporary one)")
-	flags.IntVar(&o.rig.Peer.Subscribers, "peer-subscribers", 32, "commands that the unordered peer handles at once")
+	flags.IntVar(&o.rig.Peer.Subscribers, "peer-subscribers", 64, "commands that the unordered peer handles at once")
 	flags.IntVar(&o.rig.Peer.Forwarders, "peer-forwarders", 4, "outbox tables of the unordered peer, each with a Forwarder")
 	flags.DurationVar(&o.rig.Peer.Poll, "peer-poll", 2*time.Millisecond, "how often the peer polls an empty outbox under the steady load")
 	flags.Func("env", "`NAME=value` for Settle's programs, to try a setting; may be repeated", func(s string) error {
