@@ -82,7 +82,7 @@ func (r *Runner) newSession(ctx context.Context, p *partition, c jetstream.Consu
 
 // feed keeps the scheduler supplied. It returns why the session cannot go on.
 func (s *session) feed(ctx context.Context) error {
-	checks := time.NewTicker(checkEvery)
+	checks := time.NewTimer(untilCheck())
 	defer checks.Stop()
 	var audit audit
 	for pulls, overdue := 0, false; ; {
@@ -103,8 +103,15 @@ func (s *session) feed(ctx context.Context) error {
 			}
 			s.watchSuspects(ctx)
 			overdue = true
+			checks.Reset(untilCheck())
 		}
 	}
+}
+
+// untilCheck makes all sessions check at the same instants, so that an idle
+// process wakes once for all of them. Two checks are never in quick succession.
+func untilCheck() time.Duration {
+	return checkEvery*3/2 - (time.Duration(now())+checkEvery/2)%checkEvery
 }
 
 // poke makes feed look again at whether to pull, and close at whether to wait.
