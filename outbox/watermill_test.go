@@ -45,6 +45,11 @@ func TestStockSubscriberReadsEvents(t *testing.T) {
 // docs/outbox.md says why the other features are off.
 func TestWatermillSuite(t *testing.T) {
 	s := newService(t)
+	// Older servers drop a message that they push to nobody, as when a subscriber
+	// leaves at that instant. With a bystander they deliver it again.
+	_, err := s.NATS.Subscribe(s.deliverSubject("*"), func(*nats.Msg) {})
+	must(t, err)
+	must(t, s.NATS.Flush())
 	pubSub := func(t *testing.T, group string) (message.Publisher, message.Subscriber) {
 		t.Helper()
 		subscriber, err := wmnats.NewSubscriber(wmnats.SubscriberConfig{
@@ -85,10 +90,14 @@ type provisionedSubscriber struct {
 
 func durableName(group, topic string) string { return strings.ReplaceAll(group+"_"+topic, ".", "_") }
 
+func (s *service) deliverSubject(consumer string) string {
+	return "deliver." + string(s.Namespace) + "." + consumer
+}
+
 func (s provisionedSubscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
 	name := durableName(s.group, topic)
 	_, err := s.service.stream.CreateOrUpdatePushConsumer(ctx, jetstream.ConsumerConfig{
-		Durable: name, FilterSubject: topic, DeliverSubject: "deliver." + name, DeliverGroup: s.group,
+		Durable: name, FilterSubject: topic, DeliverSubject: s.service.deliverSubject(name), DeliverGroup: s.group,
 		AckPolicy: jetstream.AckExplicitPolicy, AckWait: 500 * time.Millisecond, MaxAckPending: 1,
 	})
 	if err != nil {
