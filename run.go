@@ -20,8 +20,8 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-// Options configure [Run]. Only the two servers are required. A zero value gives
-// the default of the flag with the same name.
+// Options configure [Run]. Only the two servers are required. Unless a field says
+// otherwise, its zero value gives the default of the matching flag.
 type Options struct {
 	// PostgreSQL, as a URL or as a pool that stays yours to close.
 	DatabaseURL string
