@@ -3,7 +3,8 @@
 // It works on the consumer's tables, beside a consumer or without one, inside a
 // transaction of your own: [Store.Append] adds to several streams atomically,
 // each at an expected version, and [Store.Load] reads one back. Appended events
-// are queued for the relay in the same transaction.
+// are queued for the relay in the same transaction. They reach an inline read
+// model only when it is rebuilt.
 package eventstore
 
 import (

@@ -101,6 +101,7 @@ func (h history) check(ctx context.Context, pool *pgxpool.Pool, namespace string
 
 // SQL returns the script that [Apply] would run on a schema at the given
 // version, 0 meaning an empty database. Run it in one transaction.
+// A schema's version is the highest in its table schema_versions.
 func SQL(namespace string, from int) (string, error) {
 	return thisBuild().sql(namespace, from)
 }
