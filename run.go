@@ -69,8 +69,9 @@ type Options struct {
 
 	// OpsAddr serves /healthz, /readyz and /metrics. If it is empty, no port is opened.
 	OpsAddr string
-	// Metrics, if set, takes Settle's metrics. It serves one call of Run.
-	Metrics *prometheus.Registry
+	// Metrics, if set, takes Settle's metrics, for one call of Run. OpsAddr then
+	// has /metrics only if this is a [prometheus.Gatherer] too, as a Registry is.
+	Metrics prometheus.Registerer
 	// Logger is [slog.Default] if nil.
 	Logger *slog.Logger
 	// OnReady, if set, is called once, when commands are first being consumed.

@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/handlers/ledger"
@@ -45,6 +47,24 @@ func TestRunAsksRetry(t *testing.T) {
 	env := testenv.New(t)
 	run(t, env, jobs(), settle.Options{Retry: thrice, Build: "embedded", BackoffInitial: time.Hour, BackoffMax: time.Hour})
 	wantThreeAttempts(t, env, "embedded")
+}
+
+func TestRunTakesAWrappedRegisterer(t *testing.T) {
+	t.Parallel()
+	env, registry := testenv.New(t), prometheus.NewRegistry()
+	run(t, env, settle.NewApp(ledger.Aggregate()), settle.Options{
+		Metrics: prometheus.WrapRegistererWithPrefix("bank_", registry), OpsAddr: "127.0.0.1:0",
+	})
+	openAccount(t, env, "alice", `{"owner": "Alice"}`, client.Applied)
+	testenv.Eventually(t, "the command is counted", func() bool {
+		families, _ := registry.Gather() // what it could gather is enough
+		for _, family := range families {
+			if family.GetName() == "bank_settle_verdicts_total" {
+				return family.GetMetric()[0].GetCounter().GetValue() == 1
+			}
+		}
+		return false
+	})
 }
 
 func TestRunRepairs(t *testing.T) {

@@ -36,7 +36,7 @@ type Config struct {
 	Pprof   bool         // serve profiles there too
 
 	// Metrics takes the process's metrics. Nil makes a registry that also has those of the Go runtime.
-	Metrics *prometheus.Registry
+	Metrics prometheus.Registerer
 
 	// OnReady, if set, is called the first time that every service is ready.
 	OnReady func()
@@ -80,7 +80,8 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	flushSpans := otlp.Install(otlp.Process{Name: config.Name, Build: config.Build, Logger: config.Logger})
 	defer flushSpans()
 	if config.OpsAddr != "" {
-		handler := ops.Handler(ops.Checks{Alive: state.alive, Ready: state.ready}, metrics)
+		gatherer, _ := metrics.(prometheus.Gatherer)
+		handler := ops.Handler(ops.Checks{Alive: state.alive, Ready: state.ready}, gatherer)
 		if config.Pprof {
 			handler = ops.WithProfiles(handler)
 		}
@@ -118,7 +119,7 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	return h.run(ctx, services, state, config.OnReady)
 }
 
-func (config Config) registry() (*prometheus.Registry, error) {
+func (config Config) registry() (prometheus.Registerer, error) {
 	metrics := config.Metrics
 	if metrics == nil {
 		metrics = prometheus.NewRegistry()

@@ -30,11 +30,14 @@ type Checks struct {
 	Ready func() error
 }
 
-// Handler returns the three endpoints.
+// Handler returns the three endpoints, or the two probes if metrics is nil.
 func Handler(checks Checks, metrics prometheus.Gatherer) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /healthz", probe(checks.Alive))
 	mux.Handle("GET /readyz", probe(checks.Ready))
+	if metrics == nil {
+		return mux
+	}
 	// One collector that cannot reach its server must not hide the metrics that show the outage.
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{
 		ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
