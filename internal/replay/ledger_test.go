@@ -234,18 +234,9 @@ func (r *ledgerRun) serve(relay bool) (stop func()) {
 	return stop
 }
 
-// await returns when at most left commands are in NATS. It is patient for as long as they go down.
+// await returns when at most left commands are in NATS.
 func (r *ledgerRun) await(left int) {
-	for waiting := *commandCount + 1; waiting > left; {
-		testenv.Eventually(r.t, "commands to be decided", func() bool {
-			stream, err := r.JS.Stream(r.t.Context(), r.Namespace.CommandStream())
-			if err != nil || int(stream.CachedInfo().State.Msgs) >= waiting {
-				return false
-			}
-			waiting = int(stream.CachedInfo().State.Msgs)
-			return true
-		})
-	}
+	r.AwaitDrained(r.t, r.Namespace.CommandStream(), left)
 }
 
 func (r *ledgerRun) count(where string) (n int) {

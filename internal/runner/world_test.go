@@ -215,7 +215,7 @@ func (w *world) ask(tail, body string, headers ...string) wire.Verdict {
 // drain waits until every stored command has been acked.
 func (w *world) drain() {
 	w.t.Helper()
-	testenv.Eventually(w.t, "the command stream to empty", func() bool { return w.backlog() == 0 })
+	w.AwaitDrained(w.t, w.Namespace.CommandStream(), 0)
 }
 
 func (w *world) backlog() int {

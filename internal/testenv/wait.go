@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"math"
 	"testing"
 	"time"
 )
@@ -21,6 +22,22 @@ func Eventually(t testing.TB, what string, condition func() bool) {
 			t.Fatalf("timed out waiting for %s", what)
 		}
 		time.Sleep(pause)
+	}
+}
+
+// AwaitDrained waits until a stream holds at most left messages. Its [Patience]
+// starts again whenever the count falls, so a slow machine cannot fail it.
+func (e *Env) AwaitDrained(t testing.TB, stream string, left int) {
+	t.Helper()
+	for fewest := math.MaxInt; fewest > left; {
+		Eventually(t, "the stream "+stream+" to drain", func() bool {
+			s, err := e.JS.Stream(t.Context(), stream)
+			if err != nil || int(s.CachedInfo().State.Msgs) >= fewest {
+				return false
+			}
+			fewest = int(s.CachedInfo().State.Msgs)
+			return true
+		})
 	}
 }
 
