@@ -153,7 +153,7 @@ func (run *Run) record() ([]event.Record, error) {
 				code = errors.CodePanic
 			}
 			op := "apply new events to " + label(read.Before.Stream)
-			return nil, typed(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Op: op, Err: err})
+			return nil, newerr.Of(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Op: op, Err: err})
 		}
 		after.tentative.Store(true)
 		read.After = after

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -50,22 +51,7 @@ func (f *Failure) Err() error {
 	if f == nil {
 		return nil
 	}
-	return typed(errors.Detail{Code: f.Code, Class: f.Class, Stage: f.Stage, Err: &storedError{*f}})
-}
-
-// typed returns the error type that d's code belongs to.
-func typed(d errors.Detail) error {
-	switch d.Code {
-	case errors.CodeConcurrentWrite, errors.CodeNotFound, errors.CodeStorage, errors.CodeModel, errors.CodeUnreadableHistory,
-		errors.CodeEncoding, errors.CodeInvalidIdentity, errors.CodeInvalidState, errors.CodeDuplicateInBatch:
-		return &errors.RepositoryError{Detail: d}
-	case errors.CodeLockBusy, errors.CodeLockExpired, errors.CodeLockAcquireFailed, errors.CodeLockReleaseFailed, errors.CodeLockPoisoned:
-		return &errors.LockError{Detail: d}
-	case errors.CodeTransport:
-		return &errors.TransportError{Detail: d}
-	default:
-		return &errors.HandlerError{Detail: d}
-	}
+	return newerr.Of(errors.Detail{Code: f.Code, Class: f.Class, Stage: f.Stage, Err: &storedError{*f}})
 }
 
 type storedError struct{ failure Failure }
@@ -79,7 +65,7 @@ func readable(err error) (safe error) {
 	standIn := func(format string, args ...any) error {
 		detail.Op, detail.Err = "", fmt.Errorf(format, args...)
 		detail.Code, detail.Class = cmp.Or(detail.Code, errors.CodeOther), cmp.Or(detail.Class, errors.Retryable)
-		return typed(detail)
+		return newerr.Of(detail)
 	}
 	if isNilPointer(err) {
 		return standIn("a nil %T was returned as an error; return a plain nil for success", err)
@@ -150,6 +136,6 @@ func catch(err *error, code errors.Code) {
 	if value := recover(); value != nil {
 		stack := debug.Stack()
 		cause := &panicError{text: fmt.Sprint(value), stack: stack[:min(len(stack), maxStackBytes)]}
-		*err = typed(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Err: cause})
+		*err = newerr.Of(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Err: cause})
 	}
 }
