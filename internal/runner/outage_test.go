@@ -72,12 +72,11 @@ func TestWorkResumesInOrderAfterEitherServerRestarts(t *testing.T) {
 	}
 
 	w.add("a", items[:100]...)
+	w.awaitRows(1, `settle.events`) // a partition that is not yet open has no batch to probe with
 	_ = w.Servers.Postgres.Crash()
 	w.add("a", items[100:200]...)
 	awaitReady(false)
-	testenv.Eventually(t, "several probes", func() bool {
-		return r.metric("settle_batch_recoveries_total") > 3 || r.metric("settle_partitions_served") == 0
-	})
+	testenv.Eventually(t, "several probes", func() bool { return r.metric("settle_batch_recoveries_total") > 3 })
 	equal(t, "restart", []error{w.Servers.Postgres.Restart(t.Context())}, nil)
 	w.Pool.Reset()
 	awaitReady(true)
