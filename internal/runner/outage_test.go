@@ -3,6 +3,7 @@ package runner_test
 import (
 	"bytes"
 	"fmt"
+	"log/slog"
 	"net/url"
 	"strings"
 	"sync/atomic"
@@ -91,6 +92,25 @@ func TestWorkResumesInOrderAfterEitherServerRestarts(t *testing.T) {
 	w.awaitItems("a", items...)
 	w.wantNoAttemptSpent()
 	awaitReady(true)
+}
+
+func TestAStopWhileStartingIsNoOutage(t *testing.T) {
+	w := newWorld(t)
+	proxy, natsURL := w.ProxyNATS(t)
+	asked := newGate(t)
+	proxy.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+		if direction == testenv.ToServer && bytes.Contains(chunk, []byte("STREAM.INFO")) {
+			asked.wait()
+		}
+		return testenv.Pass
+	})
+	var warnings bytes.Buffer
+	s := setup{natsURL: natsURL}
+	s.Logger = slog.New(slog.NewTextHandler(&warnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	r := w.start(s)
+	testenv.Receive(t, "the first request", asked.reached)
+	equal(t, "stop", []error{r.stop()}, nil)
+	equal(t, "warnings", []string{warnings.String()}, "")
 }
 
 func TestTransactionOnADeadLinkIsEnded(t *testing.T) {

@@ -134,7 +134,9 @@ func (r *Runner) awaitServers(ctx context.Context) error {
 		if err == nil || mustStop(err) {
 			return err
 		}
-		r.troubles.set(troubleStarting, err)
+		if ctx.Err() == nil { // being told to stop is no outage
+			r.troubles.set(troubleStarting, err)
+		}
 		select {
 		case <-ctx.Done():
 			return nil

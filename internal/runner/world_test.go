@@ -112,7 +112,7 @@ func (w *world) start(s setup) *replica {
 		s.parts = []handlers.Part{ledger.Aggregate()}
 	}
 	c := s.Config
-	c.Namespace, c.Logger = w.Namespace, w.Logger
+	c.Namespace, c.Logger = w.Namespace, cmp.Or(c.Logger, w.Logger)
 	c.Registry = must(engine.NewRegistry(settle.NewApp(s.parts...)))
 	if len(c.Registry.Subscribers()) > 0 {
 		equal(w.t, "prepare", []error{subscription.Store{Pool: w.Pool, Schema: w.Schema, Registry: c.Registry}.Prepare(w.t.Context())}, nil)
