@@ -79,8 +79,8 @@ func (c *Client) encode(command Command) (*message, error) {
 	if m.body, err = encodeBody(command.Body); err != nil {
 		return nil, err
 	}
-	if len(m.body) > c.options.MaxBody {
-		return nil, newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(m.body), c.options.MaxBody))
+	if err := wire.CheckBodySize(m.body, c.options.MaxBody); err != nil {
+		return nil, err
 	}
 	m.subject = c.namespace.CommandSubject(command.Aggregate, command.Name, command.AggregateID)
 	return m, nil

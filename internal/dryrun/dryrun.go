@@ -4,6 +4,7 @@
 package dryrun
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -16,6 +17,7 @@ import (
 	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/wire"
 )
 
 // Config describes a Session. Every field is required.
@@ -58,15 +60,13 @@ func (s *Session) Try(ctx context.Context, in engine.Input) (Result, error) {
 	if err != nil {
 		return Result{}, err
 	}
-	switch unroutable := in.Stream.Validate(); {
+	switch problem := cmp.Or(in.Stream.Validate(), wire.CheckBodySize(in.Body, s.config.MaxBody)); {
 	case applied != nil && applied.Matches(s.config.Registry, in.Command, in.Body):
 		return Result{Duplicate: true}, nil
 	case applied != nil:
 		return Failed(newerr.Handler(errors.CodeIDConflict, fmt.Errorf("command id %q has been applied to %s with another command or body", in.CommandID, in.Stream))), nil
-	case unroutable != nil:
-		return Failed(unroutable), nil
-	case len(in.Body) > s.config.MaxBody:
-		return Failed(newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(in.Body), s.config.MaxBody))), nil
+	case problem != nil:
+		return Failed(problem), nil
 	}
 	in.Time = time.Now().UTC().Truncate(time.Microsecond)
 	return s.decide(ctx, in)

@@ -8,7 +8,6 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -66,8 +65,8 @@ func (s *search) examine(ctx context.Context, parent *draft, c change) (*draft, 
 }
 
 func (s *search) check(c Command) error {
-	if len(c.Body) > s.MaxBody {
-		return newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(c.Body), s.MaxBody))
+	if err := wire.CheckBodySize(c.Body, s.MaxBody); err != nil {
+		return err
 	}
 	if err := s.Registry.Check(c.Stream.Aggregate, c.Name, c.Body); err != nil {
 		return err

@@ -67,7 +67,7 @@ func (r *Runner) read(m message, address wire.Address) *command {
 	if envelope.IDProblem != nil {
 		c.givenID = wire.Printable(c.givenID, wire.MaxIDBytes)
 	}
-	c.problem = cmp.Or(addressProblem, envelope.IDProblem, envelope.Problem, r.checkSize(m.data))
+	c.problem = cmp.Or(addressProblem, envelope.IDProblem, envelope.Problem, wire.CheckBodySize(m.data, r.config.MaxBody))
 	if m.garbled != nil { // it may hold the command's id, or a condition on it
 		c.problem = errors.Invalid("the headers cannot be read: a name or a value may contain a line break")
 	}
@@ -93,13 +93,6 @@ func storable(name string) string {
 		return name
 	}
 	return strings.ReplaceAll(wire.Printable(name, wire.MaxNameBytes+1), "/", `\x2f`)
-}
-
-func (r *Runner) checkSize(data []byte) error {
-	if len(data) <= r.config.MaxBody {
-		return nil
-	}
-	return newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(data), r.config.MaxBody))
 }
 
 // sameCommand returns subject if it is another spelling of the address.
@@ -151,7 +144,7 @@ func (r *Runner) authorise(c *command, redrive *journal.Redrive) {
 	*c = command{
 		message: c.message, redrive: redrive, void: !redrive.Current,
 		key: redrive.Key, givenID: redrive.CommandID, name: redrive.Command, body: redrive.Body, carried: envelope.Carried,
-		problem: cmp.Or(unroutable, r.checkSize(redrive.Body)),
+		problem: cmp.Or(unroutable, wire.CheckBodySize(redrive.Body, r.config.MaxBody)),
 	}
 }
 

@@ -45,6 +45,14 @@ func CheckID(what, id string) error {
 	return nil
 }
 
+// CheckBodySize returns a too_large error if a command's body is over the limit.
+func CheckBodySize(body []byte, limit int) error {
+	if len(body) <= limit {
+		return nil
+	}
+	return newerr.Handler(errors.CodeTooLarge, fmt.Errorf("the body is %d bytes, and the limit is %d", len(body), limit))
+}
+
 func badIdentity(format string, args ...any) error {
 	return newerr.Repository(errors.CodeInvalidIdentity, "", fmt.Errorf(format, args...))
 }
