@@ -8,8 +8,10 @@ import (
 	"strings"
 
 	"github.com/settle/settle"
+	"github.com/settle/settle/client"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/journal"
 	"github.com/settle/settle/internal/replay"
 	"github.com/settle/settle/internal/wire"
 )
@@ -84,8 +86,8 @@ func (b *Bundle) Matches() {
 
 // A Replayed is what today's code makes of a recorded command.
 type Replayed struct {
-	Outcome string // applied, rejected, dead_lettered or retry
-	Err     error  // nil if it is applied; errors.CodeOf gives its code
+	Outcome client.Outcome // [client.Pending] if the command would be tried again
+	Err     error          // nil if it is applied; errors.CodeOf gives its code
 	Events  handlers.Events
 }
 
@@ -102,7 +104,10 @@ func (b *Bundle) Decide(aggregate, id, commandID string) Replayed {
 	if last.Replayed == nil || last.Status == replay.ReplayFailed {
 		b.t.Fatalf("%s: cannot decide it again:%s", b.path, describeReplay(last))
 	}
-	answer := Replayed{Outcome: string(last.Replayed.Outcome)}
+	answer := Replayed{Outcome: client.Outcome(last.Replayed.Outcome)}
+	if last.Replayed.Outcome == journal.Retry {
+		answer.Outcome = client.Pending
+	}
 	if f := last.Replayed.Error; f != nil {
 		answer.Err = (&engine.Failure{Code: f.Code, Class: f.Class, Stage: f.Stage, Message: f.Message}).Err()
 	}

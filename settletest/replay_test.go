@@ -7,7 +7,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/settletest"
 )
@@ -27,6 +29,20 @@ func ExampleReplay() {
 	// Output:
 	// rejected rejected insufficient funds: balance is 100, amount is 500
 	// [{Amount:30 Balance:70 Reference:}]
+}
+
+func TestAReplayedCommandThatWouldBeRetriedIsPending(t *testing.T) {
+	t.Parallel()
+	account := handlers.NewAggregate[ledger.Account](ledger.Name)
+	handlers.On(account, "opened", func(*ledger.Account, ledger.Opened) {})
+	handlers.On(account, "deposited", func(*ledger.Account, ledger.Deposited) {})
+	handlers.CreateOrHandle(account, "deposit", func(*handlers.Context, ledger.Account, ledger.Deposit) (handlers.Events, error) {
+		return nil, errors.New("not now")
+	})
+	got := settletest.Replay(t, ledgerBundle, account).Decide("account", "alice", "c2")
+	if got.Outcome != client.Pending || !errors.IsRetryable(got.Err) {
+		t.Errorf("got %+v, want a pending command and its retryable error", got)
+	}
 }
 
 func TestReplayComplains(t *testing.T) {
