@@ -3,7 +3,6 @@ package outbox_test
 import (
 	"context"
 	"encoding/json"
-	"strings"
 	"testing"
 	"time"
 
@@ -13,7 +12,6 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/eventsql"
@@ -50,19 +48,8 @@ func TestWatermillSuite(t *testing.T) {
 	_, err := s.NATS.Subscribe(s.deliverSubject("*"), func(*nats.Msg) {})
 	must(t, err)
 	must(t, s.NATS.Flush())
-	pubSub := func(t *testing.T, group string) (message.Publisher, message.Subscriber) {
-		t.Helper()
-		subscriber, err := wmnats.NewSubscriber(wmnats.SubscriberConfig{
-			URL: s.NATSURL, QueueGroupPrefix: group,
-			SubjectCalculator: func(group, topic string) *wmnats.SubjectDetail {
-				return &wmnats.SubjectDetail{Primary: topic, QueueGroup: group}
-			},
-			JetStream: wmnats.JetStreamConfig{
-				SubscribeOptions: []nats.SubOpt{nats.ManualAck()}, DurablePrefix: group, DurableCalculator: durableName,
-			},
-		}, nil)
-		must(t, err)
-		return committingPublisher{s}, provisionedSubscriber{subscriber, s, group}
+	pubSub := func(_ *testing.T, group string) (message.Publisher, message.Subscriber) {
+		return committingPublisher{s}, newSuiteSubscriber(s, group)
 	}
 	tests.TestPubSub(t, tests.Features{
 		ConsumerGroups: true, GuaranteedOrder: true, Persistent: true, ForceShort: true,
@@ -78,30 +65,4 @@ func (committingPublisher) Close() error { return nil }
 func (p committingPublisher) Publish(topic string, messages ...*message.Message) error {
 	ctx := context.Background()
 	return pgx.BeginFunc(ctx, p.Pool, func(tx pgx.Tx) error { return p.box.Publisher(ctx, tx).Publish(topic, messages...) })
-}
-
-// A provisionedSubscriber creates the stock subscriber's consumer beforehand, as
-// an operator would. One that the subscriber creates, it deletes when it closes.
-type provisionedSubscriber struct {
-	message.Subscriber
-	service *service
-	group   string
-}
-
-func durableName(group, topic string) string { return strings.ReplaceAll(group+"_"+topic, ".", "_") }
-
-func (s *service) deliverSubject(consumer string) string {
-	return "deliver." + string(s.Namespace) + "." + consumer
-}
-
-func (s provisionedSubscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	name := durableName(s.group, topic)
-	_, err := s.service.stream.CreateOrUpdatePushConsumer(ctx, jetstream.ConsumerConfig{
-		Durable: name, FilterSubject: topic, DeliverSubject: s.service.deliverSubject(name), DeliverGroup: s.group,
-		AckPolicy: jetstream.AckExplicitPolicy, AckWait: 500 * time.Millisecond, MaxAckPending: 1,
-	})
-	if err != nil {
-		return nil, err
-	}
-	return s.Subscriber.Subscribe(ctx, topic)
 }
