@@ -10,6 +10,8 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/nats-io/nats.go"
+
 	"github.com/settle/settle/internal/devstack"
 )
 
@@ -39,10 +41,26 @@ func startServers(ctx context.Context, natsConfig string) (*Servers, error) {
 			Dir: filepath.Join(dir, "nats"), Config: natsConfig, Binary: os.Getenv(NATSServerVariable),
 		})
 	}
+	if err == nil {
+		err = s.askFirst(ctx)
+	}
 	if err != nil {
 		return nil, errors.Join(err, s.discard())
 	}
 	return s, nil
+}
+
+// askFirst makes the first JetStream request, alone. NATS sets up its route for
+// replies during that one, and drops the reply to any that overtakes it. The
+// programs ask again after a time-out, and tests do not.
+func (s *Servers) askFirst(ctx context.Context) error {
+	conn, err := nats.Connect(s.NATS.URL(), nats.Timeout(Patience))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = conn.RequestWithContext(ctx, "$JS.API.INFO", nil)
+	return err
 }
 
 func (s *Servers) discard() (err error) {
