@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/errgroup"
 )
 
 // A suiteSubscriber gives each subscription a stock subscriber, and closes that
@@ -22,7 +23,7 @@ type suiteSubscriber struct {
 
 	open    context.Context
 	close   context.CancelFunc
-	running sync.WaitGroup
+	running errgroup.Group
 }
 
 func newSuiteSubscriber(service *service, group string) *suiteSubscriber {
@@ -43,12 +44,13 @@ func (s *suiteSubscriber) Subscribe(ctx context.Context, topic string) (<-chan *
 	}
 	ctx, stop := context.WithCancel(ctx)
 	context.AfterFunc(s.open, stop)
-	context.AfterFunc(ctx, func() {
+	s.running.Go(func() error {
+		<-ctx.Done()
 		gate.Lock() // for good
-		_ = stock.Close()
+		return stock.Close()
 	})
 	out := make(chan *message.Message)
-	s.running.Go(func() {
+	s.running.Go(func() error {
 		defer close(out)
 		for m := range in {
 			gate.Unlock()
@@ -57,14 +59,14 @@ func (s *suiteSubscriber) Subscribe(ctx context.Context, topic string) (<-chan *
 			case <-ctx.Done():
 			}
 		}
+		return nil
 	})
 	return out, nil
 }
 
 func (s *suiteSubscriber) Close() error {
 	s.close()
-	s.running.Wait()
-	return nil
+	return s.running.Wait()
 }
 
 // newStock creates the subscriber's consumer beforehand, as an operator would.
