@@ -85,7 +85,7 @@ linters:
       static-msg: true
       key-naming-case: snake
 
-    # The layers, from the bottom up. Tests may import any of them.
+    # The layers of docs/architecture.md, from the bottom up. Tests may import any of them.
     depguard:
       rules:
         errors:
@@ -94,103 +94,78 @@ linters:
           allow:
             - $gostd
             - &errors github.com/settle/settle/errors
-        adapters:
-          files: ["${config-path}/event/**", "${config-path}/internal/wire/**", "${config-path}/internal/postgres/**", "!$test"]
+        values:
+          files: ["${config-path}/event/**", "${config-path}/internal/base/**", "${config-path}/internal/wire/**", "!$test"]
           list-mode: lax
           allow:
             - *errors
-            - &newerr github.com/settle/settle/internal/newerr
+            - &base github.com/settle/settle/internal/base
             - &event github.com/settle/settle/event$
             - &wire github.com/settle/settle/internal/wire
           deny:
             - &upward {pkg: github.com/settle/settle, desc: imports point down the layers}
-        tables:
-          files: ["${config-path}/internal/journal/**", "${config-path}/internal/lease/**", "${config-path}/internal/eventsql/**", "${config-path}/internal/outgoing/**", "!$test"]
-          list-mode: lax
-          allow:
-            - *errors
-            - *newerr
-            - *event
-            - *wire
-            - &postgres github.com/settle/settle/internal/postgres
-            - &journal github.com/settle/settle/internal/journal
-            - &lease github.com/settle/settle/internal/lease
-            - &eventsql github.com/settle/settle/internal/eventsql
-            - &outgoing github.com/settle/settle/internal/outgoing
-            - &engine github.com/settle/settle/internal/engine
-            - github.com/settle/settle/internal/body
-          deny:
-            - *upward
-        storage:
-          files: ["${config-path}/eventstore/**", "${config-path}/migrations/**", "!$test"]
-          list-mode: lax
-          allow:
-            - *errors
-            - *newerr
-            - *event
-            - *wire
-            - *postgres
-            - *journal
-            - *lease
-            - *eventsql
-            - *outgoing
-            - *engine
-            - &migrations github.com/settle/settle/migrations
-          deny:
-            - *upward
         handlers:
-          files: ["${config-path}/handlers/**", "${config-path}/internal/engine/**", "${config-path}/internal/body/**", "!$test"]
+          files: ["${config-path}/handlers/**", "${config-path}/internal/engine/**", "!$test"]
           list-mode: lax
           allow:
             - *errors
-            - *newerr
+            - *base
             - *event
-            - *wire
-            - *engine
-            - &body github.com/settle/settle/internal/body
-            - &handlers github.com/settle/settle/handlers
+            - github.com/settle/settle/internal/wire$
+            - &engine github.com/settle/settle/internal/engine
+            - github.com/settle/settle/handlers
             - github.com/settle/settle/projection # it only declares
           deny:
             - *upward
             - {pkg: github.com/jackc/pgx, desc: handlers decide and do no I/O}
             - {pkg: github.com/nats-io, desc: handlers decide and do no I/O}
-        public-faces:
-          files: ["${config-path}/client/**", "${config-path}/projection/**", "${config-path}/outbox/**", "!$test"]
+        storage:
+          files: ["${config-path}/internal/store/**", "${config-path}/eventstore/**", "${config-path}/migrations/**", "!$test"]
           list-mode: lax
+          allow:
+            - *errors
+            - *base
+            - *event
+            - *wire
+            - *engine
+            - github.com/settle/settle/internal/store
+            - github.com/settle/settle/migrations
           deny:
-            - {pkg: github.com/settle/settle$, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/cli, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/console, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/runner, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/deadletter, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/repair, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/replay, desc: imports point down the layers}
+            - *upward
         machinery:
-          files: ["${config-path}/internal/runner/**", "${config-path}/internal/deadletter/**", "${config-path}/internal/repair/**", "${config-path}/internal/replay/**", "!$test"]
+          files: ["${config-path}/client/**", "${config-path}/projection/**", "${config-path}/outbox/**", "${config-path}/internal/consumer/**", "${config-path}/internal/relay/**", "${config-path}/internal/subscription/**", "${config-path}/internal/telemetry/**", "!$test"]
           list-mode: lax
           deny:
-            - {pkg: github.com/settle/settle$, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/cli, desc: imports point down the layers}
-            - {pkg: github.com/settle/settle/internal/console, desc: imports point down the layers}
-        operator-surfaces:
+            - &root {pkg: github.com/settle/settle$, desc: imports point down the layers}
+            - &cli {pkg: github.com/settle/settle/internal/cli, desc: imports point down the layers}
+            - &console {pkg: github.com/settle/settle/internal/console, desc: imports point down the layers}
+            - {pkg: github.com/settle/settle/internal/admin, desc: imports point down the layers}
+        services:
+          files: ["${config-path}/internal/admin/**", "${config-path}/internal/server/**", "!$test"]
+          list-mode: lax
+          deny:
+            - *root
+            - *cli
+            - *console
+        surfaces:
           files: ["${config-path}/internal/cli/**", "${config-path}/internal/console/**", "!$test"]
           list-mode: lax
           deny:
-            - {pkg: github.com/settle/settle$, desc: imports point down the layers}
+            - *root
         opt-in:
           files: [$all, "!$test", "!${config-path}/cmd/**", "!${config-path}/examples/**", "!${config-path}/bench/**", "!${config-path}/dev/**", "!${config-path}/settletest/**",
-            "!${config-path}/internal/devstack/**", "!${config-path}/internal/testenv/**", "!${config-path}/internal/faults/**"]
+            "!${config-path}/internal/devstack/**", "!${config-path}/internal/test/**"]
           list-mode: lax
           deny:
-            - {pkg: github.com/settle/settle/dev, desc: production binaries need not link the servers}
-            - {pkg: github.com/settle/settle/internal/devstack, desc: production binaries need not link the servers}
+            - {pkg: github.com/settle/settle/dev$, desc: production binaries need not link the servers}
+            - {pkg: github.com/settle/settle/internal/devstack$, desc: production binaries need not link the servers}
             - {pkg: github.com/nats-io/nats-server, desc: production binaries need not link the servers}
             - {pkg: github.com/settle/settle/settletest, desc: only tests import it}
-            - {pkg: github.com/settle/settle/internal/testenv, desc: only tests import it}
+            - {pkg: github.com/settle/settle/internal/test, desc: only tests import it}
         fault-checker:
-          files: ["${config-path}/internal/faults/check/**"]
+          files: ["${config-path}/internal/test/faults/check/**"]
           list-mode: lax
           allow:
-            - github.com/settle/settle/internal/faults/check
+            - github.com/settle/settle/internal/test/faults/check
           deny:
             - {pkg: github.com/settle/settle, desc: the checker shares no code with what it checks}

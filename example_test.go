@@ -8,7 +8,7 @@ import (
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers/ledger"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func ExampleRun() {

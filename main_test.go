@@ -17,8 +17,8 @@ import (
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // asProgram, in the environment, makes the test binary a user's program with

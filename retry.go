@@ -3,7 +3,7 @@ package settle
 import (
 	"time"
 
-	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/server/service"
 )
 
 // A RetryFunc decides what follows a retryable failure of a command: another

@@ -12,12 +12,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/retention"
+	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/host"
-	"github.com/settle/settle/internal/moment"
-	"github.com/settle/settle/internal/retention"
-	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // Options configure [Run]. Only the two servers are required. Unless a field says
@@ -104,7 +105,7 @@ func Run(ctx context.Context, app *App, options Options) error {
 
 func (o Options) retention() retention.Policy {
 	return retention.Policy{
-		Journal: moment.Age(o.RetainJournal), Bodies: moment.Age(o.RetainBodies), DeadLetters: moment.Age(o.RetainDeadLetters),
+		Journal: timespec.Age(o.RetainJournal), Bodies: timespec.Age(o.RetainBodies), DeadLetters: timespec.Age(o.RetainDeadLetters),
 	}
 }
 
@@ -116,8 +117,8 @@ func (o Options) host() (host.Config, error) {
 		err = errors.New("set one of Options.DatabaseURL and Options.Pool")
 	case (o.NATSURL == "") == (o.NATS == nil):
 		err = errors.New("set one of Options.NATSURL and Options.NATS")
-	case o.Partitions < 0 || o.Partitions > wire.MaxPartitions:
-		err = fmt.Errorf("the count of partitions must be from 1 to %d", wire.MaxPartitions)
+	case o.Partitions < 0 || o.Partitions > broker.MaxPartitions:
+		err = fmt.Errorf("the count of partitions must be from 1 to %d", broker.MaxPartitions)
 	case min(o.Replicas, o.MaxAttempts, o.MaxBody) < 0 || o.CacheBytes < 0 ||
 		min(o.EventMaxAge, o.BackoffInitial, o.BackoffMax, o.HandlerTimeout, o.DrainTimeout) < 0:
 		err = errors.New("no option may be negative")
@@ -132,7 +133,7 @@ func (o Options) host() (host.Config, error) {
 	return host.Config{
 		Name: "settle", Build: o.Build, Logger: cmp.Or(o.Logger, slog.Default()),
 		Servers: host.Servers{DatabaseURL: o.DatabaseURL, Pool: o.Pool, NATS: host.NATS{URL: o.NATSURL}, Conn: o.NATS},
-		Streams: wire.Streams{Namespace: namespace, Partitions: o.Partitions, Replicas: o.Replicas, EventMaxAge: o.EventMaxAge},
+		Streams: broker.Streams{Namespace: namespace, Partitions: o.Partitions, Replicas: o.Replicas, EventMaxAge: o.EventMaxAge},
 		Migrate: !o.SkipMigrate, OpsAddr: o.OpsAddr, Metrics: o.Metrics, OnReady: o.OnReady,
 	}, err
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/handlers/ledger"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // run returns when the app takes commands.

@@ -23,6 +23,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -89,7 +90,7 @@ func New(conn *nats.Conn, options Options) (*Client, error) {
 	options.Window = cmp.Or(options.Window, defaultWindow)
 	js, err := jetstream.New(conn)
 	if err != nil {
-		return nil, wire.Classify("open JetStream", err)
+		return nil, broker.Classify("open JetStream", err)
 	}
 	return &Client{options: options, namespace: namespace, js: js, inbox: newInbox(conn)}, nil
 }
@@ -215,7 +216,7 @@ func (c *Client) publish(ctx context.Context, m *message) error {
 	ctx, cancel := context.WithTimeout(ctx, ackTimeout)
 	defer cancel()
 	_, err := c.js.PublishMsg(ctx, &nats.Msg{Subject: m.subject, Header: m.header, Data: m.body}, jetstream.WithRetryAttempts(0))
-	return wire.Classify("", err)
+	return broker.Classify("", err)
 }
 
 func doubling(first, limit time.Duration) backoff.BackOff {

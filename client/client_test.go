@@ -16,22 +16,17 @@ import (
 
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func newClient(t *testing.T, env *testenv.Env, conn *nats.Conn, options client.Options) *client.Client {
 	options.Namespace = string(env.Namespace)
-	c := must(client.New(conn, options))
+	c := must.Get(client.New(conn, options))
 	t.Cleanup(c.Close)
 	return c
 }
@@ -41,20 +36,20 @@ func deposit(id string, amount int) client.Command {
 }
 
 func stored(t *testing.T, env *testenv.Env) []*jetstream.RawStreamMsg {
-	stream := must(env.JS.Stream(t.Context(), env.Namespace.CommandStream()))
+	stream := must.Get(env.JS.Stream(t.Context(), env.Namespace.CommandStream()))
 	var all []*jetstream.RawStreamMsg
 	for seq := range stream.CachedInfo().State.LastSeq {
-		all = append(all, must(stream.GetMsg(t.Context(), seq+1)))
+		all = append(all, must.Get(stream.GetMsg(t.Context(), seq+1)))
 	}
 	return all
 }
 
 // answer plays the consumer: it sends whatever verdict decide returns.
 func answer(env *testenv.Env, decide func(*nats.Msg) *wire.Verdict) {
-	must(env.NATS.Subscribe(string(env.Namespace)+".cmd.>", func(msg *nats.Msg) {
+	must.Get(env.NATS.Subscribe(string(env.Namespace)+".cmd.>", func(msg *nats.Msg) {
 		if verdict := decide(msg); verdict != nil {
 			verdict.CommandID = msg.Header.Get(wire.HeaderCommandID)
-			_ = env.NATS.Publish(msg.Header.Get(wire.HeaderReplyTo), must(json.Marshal(verdict)))
+			_ = env.NATS.Publish(msg.Header.Get(wire.HeaderReplyTo), must.Get(json.Marshal(verdict)))
 		}
 	}))
 }
@@ -64,7 +59,7 @@ func TestPublishSendsTheCanonicalForm(t *testing.T) {
 	env := testenv.New(t)
 	command := deposit("bob@example.com", 5)
 	command.ExpectedVersion, command.CorrelationID = new(int64(0)), "order-1"
-	id := must(newClient(t, env, env.NATS, client.Options{}).Publish(t.Context(), command))
+	id := must.Get(newClient(t, env, env.NATS, client.Options{}).Publish(t.Context(), command))
 
 	msg := stored(t, env)[0]
 	got := fmt.Sprint(msg.Header.Get(wire.HeaderCommandID), "|", msg.Header.Get(wire.HeaderExpectedVersion), "|", msg.Header.Get(wire.HeaderCorrelationID), "|", string(msg.Data))
@@ -138,7 +133,7 @@ func TestALostPublishIsNotOvertaken(t *testing.T) {
 	t.Parallel()
 	env := testenv.New(t)
 	proxy, url := env.ProxyNATS(t)
-	conn := must(wire.Connect(url, "test"))
+	conn := must.Get(broker.Connect(url, "test"))
 	t.Cleanup(conn.Close)
 	dropped := proxy.Once(testenv.ToServer, `{"amount":30}`, testenv.Drop)
 

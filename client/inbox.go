@@ -8,7 +8,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // An inbox is the one subscription on which all of a client's verdicts arrive.
@@ -44,7 +44,7 @@ func (in *inbox) expect() (*reply, error) {
 	if in.sub == nil {
 		sub, err := in.conn.Subscribe(in.prefix+"*", in.deliver)
 		if err != nil {
-			return nil, wire.Classify("subscribe to verdicts", err)
+			return nil, broker.Classify("subscribe to verdicts", err)
 		}
 		in.sub = sub
 	}

@@ -8,7 +8,8 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/settle/settle/client"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestTheContextGivesTheTraceparentUnlessAHeaderDoes(t *testing.T) {
@@ -19,9 +20,9 @@ func TestTheContextGivesTheTraceparentUnlessAHeaderDoes(t *testing.T) {
 		trace.NewSpanContext(trace.SpanContextConfig{TraceID: trace.TraceID{1}, SpanID: trace.SpanID{2}, TraceFlags: trace.FlagsSampled}))
 	own := deposit("a", 1)
 	own.Header = nats.Header{"Traceparent": {"own"}}
-	must(c.Publish(t.Context(), deposit("a", 1)))
-	must(c.Publish(traced, deposit("a", 1)))
-	must(c.Publish(traced, own))
+	must.Get(c.Publish(t.Context(), deposit("a", 1)))
+	must.Get(c.Publish(traced, deposit("a", 1)))
+	must.Get(c.Publish(traced, own))
 
 	messages := stored(t, env)
 	for i, want := range []string{"[] []", "[00-01000000000000000000000000000000-0200000000000000-01] []", "[] [own]"} {

@@ -7,7 +7,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -16,6 +16,8 @@ import (
 	"strconv"
 	"testing"
 	"time"
+
+	"github.com/settle/settle/internal/test/must"
 )
 
 // certificates are the paths of a self-signed certificate for loopback, which
@@ -23,7 +25,7 @@ import (
 type certificates struct{ cert, key string }
 
 func newCertificates(t *testing.T) certificates {
-	key := must(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
+	key := must.Get(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "settle_service"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
@@ -34,24 +36,24 @@ func newCertificates(t *testing.T) certificates {
 		return write(filepath.Join(dir, name), string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})))
 	}
 	c := certificates{
-		cert: save("tls.crt", "CERTIFICATE", must(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))),
-		key:  save("tls.key", "EC PRIVATE KEY", must(x509.MarshalECPrivateKey(key))),
+		cert: save("tls.crt", "CERTIFICATE", must.Get(x509.CreateCertificate(rand.Reader, template, template, key.Public(), key))),
+		key:  save("tls.key", "EC PRIVATE KEY", must.Get(x509.MarshalECPrivateKey(key))),
 	}
 	// PostgreSQL takes only a key that is its own and private.
-	must(0, os.Chmod(c.key, 0o600))
+	must.Get(0, os.Chmod(c.key, 0o600))
 	if os.Geteuid() == 0 {
-		must(0, os.Chown(c.key, serverUser(), -1))
+		must.Get(0, os.Chown(c.key, serverUser(), -1))
 	}
 	return c
 }
 
 // serverUser is who PostgreSQL and PgBouncer run as when root starts them.
-func serverUser() int { return must(strconv.Atoi(must(user.Lookup("postgres")).Uid)) }
+func serverUser() int { return must.Get(strconv.Atoi(must.Get(user.Lookup("postgres")).Uid)) }
 
 // openDir returns a directory that serverUser can read.
 func openDir(t *testing.T) string {
-	dir := must(os.MkdirTemp("", "settle-deploy-")) //nolint:usetesting // the test's own directory is private
+	dir := must.Get(os.MkdirTemp("", "settle-deploy-")) //nolint:usetesting // the test's own directory is private
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	must(0, os.Chmod(dir, 0o755))
+	must.Get(0, os.Chmod(dir, 0o755))
 	return dir
 }

@@ -19,7 +19,8 @@ import (
 	"github.com/nats-io/nkeys"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // exercise takes a migrated service through load, a takeover from a consumer that
@@ -38,9 +39,9 @@ func (s *site) exercise(r *release) (pods []*pod) {
 	pods[0].Signal(syscall.SIGCONT)
 
 	letters := s.stored("SETTLE_DEAD_LETTERS")
-	stream := must(s.js.Stream(t.Context(), "SETTLE_DEAD_LETTERS"))
-	must(0, stream.Purge(t.Context()))
-	must(s.js.Publish(t.Context(), "settle.dlq.other.0", nil))
+	stream := must.Get(s.js.Stream(t.Context(), "SETTLE_DEAD_LETTERS"))
+	must.Get(0, stream.Purge(t.Context()))
+	must.Get(s.js.Publish(t.Context(), "settle.dlq.other.0", nil))
 	testenv.Eventually(t, "the dead letters to be put right", func() bool {
 		_, err := stream.GetLastMsgForSubject(t.Context(), "settle.dlq.other.0")
 		return errors.Is(err, jetstream.ErrMsgNotFound) && s.stored("SETTLE_DEAD_LETTERS") == letters
@@ -61,7 +62,7 @@ func (s *site) exercise(r *release) (pods []*pod) {
 
 func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
 	t.Parallel()
-	certs, key := newCertificates(t), must(nkeys.CreateUser())
+	certs, key := newCertificates(t), must.Get(nkeys.CreateUser())
 	hba := write(filepath.Join(openDir(t), "hba"), `
 		hostssl all settle_service 127.0.0.1/32 cert
 		hostssl all settle_owner 127.0.0.1/32 scram-sha-256
@@ -73,15 +74,15 @@ func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
 			authorization {timeout: 30, users: [
 				{user: admin, password: a}, {nkey: %[3]s, permissions: $SETTLE_SERVICE}
 				{user: migrate, password: m, permissions: $SETTLE_MIGRATE}, {user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`,
-			certs.cert, certs.key, must(key.PublicKey())),
+			certs.cert, certs.key, must.Get(key.PublicKey())),
 		nats.UserInfo("admin", "a"), nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key))
-	must(s.pool.Exec(t.Context(), `CREATE ROLE settle_owner LOGIN PASSWORD 'o'; CREATE ROLE settle_service LOGIN; GRANT CREATE ON DATABASE postgres TO settle_owner`))
+	must.Get(s.pool.Exec(t.Context(), `CREATE ROLE settle_owner LOGIN PASSWORD 'o'; CREATE ROLE settle_service LOGIN; GRANT CREATE ON DATABASE postgres TO settle_owner`))
 
 	database := "@" + s.postgres.Addr() + "/postgres?sslmode=verify-full"
 	r := newRelease(t, map[string]string{
 		"settle/DATABASE_URL": "postgres://settle_service" + database, "settle/NATS_URL": "tls://" + s.nats.Addr(),
 		"owner/DATABASE_URL": "postgres://settle_owner:o" + database, "owner/NATS_URL": "tls://migrate:m@" + s.nats.Addr(),
-		"tls/ca.crt": read(certs.cert), "tls/tls.crt": read(certs.cert), "tls/tls.key": read(certs.key), "user/seed": string(must(key.Seed())),
+		"tls/ca.crt": read(certs.cert), "tls/tls.crt": read(certs.cert), "tls/tls.key": read(certs.key), "user/seed": string(must.Get(key.Seed())),
 	}, "database.tls.secret=tls,database.tls.cert=tls.crt,database.tls.key=tls.key,nats.tls.secret=tls,nats.tls.cert=tls.crt,nats.tls.key=tls.key",
 		"nats.auth.secret=user,nats.auth.type=nkey,nats.auth.key=seed,migration.database.secret=owner,migration.nats.secret=owner,migration.nats.auth.secret=")
 	r.complete(migration)
@@ -89,10 +90,10 @@ func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
 	if p := r.launch(consumer, "doctor"); p.exit(t) == nil || !strings.Contains(p.log(), "lacks USAGE on schema") {
 		t.Errorf("doctor misses the grants:\n%s", p.log())
 	}
-	must(s.pool.Exec(t.Context(), "BEGIN; SET LOCAL ROLE settle_owner;"+read("grants.sql")+"COMMIT"))
-	producer := must(nats.Connect(s.nats.URL(), nats.UserInfo("producer", "p"), nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key), nats.Timeout(testenv.Patience)))
+	must.Get(s.pool.Exec(t.Context(), "BEGIN; SET LOCAL ROLE settle_owner;"+read("grants.sql")+"COMMIT"))
+	producer := must.Get(nats.Connect(s.nats.URL(), nats.UserInfo("producer", "p"), nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key), nats.Timeout(testenv.Patience)))
 	defer producer.Close()
-	s.load.js = must(jetstream.New(producer, jetstream.WithDefaultTimeout(testenv.Patience)))
+	s.load.js = must.Get(jetstream.New(producer, jetstream.WithDefaultTimeout(testenv.Patience)))
 	for _, p := range s.exercise(r) {
 		if log := strings.ToLower(p.log()); strings.Contains(log, "permission") {
 			t.Errorf("something was refused:\n%s", log)
@@ -117,7 +118,7 @@ func TestPgBouncerInTransactionMode(t *testing.T) {
 	for _, mode := range []string{"exec", "cache_describe"} {
 		t.Run(mode, func(t *testing.T) {
 			s := newSite(t, nil, "")
-			direct, port := must(url.Parse(s.postgres.URL())), freePort()
+			direct, port := must.Get(url.Parse(s.postgres.URL())), freePort()
 			password, _ := direct.User.Password()
 			cmd := exec.Command("pgbouncer", write(filepath.Join(openDir(t), "pgbouncer.ini"), fmt.Sprintf(
 				"[databases]\npostgres = host=127.0.0.1 port=%s user=%s password=%s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %d\n"+
@@ -137,20 +138,20 @@ func TestPgBouncerInTransactionMode(t *testing.T) {
 
 func TestATokenAndACredentialsFileLogIn(t *testing.T) {
 	t.Parallel()
-	operator, system, account, user := must(nkeys.CreateOperator()), must(nkeys.CreateAccount()), must(nkeys.CreateAccount()), must(nkeys.CreateUser())
-	id := func(key nkeys.KeyPair) string { return must(key.PublicKey()) }
+	operator, system, account, user := must.Get(nkeys.CreateOperator()), must.Get(nkeys.CreateAccount()), must.Get(nkeys.CreateAccount()), must.Get(nkeys.CreateUser())
+	id := func(key nkeys.KeyPair) string { return must.Get(key.PublicKey()) }
 	claims := jwt.NewAccountClaims(id(account))
 	claims.Limits.DiskStorage = jwt.NoLimit
-	userJWT, seed := must(jwt.NewUserClaims(id(user)).Encode(account)), must(user.Seed())
+	userJWT, seed := must.Get(jwt.NewUserClaims(id(user)).Encode(account)), must.Get(user.Seed())
 	trust := fmt.Sprintf("operator: %q, system_account: %s, resolver: MEMORY, resolver_preload: {%[2]s: %q, %s: %q}",
-		must(jwt.NewOperatorClaims(id(operator)).Encode(operator)),
-		id(system), must(jwt.NewAccountClaims(id(system)).Encode(operator)), id(account), must(claims.Encode(operator)))
+		must.Get(jwt.NewOperatorClaims(id(operator)).Encode(operator)),
+		id(system), must.Get(jwt.NewAccountClaims(id(system)).Encode(operator)), id(account), must.Get(claims.Encode(operator)))
 	for _, c := range []struct {
 		kind, config, secret string
 		admin                nats.Option
 	}{
 		{"token", "authorization {token: s3cret}", "s3cret\n", nats.Token("s3cret")},
-		{"creds", trust, string(must(jwt.FormatUserConfig(userJWT, seed))), nats.UserJWTAndSeed(userJWT, string(seed))},
+		{"creds", trust, string(must.Get(jwt.FormatUserConfig(userJWT, seed))), nats.UserJWTAndSeed(userJWT, string(seed))},
 	} {
 		t.Run(c.kind, func(t *testing.T) {
 			s := newSite(t, nil, c.config, c.admin)
@@ -160,7 +161,7 @@ func TestATokenAndACredentialsFileLogIn(t *testing.T) {
 			r.complete(migration)
 			r.serve(consumer)
 			r.serve(relay)
-			must(0, s.load.send(t.Context(), 0))
+			must.Get(0, s.load.send(t.Context(), 0))
 			s.verify()
 		})
 	}

@@ -16,6 +16,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/test/must"
 )
 
 const image = "image.repository=example.test/settle,image.tag=1"
@@ -32,7 +33,7 @@ func (o object) at(path ...string) object {
 	return o
 }
 
-func (o object) String() string { return string(must(json.Marshal(o))) }
+func (o object) String() string { return string(must.Get(json.Marshal(o))) }
 
 // render returns the objects of the release "bank" by kind and name.
 func render(t *testing.T, settings ...string) map[string]object {
@@ -117,7 +118,7 @@ func (r *release) launch(workload string, args ...string) *pod {
 	r.t.Helper()
 	r.pods++
 	p := &pod{ip: fmt.Sprintf("127.0.1.%d", r.pods)}
-	must(0, json.Unmarshal([]byte(r.objects[workload].at("spec", "template", "spec").String()), &p.spec))
+	must.Get(0, json.Unmarshal([]byte(r.objects[workload].at("spec", "template", "spec").String()), &p.spec))
 	if links := p.spec.EnableServiceLinks; links == nil || *links {
 		r.t.Fatalf("%s would get a SETTLE_ variable for each Service whose name starts with settle", workload)
 	}

@@ -15,7 +15,8 @@ import (
 	"testing"
 
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // bin stands for the image: it has both programs, and one of a user's.
@@ -28,7 +29,7 @@ func TestMain(m *testing.M) {
 			os.Exit(1)
 		}
 	}
-	bin = must(os.MkdirTemp("", "settle-image-"))
+	bin = must.Get(os.MkdirTemp("", "settle-image-"))
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", bin, "../cmd/consumer", "../cmd/outbox-relay", "../examples/orders")
 	build.Stderr = os.Stderr
 	status := 1
@@ -39,20 +40,13 @@ func TestMain(m *testing.M) {
 	os.Exit(status)
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
+func freePort() int { return must.Get(devstack.FreePort(context.Background())) }
 
-func freePort() int { return must(devstack.FreePort(context.Background())) }
-
-func read(path string) string { return string(must(os.ReadFile(path))) }
+func read(path string) string { return string(must.Get(os.ReadFile(path))) }
 
 func write(path, text string) string {
-	must(0, os.MkdirAll(filepath.Dir(path), 0o755))
-	must(0, os.WriteFile(path, []byte(text), 0o644))
+	must.Get(0, os.MkdirAll(filepath.Dir(path), 0o755))
+	must.Get(0, os.WriteFile(path, []byte(text), 0o644))
 	return path
 }
 
@@ -108,11 +102,11 @@ type process struct {
 
 func start(t *testing.T, cmd *exec.Cmd) *process {
 	t.Helper()
-	log := must(os.Create(filepath.Join(t.TempDir(), "log")))
+	log := must.Get(os.Create(filepath.Join(t.TempDir(), "log")))
 	cmd.Stdout, cmd.Stderr = log, log
-	p := &process{must(devstack.StartProcess(cmd, syscall.SIGKILL)), log.Name()}
+	p := &process{must.Get(devstack.StartProcess(cmd, syscall.SIGKILL)), log.Name()}
 	t.Cleanup(func() {
-		must(0, p.Stop(os.Kill))
+		must.Get(0, p.Stop(os.Kill))
 		log.Close()
 		if text := p.log(); t.Failed() {
 			t.Logf("%s:\n%s", cmd, text[max(0, len(text)-1500):])

@@ -21,6 +21,8 @@ import (
 	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
 	"go.yaml.in/yaml/v3"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/settle/settle/internal/test/must"
 )
 
 func TestRulesPassPromtoolAndHaveRunbookEntries(t *testing.T) {
@@ -39,7 +41,7 @@ type rule struct{ Alert, Expr string }
 
 func rules(t *testing.T) []rule {
 	var file struct{ Groups [1]struct{ Rules []rule } }
-	must(0, yaml.Unmarshal([]byte(read("chart/files/alerts.yaml")), &file))
+	must.Get(0, yaml.Unmarshal([]byte(read("chart/files/alerts.yaml")), &file))
 	if len(file.Groups[0].Rules) == 0 {
 		t.Fatal("there are no rules")
 	}
@@ -57,7 +59,7 @@ func queries(t *testing.T) (all []string) {
 	var dashboard struct {
 		Panels []struct{ Targets []struct{ Expr string } }
 	}
-	must(0, json.Unmarshal([]byte(read("chart/files/dashboard.json")), &dashboard))
+	must.Get(0, json.Unmarshal([]byte(read("chart/files/dashboard.json")), &dashboard))
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
 			all = append(all, strings.NewReplacer("$job", "settle", "$__rate_interval", "5m").Replace(target.Expr))
@@ -77,7 +79,7 @@ func TestEveryQueryFindsDataInARealPrometheus(t *testing.T) {
 		"account.open.ann": `{"owner":"Ann"}`, "account.open.zzz": `{"zzz`, "account.deposit.nobody": `{"amount":1}`,
 		"account.zzz.a": `{}`, "zzz.open.a": `{}`, "zzz": `{}`,
 	} {
-		must(s.js.Publish(t.Context(), "settle.cmd."+subject, []byte(body)))
+		must.Get(s.js.Publish(t.Context(), "settle.cmd."+subject, []byte(body)))
 	}
 	dir, addr := t.TempDir(), fmt.Sprintf("127.0.0.1:%d", freePort())
 	config := write(filepath.Join(dir, "config"), `scrape_configs: [{job_name: settle, scrape_interval: 2s, static_configs: [{targets: `+targets+`}]}]`)
@@ -100,7 +102,7 @@ func TestEveryQueryFindsDataInARealPrometheus(t *testing.T) {
 	}
 
 	var docs string
-	for _, page := range must(filepath.Glob("../docs/*.md")) {
+	for _, page := range must.Get(filepath.Glob("../docs/*.md")) {
 		docs += read(page)
 	}
 	for _, addr := range addrs {
@@ -123,7 +125,7 @@ func TestSpansReachTheCollectorBeforeAPodExits(t *testing.T) {
 	got := map[string]string{}
 	collector := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		var data tracepb.TracesData
-		must(0, proto.Unmarshal(must(io.ReadAll(r.Body)), &data))
+		must.Get(0, proto.Unmarshal(must.Get(io.ReadAll(r.Body)), &data))
 		mu.Lock()
 		defer mu.Unlock()
 		for _, source := range data.ResourceSpans {
@@ -143,7 +145,7 @@ func TestSpansReachTheCollectorBeforeAPodExits(t *testing.T) {
 	pods := []*pod{r.serve(consumer), r.serve(relay)}
 	trace := strings.Repeat("ab", 16)
 	for id, header := range map[string]nats.Header{"ann": {"traceparent": {"00-" + trace + "-" + trace[:16] + "-01"}}, "bob": nil} {
-		must(s.js.PublishMsg(t.Context(), &nats.Msg{Subject: "settle.cmd.account.open." + id, Header: header, Data: []byte(`{"owner":"A"}`)}))
+		must.Get(s.js.PublishMsg(t.Context(), &nats.Msg{Subject: "settle.cmd.account.open." + id, Header: header, Data: []byte(`{"owner":"A"}`)}))
 	}
 	s.awaitQuiet()
 	r.terminate(pods...)

@@ -10,7 +10,8 @@ import (
 
 	"github.com/nats-io/nats.go"
 
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // natsUsers follows nats-permissions.conf in a server's configuration.
@@ -42,7 +43,7 @@ func newShop(t *testing.T) (*site, *release) {
 // administer runs documented SQL on a shop, in one transaction.
 func (s *site) administer(sql string) {
 	sql = strings.NewReplacer("DATABASE app", "DATABASE postgres", ".balances", ".orders").Replace(inOrders(sql))
-	must(s.pool.Exec(s.t.Context(), sql))
+	must.Get(s.pool.Exec(s.t.Context(), sql))
 }
 
 // sell has an order confirmed, which takes the reaction, and awaits it in the async model.
@@ -125,7 +126,7 @@ func TestAReactionGoesOnAfterTheCommandStreamIsLost(t *testing.T) {
 	})
 	r.terminate(pods...)
 	for _, stream := range []string{"ORDERS_COMMANDS", "ORDERS_EVENTS", "ORDERS_DEAD_LETTERS"} {
-		must(0, s.js.DeleteStream(t.Context(), stream))
+		must.Get(0, s.js.DeleteStream(t.Context(), stream))
 	}
 	const paymentEvents = `SELECT count(*) FROM orders.events WHERE stream = 'payment/p'`
 	if n := s.count(paymentEvents); n != 1 {

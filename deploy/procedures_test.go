@@ -7,7 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // documented runs a nats command that docs/operations.md gives, with a value for each placeholder.
@@ -73,13 +74,13 @@ func TestRestoringABackupThatNATSIsAheadOf(t *testing.T) {
 	backup := run(t, "", "pg_dump", "--schema=settle", "--schema=settle_read", s.postgres.URL())
 	kept, next := len(s.load.sent), s.load.next
 	work()
-	must(s.pool.Exec(t.Context(), `DROP SCHEMA settle, settle_read CASCADE`))
+	must.Get(s.pool.Exec(t.Context(), `DROP SCHEMA settle, settle_read CASCADE`))
 	run(t, backup, "psql", "--single-transaction", "--set=ON_ERROR_STOP=1", "--file=-", s.postgres.URL())
 	s.pool.Reset()
 
 	// A command that waits in the stream must outlast the procedure.
 	s.load.sent, s.load.next = s.load.sent[:kept], next
-	must(0, s.load.send(t.Context(), 0))
+	must.Get(0, s.load.send(t.Context(), 0))
 	for _, p := range []*pod{r.launch(consumer), r.launch(relay), r.launch(consumer, "doctor")} {
 		if p.exit(t) == nil || !strings.Contains(p.log(), "ahead of PostgreSQL") {
 			t.Fatalf("nothing was noticed:\n%s", p.log())
@@ -117,7 +118,7 @@ func TestLosingEveryStream(t *testing.T) {
 	s.awaitQuiet()
 	r.terminate(pods...)
 	for _, stream := range []string{"SETTLE_COMMANDS", "SETTLE_EVENTS", "SETTLE_DEAD_LETTERS"} {
-		must(0, s.js.DeleteStream(t.Context(), stream))
+		must.Get(0, s.js.DeleteStream(t.Context(), stream))
 	}
 	r.complete(migration)
 	r.serve(consumer)

@@ -10,7 +10,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // roll does what the Deployment's strategy says: one more, then one fewer.
@@ -73,22 +74,22 @@ func TestStandbysAreReadyAndAnOutageFailsOnlyReadiness(t *testing.T) {
 		})
 	}
 	// A dead letter's error may quote its body.
-	must(s.js.Publish(t.Context(), "settle.cmd.account.open.ann", []byte(`{"owner": "s3cret", "currency": "s3cret", "s3cret": 1}`)))
+	must.Get(s.js.Publish(t.Context(), "settle.cmd.account.open.ann", []byte(`{"owner": "s3cret", "currency": "s3cret", "s3cret": 1}`)))
 	s.awaitQuiet()
-	must(0, s.postgres.Crash())
+	must.Get(0, s.postgres.Crash())
 	awaitReadiness(false)
 	awaitMetrics("settle_commands_waiting", "settle_dead_letters")
-	must(0, s.postgres.Restart(t.Context()))
+	must.Get(0, s.postgres.Restart(t.Context()))
 	awaitReadiness(true)
 
-	must(0, s.nats.Stop())
+	must.Get(0, s.nats.Stop())
 	awaitReadiness(false)
 	awaitMetrics("settle_dead_letters", "settle_commands_waiting")
-	must(0, s.nats.Restart(t.Context()))
+	must.Get(0, s.nats.Restart(t.Context()))
 	awaitReadiness(true)
 	r.terminate(pods...)
 
-	password, _ := must(url.Parse(s.postgres.URL())).User.Password()
+	password, _ := must.Get(url.Parse(s.postgres.URL())).User.Password()
 	var logs string
 	for _, p := range pods {
 		logs += p.log()

@@ -18,9 +18,10 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/faults/check"
-	"github.com/settle/settle/internal/testenv"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/test/faults/check"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // A site is a pair of empty servers, with an administrator's connections.
@@ -36,15 +37,15 @@ type site struct {
 func newSite(t *testing.T, settings map[string]string, natsConfig string, admin ...nats.Option) *site {
 	t.Helper()
 	s := &site{t: t}
-	s.postgres = must(devstack.StartPostgres(t.Context(), devstack.PostgresOptions{Dir: t.TempDir(), Settings: settings}))
-	t.Cleanup(func() { must(0, s.postgres.Crash()) })
-	s.nats = must(devstack.StartNATS(t.Context(), devstack.NATSOptions{Dir: t.TempDir(), Config: natsConfig, Binary: os.Getenv(testenv.NATSServerVariable)}))
-	t.Cleanup(func() { must(0, s.nats.Crash()) })
-	s.pool = must(pgxpool.New(t.Context(), s.postgres.URL()))
+	s.postgres = must.Get(devstack.StartPostgres(t.Context(), devstack.PostgresOptions{Dir: t.TempDir(), Settings: settings}))
+	t.Cleanup(func() { must.Get(0, s.postgres.Crash()) })
+	s.nats = must.Get(devstack.StartNATS(t.Context(), devstack.NATSOptions{Dir: t.TempDir(), Config: natsConfig, Binary: os.Getenv(testenv.NATSServerVariable)}))
+	t.Cleanup(func() { must.Get(0, s.nats.Crash()) })
+	s.pool = must.Get(pgxpool.New(t.Context(), s.postgres.URL()))
 	t.Cleanup(s.pool.Close)
-	conn := must(wire.Connect(s.nats.URL(), "test", admin...))
+	conn := must.Get(broker.Connect(s.nats.URL(), "test", admin...))
 	t.Cleanup(conn.Close)
-	s.js = must(jetstream.New(conn, jetstream.WithDefaultTimeout(testenv.Patience)))
+	s.js = must.Get(jetstream.New(conn, jetstream.WithDefaultTimeout(testenv.Patience)))
 	s.load.js = s.js
 	return s
 }
@@ -54,12 +55,12 @@ func (s *site) secrets() map[string]string {
 }
 
 func (s *site) count(query string) (n int) {
-	must(0, s.pool.QueryRow(s.t.Context(), query).Scan(&n))
+	must.Get(0, s.pool.QueryRow(s.t.Context(), query).Scan(&n))
 	return n
 }
 
 func (s *site) stored(stream string) int {
-	return int(must(s.js.Stream(s.t.Context(), stream)).CachedInfo().State.Msgs)
+	return int(must.Get(s.js.Stream(s.t.Context(), stream)).CachedInfo().State.Msgs)
 }
 
 // progress waits until some hundreds more commands have been decided.
@@ -84,8 +85,8 @@ func (s *site) verify() {
 	s.awaitQuiet()
 	ctx := s.t.Context()
 	evidence := &check.Evidence{Sent: s.load.sent}
-	must(0, pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error { return evidence.ReadDatabase(ctx, tx) }))
-	must(0, evidence.ReadStreams(ctx, s.js))
+	must.Get(0, pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error { return evidence.ReadDatabase(ctx, tx) }))
+	must.Get(0, evidence.ReadStreams(ctx, s.js))
 	findings := evidence.Check()
 	if len(findings) > 0 || len(evidence.Sent) == 0 {
 		s.t.Errorf("%d findings in %d commands, first %v", len(findings), len(evidence.Sent), findings[:min(len(findings), 5)])

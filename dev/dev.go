@@ -17,9 +17,9 @@ import (
 	"github.com/settle/settle"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli"
-	"github.com/settle/settle/internal/devlink"
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/devstack/devlink"
+	"github.com/settle/settle/internal/server/host"
 )
 
 const usualOpsAddr = "127.0.0.1:9090"

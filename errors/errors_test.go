@@ -8,7 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 )
 
 func ExampleDescribe() {

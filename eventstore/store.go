@@ -16,8 +16,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/eventsql"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 

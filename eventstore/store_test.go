@@ -14,7 +14,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/eventstore"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

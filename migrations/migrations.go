@@ -16,8 +16,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 //go:embed *.sql

@@ -7,7 +7,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/pubsub/gochannel"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/migrations"
 	"github.com/settle/settle/outbox"
 )

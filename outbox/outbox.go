@@ -18,8 +18,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/settle/settle/internal/outgoing"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 

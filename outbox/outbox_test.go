@@ -10,10 +10,11 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/outbox"
 )
 
@@ -27,28 +28,21 @@ type service struct {
 	stream jetstream.Stream
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func newService(t *testing.T) *service {
 	t.Helper()
 	t.Parallel()
 	env := testenv.New(t)
 	namespace := string(env.Namespace)
 	box, err := outbox.New(outbox.Options{Namespace: namespace})
-	must(t, err)
+	require.NoError(t, err)
 	s := &service{Env: env, box: box, topic: "app." + namespace}
 	s.stream, err = env.JS.CreateStream(t.Context(), jetstream.StreamConfig{Name: namespace, Subjects: []string{s.topic, s.topic + ".>"}})
-	must(t, err)
+	require.NoError(t, err)
 	relay, err := outbox.NewRelay(env.Pool, env.NATS, outbox.RelayOptions{Namespace: namespace, Logger: env.Logger})
-	must(t, err)
+	require.NoError(t, err)
 	done := make(chan error)
 	go func() { done <- relay.Run(t.Context()) }()
-	t.Cleanup(func() { must(t, <-done) })
+	t.Cleanup(func() { require.NoError(t, <-done) })
 	testenv.Eventually(t, "the relay", func() bool { return relay.Ready() == nil && relay.Alive() == nil })
 	return s
 }
@@ -56,7 +50,7 @@ func newService(t *testing.T) *service {
 func (s *service) begin(t *testing.T) pgx.Tx {
 	t.Helper()
 	tx, err := s.Pool.Begin(t.Context())
-	must(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { _ = tx.Rollback(context.Background()) })
 	return tx
 }
@@ -78,26 +72,26 @@ func (s *service) want(t *testing.T, sequence uint64, body string) (m *jetstream
 func TestOnlyCommittedMessagesArePublished(t *testing.T) {
 	s, ctx := newService(t), t.Context()
 	tx := s.begin(t)
-	must(t, s.box.Enqueue(ctx, tx, outbox.Message{Topic: s.topic, Body: []byte("rolled back")}))
-	must(t, tx.Rollback(ctx))
+	require.NoError(t, s.box.Enqueue(ctx, tx, outbox.Message{Topic: s.topic, Body: []byte("rolled back")}))
+	require.NoError(t, tx.Rollback(ctx))
 
 	tx = s.begin(t)
-	must(t, s.box.Enqueue(ctx, tx))
-	must(t, s.box.Enqueue(ctx, tx,
+	require.NoError(t, s.box.Enqueue(ctx, tx))
+	require.NoError(t, s.box.Enqueue(ctx, tx,
 		outbox.Message{Topic: s.topic, Body: []byte("withdrawn"), At: time.Now(), Timer: "t"},
 		outbox.Message{Topic: s.topic, Body: []byte("\x00\xff"), ID: "one", Headers: map[string]string{"A": "\x00é"}}))
-	must(t, s.box.Cancel(ctx, tx, "t"))
+	require.NoError(t, s.box.Cancel(ctx, tx, "t"))
 	publisher := s.box.Publisher(ctx, tx)
-	must(t, publisher.Publish(s.topic, message.NewMessage("two", nil)))
-	must(t, publisher.Close())
+	require.NoError(t, publisher.Publish(s.topic, message.NewMessage("two", nil)))
+	require.NoError(t, publisher.Close())
 	if publisher.Publish(s.topic, message.NewMessage("closed", nil)) == nil {
 		t.Error("a closed publisher took a message")
 	}
 	_, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.enqueue($1, 'later', due_at => now())`), s.topic)
-	must(t, err)
+	require.NoError(t, err)
 	_, err = tx.Exec(ctx, s.Schema.SQL(`SELECT settle.enqueue($1, 'from SQL', headers => '{"B": "b"}', id => 'three')`), s.topic)
-	must(t, err)
-	must(t, tx.Commit(ctx))
+	require.NoError(t, err)
+	require.NoError(t, tx.Commit(ctx))
 
 	first, second, third := s.want(t, 1, "\x00\xff").Header, s.want(t, 2, "").Header, s.want(t, 3, "from SQL").Header
 	const id = "_watermill_message_uuid"
@@ -150,7 +144,7 @@ func TestGoAndSQLRefuseTheSameMessages(t *testing.T) {
 		}
 	}
 	var stored int
-	must(t, tx.QueryRow(ctx, s.Schema.SQL(`SELECT count(*) FROM settle.outbox`)).Scan(&stored))
+	require.NoError(t, tx.QueryRow(ctx, s.Schema.SQL(`SELECT count(*) FROM settle.outbox`)).Scan(&stored))
 	if stored != 4*3 {
 		t.Errorf("%d rows are stored, want three for each of the four good messages", stored)
 	}

@@ -12,10 +12,11 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
+	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/eventsql"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestStockSubscriberReadsEvents(t *testing.T) {
@@ -26,13 +27,13 @@ func TestStockSubscriberReadsEvents(t *testing.T) {
 	}
 	b := &pgx.Batch{}
 	eventsql.QueueEvents(b, s.Schema, []event.Record{record})
-	must(t, s.Pool.SendBatch(t.Context(), b).Close())
+	require.NoError(t, s.Pool.SendBatch(t.Context(), b).Close())
 
 	subscriber, err := wmnats.NewSubscriber(wmnats.SubscriberConfig{URL: s.NATSURL}, nil)
-	must(t, err)
+	require.NoError(t, err)
 	defer subscriber.Close()
 	messages, err := subscriber.Subscribe(t.Context(), string(s.Namespace)+".evt.account.>")
-	must(t, err)
+	require.NoError(t, err)
 	m := testenv.Receive(t, "the event", messages)
 	m.Ack()
 	if m.UUID != record.ID.String() || string(m.Payload) != string(record.Data) || m.Metadata.Get("ce-type") != "account.opened" {
@@ -46,8 +47,8 @@ func TestWatermillSuite(t *testing.T) {
 	// Older servers drop a message that they push to nobody, as when a subscriber
 	// leaves at that instant. With a bystander they deliver it again.
 	_, err := s.NATS.Subscribe(s.deliverSubject("*"), func(*nats.Msg) {})
-	must(t, err)
-	must(t, s.NATS.Flush())
+	require.NoError(t, err)
+	require.NoError(t, s.NATS.Flush())
 	pubSub := func(_ *testing.T, group string) (message.Publisher, message.Subscriber) {
 		return committingPublisher{s}, newSuiteSubscriber(s, group)
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/subscription"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/projection"
 	"github.com/settle/settle/settletest"
 )

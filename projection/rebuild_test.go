@@ -13,7 +13,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/subscription"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/projection"
 )
 

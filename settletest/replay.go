@@ -10,9 +10,9 @@ import (
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/admin/replay"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/journal"
-	"github.com/settle/settle/internal/replay"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/wire"
 )
 

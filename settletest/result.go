@@ -8,8 +8,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/body"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/engine/body"
 )
 
 // A Result is what a command came to. Its Then methods stop the test on a mismatch.

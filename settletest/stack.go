@@ -15,9 +15,10 @@ import (
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -65,7 +66,7 @@ func NewStack(t testing.TB) *Stack {
 	s.Pool, err = pgxpool.NewWithConfig(context.Background(), config)
 	s.must(err)
 	t.Cleanup(s.Pool.Close)
-	s.NATS, err = wire.Connect(s.NATSURL, "settletest", nats.Timeout(patience))
+	s.NATS, err = broker.Connect(s.NATSURL, "settletest", nats.Timeout(patience))
 	s.must(err)
 	t.Cleanup(s.NATS.Close)
 	s.Client, err = client.New(s.NATS, client.Options{Namespace: s.Namespace, StoreTimeout: patience, VerdictTimeout: patience})

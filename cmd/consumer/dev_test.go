@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // A desk is a working directory, with a list of running devs that no other test sees.

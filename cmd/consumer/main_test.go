@@ -17,7 +17,7 @@ import (
 
 	"github.com/settle/settle/internal/cli/relaycli"
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/console"
-	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/server/host"
 )
 
 const (

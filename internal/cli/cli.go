@@ -13,7 +13,7 @@ import (
 
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/server/service"
 )
 
 type root struct {

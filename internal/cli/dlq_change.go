@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/deadletter"
 	"github.com/settle/settle/internal/engine"
 )
 

@@ -4,8 +4,8 @@ import (
 	"context"
 	"math"
 
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/deadletter"
 	"github.com/settle/settle/internal/wire"
 )
 

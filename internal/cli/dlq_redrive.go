@@ -5,8 +5,8 @@ import (
 	"context"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/deadletter"
 )
 
 type dlqRedriveCmd struct {

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/repair"
 )
 
 // Proposals are held in memory until they are applied: after the operator's

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/deadletter"
 )
 
 const attemptTimeLayout = "2006-01-02T15:04:05.000Z07:00"

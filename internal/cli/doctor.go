@@ -4,8 +4,8 @@ import (
 	"context"
 	"strings"
 
+	"github.com/settle/settle/internal/admin/doctor"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/doctor"
 )
 
 type doctorCmd struct {

@@ -3,7 +3,7 @@ package cli
 import (
 	"context"
 
-	"github.com/settle/settle/internal/status"
+	"github.com/settle/settle/internal/admin/status"
 )
 
 // A holdReport is what pause and resume print as JSON.

@@ -5,17 +5,17 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/settle/settle/internal/admin/retention"
+	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/moment"
-	"github.com/settle/settle/internal/retention"
-	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/server/service"
 )
 
 // RetentionFlags are shared by run, which prunes in the background, and prune.
 type RetentionFlags struct {
-	RetainJournal     moment.Age `group:"Retention" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
-	RetainBodies      moment.Age `group:"Retention" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
-	RetainDeadLetters moment.Age `group:"Retention" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
+	RetainJournal     timespec.Age `group:"Retention" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
+	RetainBodies      timespec.Age `group:"Retention" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
+	RetainDeadLetters timespec.Age `group:"Retention" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
 }
 
 func (f RetentionFlags) policy() retention.Policy {

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/settle/settle/internal/replay"
+	"github.com/settle/settle/internal/admin/replay"
 )
 
 // exampleLines limits what the summary shows of one example.

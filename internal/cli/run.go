@@ -6,8 +6,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/host"
-	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server/service"
 )
 
 // RunCmd consumes commands. The dev subcommand embeds it, so a flag or a service

@@ -10,10 +10,10 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/lease"
 	"github.com/settle/settle/internal/relay"
-	"github.com/settle/settle/internal/status"
+	"github.com/settle/settle/internal/store/lease"
 )
 
 type statusCmd struct{}

@@ -5,7 +5,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/settle/settle/internal/status"
+	"github.com/settle/settle/internal/admin/status"
 )
 
 func TestIdlePartitionsInARowAreGivenAsARange(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"net/http"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/console/timeline"
-	"github.com/settle/settle/internal/eventsql"
+	"github.com/settle/settle/internal/admin/timeline"
+	"github.com/settle/settle/internal/store/eventsql"
 )
 
 type aggregateList struct {

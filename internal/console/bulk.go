@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/repair"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/repair"
 )
 
 // briefly is how long a form's answer waits for what it has set going, so that

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/client"
-	"github.com/settle/settle/internal/console/timeline"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/admin/timeline"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
 )
 

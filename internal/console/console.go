@@ -24,13 +24,13 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/console/guard"
 	"github.com/settle/settle/internal/console/ingress"
-	"github.com/settle/settle/internal/console/timeline"
 	"github.com/settle/settle/internal/console/traffic"
-	"github.com/settle/settle/internal/deadletter"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 const token = "a-token-for-the-tests"

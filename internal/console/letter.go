@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/console/respond"
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/journal"
-	"github.com/settle/settle/internal/repair"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/wire"
 )
 

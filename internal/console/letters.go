@@ -5,8 +5,8 @@ import (
 	"strconv"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/console/respond"
-	"github.com/settle/settle/internal/deadletter"
 )
 
 // filterOf reads a filter from a query or a form.

@@ -14,7 +14,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
-	"github.com/settle/settle/internal/deadletter"
+	"github.com/settle/settle/internal/admin/deadletter"
 )
 
 // counts is the part of a report that tests compare.

@@ -11,9 +11,9 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/console/respond"
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/repair"
 )
 
 const (

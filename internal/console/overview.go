@@ -6,10 +6,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/console/traffic"
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/lease"
-	"github.com/settle/settle/internal/status"
+	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/subscription"
 )
 

@@ -8,11 +8,11 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/admin/replay"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/console/respond"
-	"github.com/settle/settle/internal/moment"
-	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/replay"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // How many results a replay answers with. Its totals cover everything.
@@ -24,9 +24,9 @@ const (
 type replayRequest struct {
 	replay.Selection
 	replay.Options
-	Since moment.Moment `json:"since"`
-	Until moment.Moment `json:"until"`
-	Limit int           `json:"limit"`
+	Since timespec.Moment `json:"since"`
+	Until timespec.Moment `json:"until"`
+	Limit int             `json:"limit"`
 }
 
 func (c *Console) postReplay(r *http.Request) (*replay.Report, error) {

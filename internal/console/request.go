@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/moment"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/base/timespec"
 )
 
 // How many rows a list gives at a time.
@@ -88,8 +88,8 @@ func (f *strictFilter) UnmarshalJSON(data []byte) error {
 	}
 	var given struct {
 		deadletter.Filter
-		Since moment.Moment `json:"since"`
-		Until moment.Moment `json:"until"`
+		Since timespec.Moment `json:"since"`
+		Until timespec.Moment `json:"until"`
 	}
 	err := decodeStrictly(data, &given)
 	*f = strictFilter(given.Filter)
@@ -119,7 +119,7 @@ func limitOf(r *http.Request) (int, error) {
 
 // timeOf returns the zero time if the value is missing.
 func timeOf(r *http.Request, name string) (time.Time, error) {
-	var m moment.Moment
+	var m timespec.Moment
 	if text := r.FormValue(name); text != "" {
 		if err := m.UnmarshalText([]byte(text)); err != nil {
 			return time.Time{}, errors.Invalid("%s: %w", name, err)

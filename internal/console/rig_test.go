@@ -19,13 +19,13 @@ import (
 
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/handlers/ledger"
-	"github.com/settle/settle/internal/console/timeline"
-	"github.com/settle/settle/internal/deadletter"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/host"
-	"github.com/settle/settle/internal/service"
+	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/subscription"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/console/respond"
-	"github.com/settle/settle/internal/deadletter"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/settle/settle/internal/deadletter"
-	"github.com/settle/settle/internal/repair"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/repair"
 )
 
 // A report is what came of an order.

@@ -7,10 +7,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/handlers"
-	"github.com/settle/settle/internal/console/timeline"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/replay"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/admin/replay"
+	"github.com/settle/settle/internal/admin/timeline"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestATimelineIsTheSameInPagesOfAnySize(t *testing.T) {

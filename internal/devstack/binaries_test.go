@@ -16,6 +16,8 @@ import (
 	"testing"
 
 	embedded "github.com/fergusstrange/embedded-postgres"
+
+	"github.com/stretchr/testify/require"
 )
 
 // install makes a directory of programs that only know their version. Its tests
@@ -24,9 +26,9 @@ import (
 func install(t *testing.T, version string) (bin string) {
 	t.Helper()
 	bin = filepath.Join(t.TempDir(), "bin")
-	must(t, os.Mkdir(bin, 0o755))
+	require.NoError(t, os.Mkdir(bin, 0o755))
 	for _, name := range []string{"initdb", "postgres"} {
-		must(t, os.WriteFile(filepath.Join(bin, name), []byte("#!/bin/sh\necho 'postgres (PostgreSQL) "+version+"'\n"), 0o755))
+		require.NoError(t, os.WriteFile(filepath.Join(bin, name), []byte("#!/bin/sh\necho 'postgres (PostgreSQL) "+version+"'\n"), 0o755))
 	}
 	return bin
 }
@@ -69,7 +71,7 @@ func TestFindPicksAServerThatFits(t *testing.T) {
 
 func TestDownloadHappensOnce(t *testing.T) {
 	archive, err := exec.Command("tar", "-cJf", "-", "-C", filepath.Dir(install(t, "18.3")), "bin").Output()
-	must(t, err)
+	require.NoError(t, err)
 	repository := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !strings.HasSuffix(r.URL.Path, string(embedded.V18)+".jar") {
 			http.NotFound(w, r)
@@ -90,7 +92,7 @@ func TestDownloadHappensOnce(t *testing.T) {
 	_, err = d.fetch(t.Context(), 16)
 	wantError(t, err, "fetch PostgreSQL 16")
 	first, err := finder{download: d.fetch}.find(t.Context())
-	must(t, err)
+	require.NoError(t, err)
 	repository.Close()
 	if second, err := d.fetch(t.Context(), 18); second != first || err != nil {
 		t.Errorf("offline, got %q (%v), want the cached %q", second, err, first)

@@ -10,13 +10,14 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"github.com/stretchr/testify/require"
 )
 
 func startNATS(t *testing.T, options NATSOptions) *NATS {
 	t.Helper()
 	n, err := StartNATS(t.Context(), options)
-	must(t, err)
-	t.Cleanup(func() { must(t, n.Stop()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, n.Stop()) })
 	return n
 }
 
@@ -24,14 +25,14 @@ func startNATS(t *testing.T, options NATSOptions) *NATS {
 func store(t *testing.T, n *NATS) uint64 {
 	t.Helper()
 	conn, err := nats.Connect(n.URL(), nats.Timeout(time.Minute))
-	must(t, err)
+	require.NoError(t, err)
 	defer conn.Close()
 	js, err := jetstream.New(conn, jetstream.WithDefaultTimeout(time.Minute))
-	must(t, err)
+	require.NoError(t, err)
 	_, err = js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "kept"})
-	must(t, err)
+	require.NoError(t, err)
 	ack, err := js.Publish(t.Context(), "kept", nil)
-	must(t, err)
+	require.NoError(t, err)
 	return ack.Sequence
 }
 
@@ -40,12 +41,12 @@ func TestNATSKeepsItsStreams(t *testing.T) {
 	options := NATSOptions{Dir: t.TempDir()}
 	n := startNATS(t, options)
 	store(t, n)
-	must(t, n.Restart(t.Context()))
+	require.NoError(t, n.Restart(t.Context()))
 	if got := store(t, n); got != 2 {
 		t.Errorf("after a restart, the next sequence is %d, want 2", got)
 	}
 
-	must(t, n.Stop())
+	require.NoError(t, n.Stop())
 	options.Port = occupy(t, n.Addr())
 	wantError(t, n.Restart(t.Context()), n.Addr(), "the port is taken")
 	again := startNATS(t, options)

@@ -14,14 +14,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/stretchr/testify/require"
 )
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func wantError(t *testing.T, err error, parts ...string) {
 	t.Helper()
@@ -35,8 +29,8 @@ func wantError(t *testing.T, err error, parts ...string) {
 func startPostgres(t *testing.T, options PostgresOptions) *Postgres {
 	t.Helper()
 	p, err := StartPostgres(t.Context(), options)
-	must(t, err)
-	t.Cleanup(func() { must(t, p.Crash()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, p.Crash()) })
 	return p
 }
 
@@ -44,10 +38,10 @@ func startPostgres(t *testing.T, options PostgresOptions) *Postgres {
 func query(t *testing.T, p *Postgres, sql string) string {
 	t.Helper()
 	conn, err := pgconn.Connect(t.Context(), p.URL())
-	must(t, err)
+	require.NoError(t, err)
 	defer conn.Close(t.Context())
 	results, err := conn.Exec(t.Context(), sql).ReadAll()
-	must(t, err)
+	require.NoError(t, err)
 	if rows := results[len(results)-1].Rows; len(rows) > 0 {
 		return string(rows[0][0])
 	}
@@ -57,7 +51,7 @@ func query(t *testing.T, p *Postgres, sql string) string {
 func occupy(t *testing.T, addr string) (port int) {
 	t.Helper()
 	listener, err := net.Listen("tcp", addr)
-	must(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { listener.Close() })
 	return listener.Addr().(*net.TCPAddr).Port
 }
@@ -66,7 +60,7 @@ func TestPostgresIsPrivateAndDurableByDefault(t *testing.T) {
 	t.Parallel()
 	// Like a home directory, the parent is closed to the user that root runs the server as.
 	parent := t.TempDir()
-	must(t, os.Chmod(parent, 0o700))
+	require.NoError(t, os.Chmod(parent, 0o700))
 	p := startPostgres(t, PostgresOptions{Dir: filepath.Join(parent, "it's a dir")})
 
 	for setting, want := range map[string]string{
@@ -80,7 +74,7 @@ func TestPostgresIsPrivateAndDurableByDefault(t *testing.T) {
 		t.Errorf("the parent directory was changed: %v, %v", info.Mode(), err)
 	}
 	wrong, err := url.Parse(p.URL())
-	must(t, err)
+	require.NoError(t, err)
 	wrong.User = url.UserPassword(postgresUser, "wrong")
 	_, err = pgx.Connect(t.Context(), wrong.String())
 	wantError(t, err, "28P01")
@@ -89,23 +83,23 @@ func TestPostgresIsPrivateAndDurableByDefault(t *testing.T) {
 func TestPostgresKeepsItsDataWhateverTheLastRunLeft(t *testing.T) {
 	t.Parallel()
 	options := PostgresOptions{Dir: t.TempDir(), NoSync: true}
-	must(t, os.MkdirAll(filepath.Join(options.Dir, newDataName, "of an interrupted initdb"), 0o700))
+	require.NoError(t, os.MkdirAll(filepath.Join(options.Dir, newDataName, "of an interrupted initdb"), 0o700))
 	p := startPostgres(t, options)
 	query(t, p, "CREATE TABLE kept AS SELECT 'yes'; CREATE UNLOGGED TABLE volatile AS SELECT 1")
 	const state = "SELECT (TABLE kept) || count(*) FROM volatile" // recovery empties an unlogged table
 
-	must(t, p.Restart(t.Context()))
+	require.NoError(t, p.Restart(t.Context()))
 	if got := query(t, p, state); got != "yes1" {
 		t.Errorf("after a restart: %q, want everything kept", got)
 	}
-	must(t, p.Crash())
+	require.NoError(t, p.Crash())
 	<-p.Done()
-	must(t, p.Restart(t.Context()))
+	require.NoError(t, p.Restart(t.Context()))
 	if got := query(t, p, state); got != "yes0" {
 		t.Errorf("after a crash: %q, want committed data kept by a recovery", got)
 	}
 
-	must(t, p.Stop())
+	require.NoError(t, p.Stop())
 	options.Port = occupy(t, p.Addr())
 	wantError(t, p.Restart(t.Context()), p.Addr(), "the port is taken")
 	again := startPostgres(t, options)
@@ -114,10 +108,10 @@ func TestPostgresKeepsItsDataWhateverTheLastRunLeft(t *testing.T) {
 	}
 
 	// The pid in a stale file now belongs to a live process of the server's user.
-	must(t, again.Stop())
+	require.NoError(t, again.Stop())
 	pidFile := filepath.Join(options.Dir, dataName, "postmaster.pid")
 	stranger := startSleeper(t)
-	must(t, os.WriteFile(pidFile, fmt.Appendf(nil, "%d\n/data\n1\n%d\n\n127.0.0.1\n\nready\n", stranger, again.port), 0o644))
+	require.NoError(t, os.WriteFile(pidFile, fmt.Appendf(nil, "%d\n/data\n1\n%d\n\n127.0.0.1\n\nready\n", stranger, again.port), 0o644))
 	options.Port = again.port
 	if last := startPostgres(t, options); last.URL() != again.URL() || query(t, last, state) != "yes0" {
 		t.Errorf("after a stale pid file, the server at %s is not the one from %s", last.Addr(), again.Addr())
@@ -133,7 +127,7 @@ func TestADirectoryHasOneServer(t *testing.T) {
 	}
 	// A server that was started by hand holds no lock, so only the pid file tells of it.
 	dir, err := os.Open(options.Dir)
-	must(t, err)
+	require.NoError(t, err)
 	defer dir.Close()
 	if err := (dataDir{File: dir}).removeStalePID(t.Context()); !errors.Is(err, ErrInUse) {
 		t.Errorf("removing a live pid file: %v, want ErrInUse", err)
@@ -154,7 +148,7 @@ func TestPostgresSaysWhyItCannotStart(t *testing.T) {
 	_, err = StartPostgres(t.Context(), PostgresOptions{Dir: dir, Port: 70000})
 	wantError(t, err, "port 70000")
 
-	must(t, os.Remove(filepath.Join(dir, passwordName)))
+	require.NoError(t, os.Remove(filepath.Join(dir, passwordName)))
 	_, err = StartPostgres(t.Context(), PostgresOptions{Dir: dir})
 	wantError(t, err, "password is lost")
 }

@@ -14,6 +14,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/stretchr/testify/require"
 )
 
 // parentVariable makes the test binary a program that starts a server in the
@@ -41,8 +43,8 @@ func startSleeper(t *testing.T) int {
 	cmd.Dir = "/"
 	serverAccount().run(cmd)
 	p, err := StartProcess(cmd, syscall.SIGKILL)
-	must(t, err)
-	t.Cleanup(func() { must(t, p.Stop(os.Kill)) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, p.Stop(os.Kill)) })
 	return cmd.Process.Pid
 }
 
@@ -50,25 +52,25 @@ func TestNoProcessOutlivesAKilledParent(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	self, err := os.Executable()
-	must(t, err)
+	require.NoError(t, err)
 	parent := exec.Command(self)
 	parent.Env, parent.Stderr = append(os.Environ(), parentVariable+"="+dir), os.Stderr
 	_, err = parent.StdinPipe()
-	must(t, err)
+	require.NoError(t, err)
 	output, err := parent.StdoutPipe()
-	must(t, err)
-	must(t, parent.Start())
+	require.NoError(t, err)
+	require.NoError(t, parent.Start())
 	addr, err := bufio.NewReader(output).ReadString('\n')
-	must(t, err)
+	require.NoError(t, err)
 
 	// Every process of the server holds the directory's lock.
 	lock, err := os.Open(dir)
-	must(t, err)
+	require.NoError(t, err)
 	defer lock.Close()
 	if free, err := tryLock(lock); free || err != nil {
 		t.Fatalf("the running server does not hold the lock: %v", err)
 	}
-	must(t, parent.Process.Kill())
+	require.NoError(t, parent.Process.Kill())
 	wantError(t, parent.Wait(), "killed")
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
@@ -84,9 +86,9 @@ func TestNoProcessOutlivesAKilledParent(t *testing.T) {
 func TestProcessReportsHowItEnded(t *testing.T) {
 	t.Parallel()
 	p, err := StartProcess(exec.Command("/bin/sh", "-c", "exit 3"), syscall.SIGKILL)
-	must(t, err)
+	require.NoError(t, err)
 	wantError(t, p.Wait(), "exit status 3")
-	must(t, p.Stop(os.Kill))
+	require.NoError(t, p.Stop(os.Kill))
 
 	_, err = StartProcess(exec.Command("/no/such/program"), syscall.SIGKILL)
 	wantError(t, err, "/no/such/program")

@@ -10,8 +10,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/body"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/body"
 )
 
 // maxPooledBytes keeps one large event from pinning a large buffer.

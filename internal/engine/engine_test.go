@@ -16,8 +16,9 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/test/must"
 )
 
 type (
@@ -53,13 +54,6 @@ func (*env) Lookup(ctx context.Context, _, _ string, fetch func(context.Context)
 	return fetch(ctx), nil
 }
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 func record(version int64, name, data string) []event.Record {
 	return []event.Record{{Version: version, Type: name, SchemaVersion: 1, Data: []byte(data)}}
 }
@@ -80,8 +74,8 @@ func boxes(h handler) (*engine.Registry, *env) {
 		}
 	})
 	handlers.CreateOrHandle(a, "do", h)
-	r := must(engine.NewRegistry(a))
-	return r, &env{state: must(r.Fold(r.Empty(boxID), record(1, "put", `{"Name":"tea"}`)))}
+	r := must.Get(engine.NewRegistry(a))
+	return r, &env{state: must.Get(r.Fold(r.Empty(boxID), record(1, "put", `{"Name":"tea"}`)))}
 }
 
 func decide(r *engine.Registry, e *env) engine.Decision {
@@ -138,7 +132,7 @@ func TestFailuresAreReadableAndLeaveStateAlone(t *testing.T) {
 func TestStateFollowsFromTheStoredEvents(t *testing.T) {
 	r, e := boxes(emit(nil, put{Name: "jam", Lost: "!"}, &put{Name: "tea"}))
 	d := decide(r, e)
-	after, loaded := d.Reads[0].After, must(r.Fold(e.state, d.Events))
+	after, loaded := d.Reads[0].After, must.Get(r.Fold(e.state, d.Events))
 	if !reflect.DeepEqual(after.Value(), loaded.Value()) || after.Version != 3 || after.Same(loaded) {
 		t.Errorf("decided %+v, loaded %+v", after, loaded)
 	}
@@ -173,7 +167,7 @@ func TestLookupsAreFetchedOnceAndRecorded(t *testing.T) {
 	})
 	d := decide(boxes(func(ctx *handlers.Context, _ box, _ struct{}) (handlers.Events, error) {
 		for range 2 {
-			if must(rate.Get(ctx, "EUR")) != math.MaxInt64 {
+			if must.Get(rate.Get(ctx, "EUR")) != math.MaxInt64 {
 				t.Error("the value changed")
 			}
 		}
@@ -219,19 +213,19 @@ func TestWhatANewerBuildMayKnow(t *testing.T) {
 
 func TestSnapshotsAreWholeOrRefused(t *testing.T) {
 	r, e := boxes(emit(nil))
-	if back := must(r.Restore(boxID, 1, must(r.Snapshot(e.state)))); !reflect.DeepEqual(back.Value(), e.state.Value()) {
+	if back := must.Get(r.Restore(boxID, 1, must.Get(r.Snapshot(e.state)))); !reflect.DeepEqual(back.Value(), e.state.Value()) {
 		t.Errorf("restored %+v", back.Value())
 	}
-	secret := must(r.Fold(e.state, record(2, "put", `{"Name":"secret"}`)))
+	secret := must.Get(r.Fold(e.state, record(2, "put", `{"Name":"secret"}`)))
 	if _, err := r.Snapshot(secret); err == nil || !strings.Contains(err.Error(), "field hidden") {
 		t.Errorf("got %v", err)
 	}
-	shape := func(p handlers.Part) string { return must(engine.NewRegistry(p)).Shape("box") }
+	shape := func(p handlers.Part) string { return must.Get(engine.NewRegistry(p)).Shape("box") }
 	if s := r.Shape("box"); s != shape(handlers.NewAggregate[box]("box")) ||
 		s == shape(handlers.NewAggregate[box]("box").StateVersion(2)) || s == shape(handlers.NewAggregate[put]("box")) {
 		t.Error("the shape does not follow the type and the version alone")
 	}
-	if big := must(r.Fold(e.state, record(2, "put", `{"Name":"`+strings.Repeat("x", 1e5)+`"}`))); big.Weight() < 1e5 || e.state.Weight() > 1000 {
+	if big := must.Get(r.Fold(e.state, record(2, "put", `{"Name":"`+strings.Repeat("x", 1e5)+`"}`))); big.Weight() < 1e5 || e.state.Weight() > 1000 {
 		t.Errorf("weights %d and %d", big.Weight(), e.state.Weight())
 	}
 }
@@ -281,7 +275,7 @@ func TestRepairRulesAndSameCommand(t *testing.T) {
 			b.Command.Currency = "EUR"
 			return &handlers.Fix{Body: b.Command, Reason: "DEM is gone", Guess: true}
 		})
-	r := must(engine.NewRegistry(a))
+	r := must.Get(engine.NewRegistry(a))
 	got, err := r.Repairs(boxID, "open", []byte(`{"currency":"DEM","owner":"A"}`), nil)
 	want := []engine.Repair{{Body: []byte(`{"owner":"A","currency":"EUR"}`), Reason: "DEM is gone", Guess: true}}
 	if !reflect.DeepEqual(got, want) || errors.CodeOf(err) != errors.CodePanic {
@@ -294,9 +288,9 @@ func TestRepairRulesAndSameCommand(t *testing.T) {
 }
 
 func BenchmarkDeposit(b *testing.B) {
-	r := must(engine.NewRegistry(ledger.Aggregate()))
+	r := must.Get(engine.NewRegistry(ledger.Aggregate()))
 	id := event.StreamID{Aggregate: ledger.Name, ID: "alice"}
-	e := &env{state: must(r.Fold(r.Empty(id), record(1, "opened", `{"owner":"Alice","currency":"USD"}`)))}
+	e := &env{state: must.Get(r.Fold(r.Empty(id), record(1, "opened", `{"owner":"Alice","currency":"USD"}`)))}
 	in := engine.Input{Stream: id, Command: "deposit", CommandID: "c1", Body: []byte(`{"amount":100}`)}
 	b.ReportAllocs()
 	for b.Loop() {
@@ -314,7 +308,7 @@ func TestGoroutinesShareAState(t *testing.T) {
 	var group sync.WaitGroup
 	for range 8 {
 		group.Go(func() {
-			if got := must(decide(r, e).Reads[0].After.JSON()); string(got) != `{"Items":{"tea":2}}` {
+			if got := must.Get(decide(r, e).Reads[0].After.JSON()); string(got) != `{"Items":{"tea":2}}` {
 				t.Errorf("got %s", got)
 			}
 		})

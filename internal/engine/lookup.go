@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/settle/settle/internal/body"
+	"github.com/settle/settle/internal/engine/body"
 )
 
 // A Registry is an application's checked definitions. Goroutines may share it.

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/test/must"
 )
 
 type cart struct {
@@ -40,7 +41,7 @@ func TestStateThatCannotBeCopiedIsRefused(t *testing.T) {
 		handlers.Create(a, "do", func(*handlers.Context, cart, struct{}) (handlers.Events, error) {
 			return handlers.Events{put{}, struct{}{}}, nil
 		})
-		r := must(engine.NewRegistry(a))
+		r := must.Get(engine.NewRegistry(a))
 		_, folded := r.Fold(r.Empty(boxID), record(1, "put", `{}`))
 		for _, err := range []error{folded, decide(r, &env{state: r.Empty(boxID)}).Err} {
 			if (err != nil) != c.refused || err != nil && (errors.IsRetryable(err) || !strings.Contains(err.Error(), "share memory")) {
@@ -66,8 +67,8 @@ func TestSnapshotRefusesInteriorPointer(t *testing.T) {
 	t.Parallel()
 	a := handlers.NewAggregate[selfCopied]("box")
 	handlers.On(a, "put", func(s *selfCopied, _ put) { s.Lines = []int{1}; s.Last = &s.Lines[0] })
-	r := must(engine.NewRegistry(a))
-	if _, err := r.Snapshot(must(r.Fold(r.Empty(boxID), record(1, "put", `{}`)))); errors.CodeOf(err) != errors.CodeEncoding {
+	r := must.Get(engine.NewRegistry(a))
+	if _, err := r.Snapshot(must.Get(r.Fold(r.Empty(boxID), record(1, "put", `{}`)))); errors.CodeOf(err) != errors.CodeEncoding {
 		t.Errorf("got %v", err)
 	}
 }
@@ -101,9 +102,9 @@ func TestDecodedTimesNeverTakeTheMachinesZone(t *testing.T) {
 		check("body", c)
 		return nil, nil
 	})
-	r := must(engine.NewRegistry(a))
-	must(r.Fold(r.Empty(boxID), record(1, "dated", data)))
-	check("snapshot", *must(r.Restore(boxID, 1, []byte(data))).Value().(*dated))
+	r := must.Get(engine.NewRegistry(a))
+	must.Get(r.Fold(r.Empty(boxID), record(1, "dated", data)))
+	check("snapshot", *must.Get(r.Restore(boxID, 1, []byte(data))).Value().(*dated))
 	r.Decide(context.Background(), engine.Input{Stream: boxID, Command: "do", CommandID: "c1", Body: []byte(data)}, &env{state: r.Empty(boxID)})
 	if len(checked) != 3 {
 		t.Errorf("checked only %v", checked)

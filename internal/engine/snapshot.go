@@ -9,7 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 )
 
 // Shape fingerprints an aggregate's state type and declared version. A snapshot

@@ -8,7 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 )
 
 // A State is an aggregate at one version. It never changes, so goroutines,

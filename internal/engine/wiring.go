@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/body"
+	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -9,8 +9,9 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -42,7 +43,7 @@ func (d *deadLetterLane) continueAudit(ctx context.Context) error {
 	a := d.audit
 	page, err := a.nextPage(ctx, d.target)
 	if err != nil {
-		return wire.Classify("read stream "+d.name, err)
+		return broker.Classify("read stream "+d.name, err)
 	}
 	if len(page) > 0 {
 		return d.auditPage(ctx, page)

@@ -16,6 +16,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // subjectKey is the metadata that gives a chained message its subject.
@@ -64,7 +65,7 @@ func (c *chain) Publish(stream string, messages ...*message.Message) error {
 	}
 	c.last += int64(confirmed)
 	_ = c.Close() // so that late answers are not taken for the next batch's
-	return wire.Classify(fmt.Sprintf("publish sequence %d of %s", c.last+1, stream),
+	return broker.Classify(fmt.Sprintf("publish sequence %d of %s", c.last+1, stream),
 		cmp.Or(err, errors.New("it was stored at another sequence")))
 }
 

@@ -9,8 +9,9 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const reconcileAdvice = "Check that DATABASE_URL, NATS_URL and the namespace belong together. If PostgreSQL was restored from a backup, " +
@@ -29,7 +30,7 @@ func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStr
 		return nil
 	}
 	if err != nil {
-		return wire.Classify("look up stream "+namespace.EventStream(), err)
+		return broker.Classify("look up stream "+namespace.EventStream(), err)
 	}
 	_, err = streamCheck{db: db, schema: postgres.Schema(namespace), conn: js.Conn(), stream: stream}.whole(ctx)
 	return err
@@ -92,12 +93,12 @@ func (c streamCheck) compare(ctx context.Context, position int64, want *event.Re
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	name := c.stream.CachedInfo().Config.Name
-	got, err := wire.GetStored(ctx, c.conn, name, uint64(position))
+	got, err := broker.GetStored(ctx, c.conn, name, uint64(position))
 	switch {
 	case errors.Is(err, jetstream.ErrMsgNotFound): // past the stream's age limit
 		return nil
 	case err != nil:
-		return wire.Classify("read stream "+name, err)
+		return broker.Classify("read stream "+name, err)
 	}
 	if header, err := got.Header(); err != nil || header.Get(wire.HeaderCEID) != want.ID.String() {
 		return halt("stream %s differs from PostgreSQL: sequence %d should be event %s, and is another message, on subject %s. "+

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -180,5 +180,5 @@ func removeEach[T any](ctx context.Context, copies []T, remove func(context.Cont
 			return remove(ctx, c)
 		})
 	}
-	return wire.Classify("remove a dead letter from its stream", group.Wait())
+	return broker.Classify("remove a dead letter from its stream", group.Wait())
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // KeyMetadata carries a message's key through Watermill.
@@ -80,7 +81,7 @@ func (streamPublisher) Close() error { return nil }
 func (p streamPublisher) Publish(topic string, messages ...*message.Message) error {
 	for _, m := range messages {
 		if err := p.publish(topic, m); err != nil {
-			return wire.Classify("publish", err)
+			return broker.Classify("publish", err)
 		}
 	}
 	return nil
@@ -146,7 +147,7 @@ func (p *foreignPublisher) Publish(topic string, messages ...*message.Message) e
 	}()
 	select {
 	case err := <-done:
-		return wire.Classify("publish", err)
+		return broker.Classify("publish", err)
 	case <-ctx.Done():
 		return errors.Transport(errors.Retryable, "publish", ctx.Err())
 	}

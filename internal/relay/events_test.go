@@ -15,10 +15,10 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/lease"
-	"github.com/settle/settle/internal/outgoing"
-	"github.com/settle/settle/internal/testenv"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func TestEventsHaveTheContractsHeaders(t *testing.T) {
@@ -138,8 +138,8 @@ func (r *rig) forgetIDs() {
 func TestRelayThatDiesAfterPublishingCausesNoDuplicates(t *testing.T) {
 	r := newRig(t)
 	r.forgetIDs()
-	dying, database, broker := r.startProxied(Config{})
-	broker.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
+	dying, database, natsLink := r.startProxied(Config{})
+	natsLink.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
 		if d == testenv.ToClient && bytes.Contains(chunk, []byte(`"seq":`)) {
 			return testenv.Drop
 		}
@@ -148,7 +148,7 @@ func TestRelayThatDiesAfterPublishingCausesNoDuplicates(t *testing.T) {
 	first := r.append(30)
 	r.wantEvents(first)
 	database.Refuse()
-	broker.Refuse()
+	natsLink.Refuse()
 	dying.stop() // it cannot give the lease up, so its successor waits far longer than the window
 
 	second := r.append(30)
@@ -159,11 +159,11 @@ func TestRelayThatDiesAfterPublishingCausesNoDuplicates(t *testing.T) {
 // freezeAt stops a relay's traffic from its first publish under a subject
 // prefix. Thaw delivers that traffic, and returns when NATS has processed it.
 func (r *rig) freezeAt(prefix string) (frozen <-chan struct{}, thaw func()) {
-	relay, database, broker := r.startProxied(Config{})
+	relay, database, natsLink := r.startProxied(Config{})
 	reached := make(chan struct{})
 	thawed, release := context.WithCancel(r.t.Context())
 	var once atomic.Bool
-	broker.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
+	natsLink.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
 		if d == testenv.ToServer && bytes.HasPrefix(chunk, []byte("HPUB "+string(r.Namespace)+prefix)) && !once.Swap(true) {
 			database.Stall()
 			close(reached)
@@ -195,11 +195,11 @@ func TestRelayFrozenBeforePublishingAddsNothingWhenItThaws(t *testing.T) {
 
 func TestLostPublishAndLostCommitAnswer(t *testing.T) {
 	r := newRig(t)
-	_, database, broker := r.startProxied(Config{})
+	_, database, natsLink := r.startProxied(Config{})
 	first := r.append(1)
 	r.wantEvents(first)
 	records := r.records(20, "alice")
-	dropped := broker.Once(testenv.ToServer, records[10].ID.String(), testenv.Drop)
+	dropped := natsLink.Once(testenv.ToServer, records[10].ID.String(), testenv.Drop)
 	cut := database.Once(testenv.ToClient, "COMMIT", testenv.CutBefore)
 	r.store(r.Pool, records)
 	testenv.Receive(t, "the cut", cut)
@@ -214,7 +214,7 @@ func TestLostTailIsPublishedAgainWhileIdle(t *testing.T) {
 	r.wantEvents(records)
 
 	// A stream that starts at 26 and is empty is one that ends at 25.
-	config := wire.Streams{Namespace: r.Namespace}.Events()
+	config := broker.Streams{Namespace: r.Namespace}.Events()
 	config.FirstSeq = 26
 	r.must(r.JS.DeleteStream(t.Context(), config.Name))
 	_, err := r.JS.CreateStream(t.Context(), config)
@@ -231,7 +231,7 @@ func TestLostTailIsPublishedAgainWhileIdle(t *testing.T) {
 func TestDeletedStreamIsCreatedIfAllowed(t *testing.T) {
 	r := newRig(t)
 	r.startOn(r.Pool, r.NATS, Config{EnsureStreams: func(ctx context.Context) error {
-		return wire.Streams{Namespace: r.Namespace}.Ensure(ctx, r.JS)
+		return broker.Streams{Namespace: r.Namespace}.Ensure(ctx, r.JS)
 	}})
 	records := r.append(5)
 	r.wantEvents(records)
@@ -249,7 +249,7 @@ func TestStreamsAreNeededOnlyOnceUsed(t *testing.T) {
 	r.eventually("the relay to be ready", func() bool { return relay.Ready() == nil })
 	records := r.append(1)
 	r.eventually("advice", func() bool { return strings.Contains(text(relay.Ready()), "consumer migrate") })
-	r.must(wire.Streams{Namespace: r.Namespace}.Ensure(t.Context(), r.JS))
+	r.must(broker.Streams{Namespace: r.Namespace}.Ensure(t.Context(), r.JS))
 	r.wantEvents(records)
 }
 
@@ -294,9 +294,9 @@ func TestRestoredDatabaseStopsTheRelay(t *testing.T) {
 
 func TestStrangersMessageInsideABatchStopsTheRelayForGood(t *testing.T) {
 	r := newRig(t)
-	relay, _, broker := r.startProxied(Config{})
+	relay, _, natsLink := r.startProxied(Config{})
 	records := r.records(10, "alice")
-	broker.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
+	natsLink.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
 		if d == testenv.ToServer && bytes.Contains(chunk, []byte(records[0].ID.String())) {
 			if _, err := r.JS.Publish(t.Context(), string(r.Namespace)+".evt.stray", nil); err != nil {
 				t.Error(err)

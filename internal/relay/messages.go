@@ -14,7 +14,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/outgoing"
+	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/settle/settle/internal/outgoing"
+	"github.com/settle/settle/internal/store/outgoing"
 )
 
 func mail(topic, key, body string) outgoing.Message {

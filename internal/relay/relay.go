@@ -31,11 +31,12 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/lease"
-	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // Config is outbox.RelayOptions, which documents it, and the timing.
@@ -89,7 +90,7 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 	var err error
 	if conn != nil {
 		if r.js, err = jetstream.New(conn); err != nil {
-			return nil, wire.Classify("use JetStream", err)
+			return nil, broker.Classify("use JetStream", err)
 		}
 	}
 	if config.Publisher != nil {
@@ -135,7 +136,7 @@ func (r *Relay) Run(ctx context.Context) error {
 // Alive returns an error if only a restart can help. An outage is not such a case.
 func (r *Relay) Alive() error {
 	if r.conn != nil && r.conn.IsClosed() {
-		return wire.Classify("relay", nats.ErrConnectionClosed)
+		return broker.Classify("relay", nats.ErrConnectionClosed)
 	}
 	if t := r.term.Load(); t != nil {
 		return t.stuck(time.Now())
@@ -162,7 +163,7 @@ func (r *Relay) connected() error {
 	if r.conn == nil || r.conn.IsConnected() {
 		return nil
 	}
-	return wire.Classify("reach NATS", nats.ErrDisconnected)
+	return broker.Classify("reach NATS", nats.ErrDisconnected)
 }
 
 // stream looks a stream up, having it created if it is missing and that is allowed.
@@ -182,7 +183,7 @@ func (r *Relay) stream(ctx context.Context, name string) (jetstream.Stream, erro
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		err = fmt.Errorf("%w: run `consumer migrate`", err)
 	}
-	return stream, wire.Classify("look up stream "+name, err)
+	return stream, broker.Classify("look up stream "+name, err)
 }
 
 // A haltError stops the relay for good.

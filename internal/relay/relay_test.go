@@ -16,9 +16,9 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/outgoing"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 // gather returns the counters and gauges, by name and label values.
@@ -96,14 +96,14 @@ func (l *logBuffer) count(phrase string) int {
 func TestOutagesAreWaitedOut(t *testing.T) {
 	r := newRig(t)
 	var log logBuffer
-	relay, database, broker := r.startProxied(Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	relay, database, natsLink := r.startProxied(Config{Logger: slog.New(slog.NewTextHandler(&log, nil))})
 	topic := r.createStream("MAIL")
 	var records []event.Record
 	var bodies []string
 	for _, outage := range []struct {
 		proxy *testenv.Proxy
 		code  errors.Code
-	}{{database, errors.CodeStorage}, {broker, errors.CodeTransport}} {
+	}{{database, errors.CodeStorage}, {natsLink, errors.CodeTransport}} {
 		outage.proxy.Refuse()
 		r.eventually("the relay not to be ready", func() bool { return errors.CodeOf(relay.Ready()) == outage.code })
 		records, bodies = append(records, r.append(5)...), append(bodies, string(outage.code))

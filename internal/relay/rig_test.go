@@ -19,11 +19,12 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/eventsql"
-	"github.com/settle/settle/internal/outgoing"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -73,19 +74,19 @@ func (r *rig) startOn(pool *pgxpool.Pool, conn *nats.Conn, config Config) *runni
 }
 
 // startProxied starts a relay that reaches both servers through proxies.
-func (r *rig) startProxied(config Config) (relay *running, database, broker *testenv.Proxy) {
+func (r *rig) startProxied(config Config) (relay *running, database, natsLink *testenv.Proxy) {
 	r.t.Helper()
 	database, databaseURL := r.ProxyDatabase(r.t)
-	broker, natsURL := r.ProxyNATS(r.t)
+	natsLink, natsURL := r.ProxyNATS(r.t)
 	pool, err := postgres.Open(r.t.Context(), databaseURL, "test")
 	r.must(err)
 	r.t.Cleanup(pool.Close)
-	conn, err := wire.Connect(natsURL, "test", nats.PingInterval(time.Hour)) // a frozen process sends no pings
+	conn, err := broker.Connect(natsURL, "test", nats.PingInterval(time.Hour)) // a frozen process sends no pings
 	r.must(err)
 	r.t.Cleanup(conn.Close)
 	relay = r.startOn(pool, conn, config)
 	r.eventually("the relay to lead", func() bool { t := relay.term.Load(); return t != nil && t.reconciled.Load() })
-	return relay, database, broker
+	return relay, database, natsLink
 }
 
 func (r *rig) eventually(what string, condition func() bool) {
@@ -165,7 +166,7 @@ func (r *rig) reconfigure(name string, change func(*jetstream.StreamConfig)) {
 func (r *rig) recreate(name string) {
 	r.t.Helper()
 	r.must(r.JS.DeleteStream(r.t.Context(), name))
-	r.must(wire.Streams{Namespace: r.Namespace}.Ensure(r.t.Context(), r.JS))
+	r.must(broker.Streams{Namespace: r.Namespace}.Ensure(r.t.Context(), r.JS))
 }
 
 // contents returns what a stream holds.

@@ -6,7 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/lease"
+	"github.com/settle/settle/internal/store/lease"
 )
 
 const (

@@ -14,9 +14,9 @@ import (
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/outgoing"
-	"github.com/settle/settle/internal/testenv"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func (r *rig) startNATS(dir, config string) *devstack.NATS {
@@ -30,7 +30,7 @@ func (r *rig) startNATS(dir, config string) *devstack.NATS {
 // moveTo points the rig at a NATS of its own, and creates the streams there.
 func (r *rig) moveTo(server *devstack.NATS, replicas int) {
 	r.t.Helper()
-	conn, err := wire.Connect("nats://"+server.Addr(), "test")
+	conn, err := broker.Connect("nats://"+server.Addr(), "test")
 	r.must(err)
 	r.t.Cleanup(conn.Close)
 	js, err := jetstream.New(conn)
@@ -40,7 +40,7 @@ func (r *rig) moveTo(server *devstack.NATS, replicas int) {
 	r.eventually("the streams", func() bool {
 		ctx, cancel := context.WithTimeout(r.t.Context(), time.Second)
 		defer cancel()
-		return wire.Streams{Namespace: r.Namespace, Replicas: replicas}.Ensure(ctx, js) == nil
+		return broker.Streams{Namespace: r.Namespace, Replicas: replicas}.Ensure(ctx, js) == nil
 	})
 }
 

@@ -10,10 +10,10 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
 
-	"github.com/settle/settle/internal/lease"
-	"github.com/settle/settle/internal/outgoing"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -90,7 +90,7 @@ func (t *term) run(ctx context.Context) error {
 			}
 		})
 		if err != nil {
-			return wire.Classify("listen for wake-ups", err)
+			return broker.Classify("listen for wake-ups", err)
 		}
 		defer wakeUps.Unsubscribe() //nolint:errcheck // It fails only if the connection has closed.
 	}

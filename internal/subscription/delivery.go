@@ -13,10 +13,10 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/journal"
-	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // A Feed is a subscription that gets its events through the command stream.

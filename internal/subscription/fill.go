@@ -8,7 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // pageEvents is how many positions one transaction of a rebuild covers.

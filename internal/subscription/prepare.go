@@ -11,9 +11,9 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // maxPatience is the longest that commands are held up while waiting for a lock.

@@ -11,8 +11,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/newerr"
 )
 
 // A target is one set of a model's tables: the live ones, or those of a rebuild.

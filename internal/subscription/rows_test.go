@@ -8,8 +8,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/postgres"
-	"github.com/settle/settle/internal/testenv"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }

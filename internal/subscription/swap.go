@@ -9,7 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // maxTailEvents bounds the work that is done while commands are held up.

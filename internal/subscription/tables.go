@@ -8,9 +8,9 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/newerr"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 )
 
 // An Address is a command's subject, taken apart. Nothing in it has been checked.

@@ -7,7 +7,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/newerr"
+	"github.com/settle/settle/internal/base/newerr"
 )
 
 // Limits on what goes into subjects and index keys.

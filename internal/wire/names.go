@@ -1,5 +1,5 @@
 // Package wire is Settle as seen from NATS: the names of subjects, streams and
-// headers, the connection, and the classes of NATS errors.
+// headers. It does no I/O and links no NATS client; package broker does.
 package wire
 
 import (

@@ -13,6 +13,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func TestCanonicalSpelling(t *testing.T) {
@@ -117,7 +118,7 @@ func FuzzPrintable(f *testing.F) {
 }
 
 func TestStreamThatCouldLoseCommandsIsRefused(t *testing.T) {
-	streams := wire.Streams{Namespace: "settle", Partitions: 4}
+	streams := broker.Streams{Namespace: "settle", Partitions: 4}
 	if err := streams.CheckConfig(streams.Commands()); err != nil {
 		t.Fatal(err)
 	}
@@ -126,7 +127,7 @@ func TestStreamThatCouldLoseCommandsIsRefused(t *testing.T) {
 		"age limit":                func(c *jetstream.StreamConfig) { c.MaxAge = 1 },
 		"refuse new":               func(c *jetstream.StreamConfig) { c.Discard = jetstream.DiscardOld },
 		"must transform":           func(c *jetstream.StreamConfig) { c.SubjectTransform = nil },
-		"has 16 partitions, not 4": func(c *jetstream.StreamConfig) { *c = wire.Streams{Namespace: "settle"}.Commands() },
+		"has 16 partitions, not 4": func(c *jetstream.StreamConfig) { *c = broker.Streams{Namespace: "settle"}.Commands() },
 	} {
 		config := streams.Commands()
 		change(&config)
@@ -142,7 +143,7 @@ func TestClassify(t *testing.T) {
 		&jetstream.APIError{ErrorCode: 10077}: errors.Retryable, &jetstream.APIError{ErrorCode: 10054}: errors.Permanent,
 		nats.ErrMaxPayload: errors.Permanent, nats.ErrBadSubject: errors.Permanent,
 	} {
-		err := wire.Classify("op", fmt.Errorf("wrapped: %w", cause))
+		err := broker.Classify("op", fmt.Errorf("wrapped: %w", cause))
 		if d := errors.Describe(err); d.Code != errors.CodeTransport || d.Class != want || !errors.Is(err, cause) {
 			t.Errorf("%v: got %+v", cause, d)
 		}

@@ -17,9 +17,9 @@ import (
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers/ledger"
-	"github.com/settle/settle/internal/eventsql"
-	"github.com/settle/settle/internal/journal"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/settle/settle/bench/internal/envelope"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/settle/settle/bench/internal/floor"
 	"github.com/settle/settle/bench/internal/peer"
-	"github.com/settle/settle/internal/heaproom"
+	"github.com/settle/settle/internal/server/heaproom"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/bench/internal/workload"
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // fillWindow is how many commands are published for each one that awaits its ack.
@@ -64,7 +65,7 @@ func (r *run) provisionSettle(ctx context.Context) error {
 }
 
 func (r *run) provisionPeer(ctx context.Context) error {
-	streams := wire.Streams{Namespace: r.namespace}
+	streams := broker.Streams{Namespace: r.namespace}
 	commands := streams.Commands()
 	commands.SubjectTransform = nil // the peer has no use for partitions
 	for _, config := range []jetstream.StreamConfig{commands, streams.Events(), streams.DeadLetters()} {

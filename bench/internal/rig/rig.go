@@ -18,7 +18,7 @@ import (
 
 	"github.com/settle/settle/bench/internal/peer"
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 const settleModule = "github.com/settle/settle"

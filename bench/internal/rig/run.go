@@ -17,7 +17,7 @@ import (
 	"github.com/settle/settle/bench/internal/report"
 	"github.com/settle/settle/bench/internal/workload"
 	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 

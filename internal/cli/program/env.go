@@ -13,10 +13,11 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/devlink"
-	"github.com/settle/settle/internal/host"
-	"github.com/settle/settle/internal/postgres"
+	"github.com/settle/settle/internal/devstack/devlink"
+	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 	"github.com/settle/settle/migrations"
 )
 
@@ -161,7 +162,7 @@ func (e *Env) HostConfig(flags ServeFlags) (host.Config, error) {
 	config := host.Config{
 		Name: e.Name, Build: e.Build(), Logger: e.Logger, Migrate: flags.Migrate, Pprof: flags.Pprof,
 		OpsAddr: cmp.Or(flags.OpsAddr, ":"+e.program.OpsPort),
-		Streams: wire.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: time.Duration(flags.Streams.EventMaxAge)},
+		Streams: broker.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: time.Duration(flags.Streams.EventMaxAge)},
 	}
 	if flags.Streams.Partitions != nil {
 		config.Streams.Partitions = *flags.Streams.Partitions

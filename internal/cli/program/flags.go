@@ -11,9 +11,10 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/host"
-	"github.com/settle/settle/internal/moment"
+	"github.com/settle/settle/internal/base/timespec"
+	"github.com/settle/settle/internal/server/host"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const maxReplicas = 5 // JetStream's limit
@@ -55,16 +56,16 @@ func (p Program) defaultNamespace() string { return cmp.Or(p.Namespace, string(w
 
 // StreamFlags describe the streams, to the subcommands that may create them.
 type StreamFlags struct {
-	Partitions  *int       `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
-	Replicas    int        `group:"Streams" default:"1" help:"Copies of each stream, when it is created. Use 3 on a cluster."`
-	EventMaxAge moment.Age `group:"Streams" default:"7d" help:"How long NATS keeps events, when their stream is created."`
+	Partitions  *int         `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
+	Replicas    int          `group:"Streams" default:"1" help:"Copies of each stream, when it is created. Use 3 on a cluster."`
+	EventMaxAge timespec.Age `group:"Streams" default:"7d" help:"How long NATS keeps events, when their stream is created."`
 }
 
 // Validate implements kong's check of a parsed struct.
 func (f StreamFlags) Validate() error {
 	switch {
-	case f.Partitions != nil && (*f.Partitions < 1 || *f.Partitions > wire.MaxPartitions):
-		return fmt.Errorf("--partitions must be from 1 to %d", wire.MaxPartitions)
+	case f.Partitions != nil && (*f.Partitions < 1 || *f.Partitions > broker.MaxPartitions):
+		return fmt.Errorf("--partitions must be from 1 to %d", broker.MaxPartitions)
 	case f.Replicas < 1 || f.Replicas > maxReplicas:
 		return fmt.Errorf("--replicas must be from 1 to %d", maxReplicas)
 	case time.Duration(f.EventMaxAge) < time.Second:

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/server/host"
 	"github.com/settle/settle/migrations"
 )
 

@@ -18,8 +18,8 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/heaproom"
-	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/server/heaproom"
+	"github.com/settle/settle/internal/server/host"
 	"github.com/settle/settle/internal/wire"
 )
 

@@ -6,7 +6,7 @@ import (
 	"context"
 
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/host"
+	"github.com/settle/settle/internal/server/host"
 )
 
 type root struct {

@@ -18,6 +18,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/console/respond"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -67,7 +68,7 @@ func New(config Config) (*Handler, error) {
 		options := h.conn.Opts
 		options.InboxPrefix = config.InboxPrefix
 		if h.conn, err = options.Connect(); err != nil {
-			return nil, wire.Classify("connect to NATS", err)
+			return nil, broker.Classify("connect to NATS", err)
 		}
 	}
 	h.client, err = client.New(h.conn, client.Options{Namespace: string(config.Namespace), MaxBody: config.MaxBody, StoreTimeout: storeTimeout})

@@ -14,14 +14,9 @@ import (
 
 	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
 	"google.golang.org/protobuf/proto"
-)
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
+	"github.com/settle/settle/internal/test/must"
+)
 
 // variables reads "NAME=value" pairs, where a leading _ stands for the exporter's prefix.
 func variables(pairs string) environment {
@@ -70,7 +65,7 @@ func TestAnUploadIsRepeatedOnlyIfThatMayHelp(t *testing.T) {
 	var requests atomic.Int64
 	collector := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var data tracepb.TracesData
-		must(0, proto.Unmarshal(must(io.ReadAll(must(gzip.NewReader(r.Body)))), &data))
+		must.Get(0, proto.Unmarshal(must.Get(io.ReadAll(must.Get(gzip.NewReader(r.Body)))), &data))
 		if r.URL.Path != "/v1/traces" || r.Header.Get("Api-Key") != "a b=" || data.ResourceSpans[0].SchemaUrl != "mark" {
 			t.Errorf("got %s %v %v", r.URL, r.Header, &data)
 		}
@@ -78,8 +73,8 @@ func TestAnUploadIsRepeatedOnlyIfThatMayHelp(t *testing.T) {
 	}))
 	defer collector.Close()
 	authority := filepath.Join(t.TempDir(), "ca.pem")
-	must(0, os.WriteFile(authority, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: collector.Certificate().Raw}), 0o600))
-	c := must(newClient(variables("_TIMEOUT=90000 _COMPRESSION=gzip _HEADERS=api-key=a%20b= _ENDPOINT=" + collector.URL + " _CERTIFICATE=" + authority)))
+	must.Get(0, os.WriteFile(authority, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: collector.Certificate().Raw}), 0o600))
+	c := must.Get(newClient(variables("_TIMEOUT=90000 _COMPRESSION=gzip _HEADERS=api-key=a%20b= _ENDPOINT=" + collector.URL + " _CERTIFICATE=" + authority)))
 
 	spans := []*tracepb.ResourceSpans{{SchemaUrl: "mark"}}
 	if err := c.UploadTraces(t.Context(), spans); err != nil || requests.Load() != 2 {

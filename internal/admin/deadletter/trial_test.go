@@ -1,0 +1,92 @@
+package deadletter
+
+import (
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/admin/repair"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/subscription/feeder"
+	"github.com/settle/settle/internal/test/must"
+)
+
+func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
+	r := newRig(t)
+	r.kill("account.deposit.alice", `{"amount":100}`)
+	r.kill("account.transfer.alice", `{"to":"bob","amount":70}`)
+	r.kill("account.withdraw.alice", `{"amount":70}`)
+	r.send("account.open.alice", `{"owner":"A"}`)
+	r.send("account.open.bob", `{"owner":"B"}`)
+	r.settle()
+
+	const rows = `SELECT (SELECT count(*) FROM settle.journal) + (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.streams) +
+		(SELECT count(*) FROM settle.dead_letter_actions) + (SELECT count(*) FROM settle.repair_attempts)`
+	before := r.count(rows)
+	trials := r.dryRun(everything())
+	r.proposals(Filter{All: true}, RepairOptions{Mode: repair.Aggressive})
+	equal(t, "rows", r.count(rows), before)
+	equal(t, "dry run", outcomes(trials), []Outcome{Applied, Applied, Rejected})
+	equal(t, "the transfer's first event", string(trials[1].Events[0].Data), `{"amount":70,"balance":30}`)
+	equal(t, "alone", outcomes(r.dryRun(byID(3, 99))), []Outcome{Rejected, NotRun})
+
+	r.redrive(everything())
+	r.settle()
+	equal(t, "balances, as foretold", []int64{r.balance("alice"), r.balance("bob")}, []int64{30, 70})
+}
+
+func TestDryRunSurvivesItsHandler(t *testing.T) {
+	r := newRig(t)
+	id := r.kill("diary.note.d", `{`)
+	try := func(body string) Trial {
+		return r.dryRun(Order{Filter: byID(id).Filter, Edit: Edit{Body: Bytes(body)}})[0]
+	}
+	equal(t, "Goexit", try(`{"text":"exit"}`).Error.Code, errors.CodePanic)
+	r.config.HandlerTimeout = time.Millisecond
+	equal(t, "a hang", try(`{"text":"hang"}`).Error.Code, errors.CodeTimeout)
+
+	must.Get(r.env.Pool.Exec(r.ctx, r.schema.SQL(`UPDATE settle.dead_letters SET code = 'crashed'`)))
+	equal(t, "a command that kills its process", try(`{"text":"a"}`).Outcome, NotRun)
+}
+
+func TestOnlyARedriveRunsAReaction(t *testing.T) {
+	r := newIdleRig(t)
+	var calls atomic.Int64
+	welcome := handlers.NewReaction("welcome")
+	handlers.React(welcome, func(*handlers.ReactionContext, event.Of[ledger.Opened]) error {
+		if calls.Add(1) == 1 {
+			return errors.Invalid("no such address")
+		}
+		return nil
+	})
+	r.config.Registry = must.Get(engine.NewRegistry(ledger.Aggregate(), welcome))
+	r.check(subscription.Store{Pool: r.env.Pool, Schema: r.schema, Registry: r.config.Registry}.Prepare(r.ctx))
+	r.serve(must.Get(feeder.New(r.ctx, &host.Host{
+		Namespace: r.env.Namespace, Pool: r.env.Pool, NATS: r.env.NATS, Logger: r.env.Logger, Metrics: prometheus.NewRegistry(),
+	}, r.config.Registry)).Run)
+	r.consume()
+	r.relay()
+	auto := r.NewAutoRepairer("test", r.env.Logger)
+	id := r.kill("account.open.alice", `{"owner":"A"}`)
+
+	d := r.show(id)
+	equal(t, "event handler, dry run", []bool{d.EventHandler, d.CanDryRun}, []bool{true, false})
+	equal(t, "dry run", outcomes(r.dryRun(everything())), []Outcome{NotRun})
+	equal(t, "repair", r.proposals(Filter{All: true}, RepairOptions{Mode: repair.Aggressive})[0].Outcome, repair.Unrepaired)
+	must.Get(auto.pass(r.ctx, 0))
+	edited := byID(id)
+	edited.Edit.AggregateID = "bob"
+	equal(t, "an edit", effects(r.redrive(edited)), []Effect{Refused})
+	equal(t, "calls", calls.Load(), 1)
+
+	equal(t, "verdicts", r.wait(r.redrive(everything())), []Outcome{Applied})
+	equal(t, "calls", calls.Load(), 2)
+}

@@ -1,0 +1,51 @@
+package deadletter
+
+import (
+	"context"
+	"strings"
+	"unicode"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// maxTwins is enough to tell one twin from several.
+const maxTwins = 100
+
+// twins lists existing aggregates whose ids may differ from this one's only in
+// letter case or surrounding space.
+//
+// An index on lower(stream) would tax every new aggregate, and a scan would read
+// them all. So this walks the primary key as a trie: it extends each prefix by
+// every case of the next character, and keeps those that some stream starts with.
+func (s *Service) twins(ctx context.Context, id event.StreamID) ([]string, error) {
+	var (
+		places    []int64
+		spellings []string
+		runes     = []rune(strings.TrimSpace(id.ID))
+	)
+	for i, r := range runes {
+		for other, first := r, true; first || other != r; other, first = unicode.SimpleFold(other), false {
+			places, spellings = append(places, int64(i)), append(spellings, string(other))
+		}
+	}
+	var streams []string
+	b := postgres.NewPinnedBatch()
+	b.Queue(s.schema.SQL(`
+		WITH RECURSIVE walk (prefix, place) AS (
+			SELECT $1::text COLLATE "C", 0::bigint
+			UNION ALL
+			SELECT prefix || c.spelling, walk.place + 1
+			FROM walk JOIN unnest($2::bigint[], $3::text[]) AS c (place, spelling) USING (place)
+			WHERE starts_with((SELECT min(stream) FROM settle.streams WHERE stream >= prefix || c.spelling), prefix || c.spelling))
+		SELECT found.stream FROM walk CROSS JOIN LATERAL (
+			SELECT stream FROM settle.streams
+			WHERE stream >= prefix AND stream < prefix || '!' AND version > 0 -- the prefix itself, or with a space next
+			LIMIT $5::integer) found
+		WHERE place IN (0, $4::bigint) LIMIT 2 * $5::integer`), id.Aggregate+"/", places, spellings, len(runes), maxTwins,
+	).Query(collectInto(&streams, pgx.RowTo[string]))
+	err := s.send(ctx, "look for an aggregate with a like id", b)
+	return postgres.Column(streams, func(stream *string) string { return event.ParseStreamID(*stream).ID }), err
+}

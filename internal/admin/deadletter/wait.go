@@ -1,0 +1,141 @@
+package deadletter
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// An Outcome is what came of a redrive, or would in a dry run.
+type Outcome string
+
+// The outcomes.
+const (
+	Applied      Outcome = "applied"
+	Duplicate    Outcome = "duplicate" // it had been applied already, and changed nothing
+	Rejected     Outcome = "rejected"
+	DeadLettered Outcome = "dead_lettered"
+	Pending      Outcome = "pending" // a redrive has no verdict yet
+	NotRun       Outcome = "not_run" // a dry run left it out
+)
+
+// Passed reports whether the command has, or would have, taken effect.
+func (o Outcome) Passed() bool { return o == Applied || o == Duplicate }
+
+// A Verdict is the result of one redrive.
+type Verdict struct {
+	ID      int64           `json:"id"`
+	Outcome Outcome         `json:"outcome"`
+	Status  Status          `json:"status"`            // of the letter, now
+	Version int64           `json:"version,omitempty"` // of the aggregate, after an applied command
+	Error   *engine.Failure `json:"error,omitempty"`
+}
+
+// Wait calls each with the verdict of every receipt that has a token, as they
+// come, and rides out an outage. If ctx ends first, the rest are reported as
+// Pending and it returns ctx's error. The redrives go on regardless.
+func (s *Service) Wait(ctx context.Context, receipts []Receipt, each func(Verdict) error) error {
+	waiting := slices.DeleteFunc(slices.Clone(receipts), func(r Receipt) bool { return r.Token == uuid.Nil })
+	pause := backoff.NewExponentialBackOff(
+		backoff.WithInitialInterval(20*time.Millisecond), backoff.WithMaxInterval(time.Second), backoff.WithMaxElapsedTime(0))
+	for {
+		var (
+			before = len(waiting)
+			err    error
+		)
+		if waiting, err = s.poll(ctx, waiting, each); err != nil || len(waiting) == 0 {
+			return err
+		}
+		if len(waiting) < before {
+			pause.Reset()
+		}
+		select {
+		case <-time.After(pause.NextBackOff()):
+		case <-ctx.Done():
+			for _, r := range waiting {
+				if err := each(Verdict{ID: r.ID, Outcome: Pending, Status: Redriving}); err != nil {
+					return err
+				}
+			}
+			return ctx.Err()
+		}
+	}
+}
+
+// poll reports the verdicts that have come, and returns the receipts that are left.
+func (s *Service) poll(ctx context.Context, waiting []Receipt, each func(Verdict) error) (left []Receipt, err error) {
+	for page := range slices.Chunk(waiting, MaxLimit) {
+		verdicts, err := s.verdicts(ctx, page)
+		if err != nil && ctx.Err() == nil && !errors.IsRetryable(err) {
+			return nil, err
+		}
+		for _, r := range page {
+			verdict, known := verdicts[r.Token]
+			switch {
+			case err == nil && !known:
+				return nil, notFound(r.ID, pgx.ErrNoRows)
+			case err != nil || verdict.Outcome == Pending:
+				left = append(left, r)
+			default:
+				if err := each(verdict); err != nil {
+					return nil, err
+				}
+			}
+		}
+	}
+	return left, nil
+}
+
+func (s *Service) verdicts(ctx context.Context, receipts []Receipt) (map[uuid.UUID]Verdict, error) {
+	verdicts := map[uuid.UUID]Verdict{}
+	b := postgres.NewPinnedBatch()
+	// A redrive whose id turns out to be taken is decided under another, which
+	// the letter then has, or had at its next action.
+	b.Queue(s.schema.SQL(`
+		SELECT a.token, d.id, d.status, d.redrive IS NOT DISTINCT FROM a.token, coalesce(j.outcome, ''),
+		       coalesce(j.version + j.appended, 0), j.detail
+		FROM unnest($1::uuid[]) AS want (token)
+		CROSS JOIN LATERAL (SELECT * FROM settle.dead_letter_actions WHERE token = want.token LIMIT 1) a
+		CROSS JOIN LATERAL (SELECT * FROM settle.dead_letters WHERE id = a.dead_letter LIMIT 1) d
+		LEFT JOIN LATERAL (
+			SELECT outcome, version, appended, detail FROM settle.journal
+			WHERE d.redrive IS DISTINCT FROM a.token AND stream = a.stream AND outcome <> 'retry'
+			  AND command_id = ANY (ARRAY[a.journal_id, d.journal_id] ||
+			                        ARRAY(SELECT from_journal_id FROM settle.dead_letter_actions WHERE dead_letter = d.id))
+			  AND strpos(detail::text, a.token::text) > 0
+			LIMIT 1) j ON true`),
+		postgres.UUIDColumn(receipts, func(r *Receipt) [16]byte { return r.Token }),
+	).Query(func(rows pgx.Rows) error {
+		for rows.Next() {
+			var (
+				v       Verdict
+				token   uuid.UUID
+				pending bool
+				detail  *journal.Detail
+			)
+			if err := rows.Scan(&token, &v.ID, &v.Status, &pending, &v.Outcome, &v.Version, &detail); err != nil {
+				return err
+			}
+			switch {
+			case pending:
+				v.Outcome = Pending
+			case detail == nil:
+				v.Outcome = Duplicate // only a duplicate resolves a letter without a decision
+			case detail.Failure != nil:
+				v.Error, v.Version = detail.Failure, 0
+			}
+			verdicts[token] = v
+		}
+		return rows.Err()
+	})
+	return verdicts, s.send(ctx, "read verdicts", b)
+}

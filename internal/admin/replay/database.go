@@ -1,0 +1,243 @@
+package replay
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// Limits on one statement's answer.
+const (
+	pageDecisions = 16_384
+	pageBytes     = 8 << 20
+	eventBytes    = 8 << 20
+)
+
+const (
+	// readRetries rides out a dropped connection, which should not cost a long run.
+	readRetries = 5
+
+	maxWindow = 365 * 24 * time.Hour
+)
+
+// Each read is a short transaction of its own, so a run holds back no vacuum
+// and works through a pooler. None needs another's snapshot, since neither
+// decisions nor events change.
+const (
+	readOnly = `SELECT set_config('transaction_read_only', 'on', true), set_config('jit', 'off', true),
+		set_config('plan_cache_mode', 'force_custom_plan', true)`
+	byIndex = `SELECT set_config('enable_seqscan', 'off', true), set_config('max_parallel_workers_per_gather', '0', true),
+		set_config('work_mem', '32MB', true)`
+)
+
+// A Database is the [Source] that reads PostgreSQL. It needs only SELECT on the
+// journal and the events.
+type Database struct {
+	db       postgres.Querier
+	schema   postgres.Schema
+	pageSize int
+}
+
+// NewDatabase returns the source for a namespace. db must be a pool.
+func NewDatabase(db postgres.Querier, schema postgres.Schema) *Database {
+	return &Database{db: db, schema: schema, pageSize: pageDecisions}
+}
+
+// read runs the statements that queue adds, again if the failure may pass.
+func (d *Database) read(ctx context.Context, op string, queue func(*pgx.Batch)) error {
+	schedule := backoff.NewExponentialBackOff(backoff.WithInitialInterval(50*time.Millisecond), backoff.WithMultiplier(2))
+	return backoff.Retry(func() error {
+		b := &pgx.Batch{}
+		b.Queue(readOnly)
+		queue(b)
+		err := postgres.Classify(op, d.db.SendBatch(ctx, b).Close())
+		if err != nil && !errors.IsRetryable(err) {
+			return backoff.Permanent(err)
+		}
+		return err
+	}, backoff.WithContext(backoff.WithMaxRetries(schedule, readRetries), ctx))
+}
+
+// A filter is a WHERE clause in the making.
+type filter struct {
+	terms []string
+	args  []any
+}
+
+// param returns the placeholder for a new argument.
+func (f *filter) param(value any, cast string) string {
+	f.args = append(f.args, value)
+	return fmt.Sprintf("$%d::%s", len(f.args), cast)
+}
+
+func (f *filter) add(term string) { f.terms = append(f.terms, term) }
+
+func (f *filter) String() string { return cmp.Or(strings.Join(f.terms, " AND "), "true") }
+
+func filterFor(s Selection) *filter {
+	f := &filter{}
+	switch {
+	case s.AggregateID != "":
+		f.add("stream = " + f.param(event.StreamID{Aggregate: s.Aggregate, ID: s.AggregateID}.String(), "text"))
+	case s.Aggregate != "":
+		// Not a range of keys, which would tempt the planner to walk them for every page.
+		f.add("split_part(stream, '/', 1) = " + f.param(s.Aggregate, "text"))
+	}
+	if s.CommandID != "" {
+		f.add("command_id = " + f.param(s.CommandID, "text"))
+	}
+	switch {
+	case len(s.aliases) > 0:
+		f.add("(command = " + f.param(s.Command, "text") + " OR split_part(stream, '/', 1) || '/' || command = ANY (" + f.param(s.aliases, "text[]") + "))")
+	case s.Command != "":
+		f.add("command = " + f.param(s.Command, "text"))
+	}
+	if !s.Since.IsZero() {
+		f.add("decided_at >= " + f.param(s.Since, "timestamptz"))
+	}
+	if !s.Until.IsZero() {
+		f.add("decided_at < " + f.param(s.Until, "timestamptz"))
+	}
+	return f
+}
+
+func (d *Database) survey(ctx context.Context, s Selection) (e extent, err error) {
+	f := filterFor(s)
+	err = d.read(ctx, "count decisions", func(b *pgx.Batch) {
+		b.Queue(d.schema.SQL(`
+			SELECT count(*), coalesce(min(decided_at), now()), coalesce(max(decided_at), now()), coalesce(max(seq), 0)
+			FROM settle.journal WHERE `+f.String()), f.args...,
+		).QueryRow(func(row pgx.Row) error { return row.Scan(&e.count, &e.first, &e.last, &e.maxSeq) })
+	})
+	return e, err
+}
+
+// A cursor is a place in the order (decided_at, seq), with how much to ask for
+// next. The journal has only a BRIN index on time, which cannot give an order,
+// so each page sorts a window of time that should hold about one page.
+type cursor struct {
+	at     time.Time
+	seq    int64
+	window time.Duration
+	limit  int
+}
+
+func (d *Database) decisions(ctx context.Context, s Selection, within extent, use func([]journal.Entry) error) error {
+	if within.count == 0 {
+		return nil
+	}
+	share := min(float64(d.pageSize)/float64(within.count), 1)
+	c := cursor{at: within.first, limit: d.pageSize, window: scaled(within.last.Sub(within.first), share)}
+	for !c.at.After(within.last) {
+		page, full, err := d.page(ctx, s, within, c)
+		if err != nil {
+			return err
+		}
+		if full {
+			last := &page[len(page)-1]
+			c = cursor{last.Time, last.Seq, scaled(last.Time.Sub(c.at), 1), min(2*len(page), d.pageSize)}
+		} else {
+			growth := min(0.9*float64(c.limit)/float64(len(page)), 4)
+			c = cursor{c.at.Add(c.window), 0, scaled(c.window, growth), min(2*c.limit, d.pageSize)}
+		}
+		// Clocks differ between replicas. Seq is the true order within a stream.
+		slices.SortFunc(page, func(a, b journal.Entry) int { return cmp.Compare(a.Seq, b.Seq) })
+		if err := use(page); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// scaled multiplies a window, and keeps it in whole microseconds and above zero.
+func scaled(window time.Duration, by float64) time.Duration {
+	return time.Duration(min(float64(window)*by, float64(maxWindow))).Truncate(time.Microsecond) + time.Microsecond
+}
+
+// page reads what follows the cursor within its window, and reports whether a
+// limit ended it.
+func (d *Database) page(ctx context.Context, s Selection, within extent, c cursor) (page []journal.Entry, full bool, err error) {
+	f := filterFor(s)
+	at := f.param(c.at, "timestamptz")
+	f.add("decided_at >= " + at + " AND decided_at < " + f.param(c.at.Add(c.window), "timestamptz"))
+	f.add("(decided_at > " + at + " OR seq > " + f.param(c.seq, "bigint") + ") AND seq <= " + f.param(within.maxSeq, "bigint"))
+	limit, budget := f.param(c.limit, "integer"), f.param(pageBytes, "bigint")
+	const size = `coalesce(octet_length(body), 0) + coalesce(octet_length(detail::text), 0)`
+	statement := d.schema.SQL(`
+		SELECT ` + journal.Columns + `, j.bytes FROM (
+			SELECT *, ` + size + ` AS size, sum(` + size + `) OVER (ORDER BY decided_at, seq ROWS UNBOUNDED PRECEDING) AS bytes
+			FROM (SELECT * FROM settle.journal WHERE ` + f.String() + ` ORDER BY decided_at, seq LIMIT ` + limit + `) found
+		) j WHERE j.bytes - j.size < ` + budget + ` ORDER BY j.decided_at, j.seq`)
+
+	var bytes int64
+	err = d.read(ctx, "read the journal", func(b *pgx.Batch) {
+		page, bytes = nil, 0
+		b.Queue(byIndex)
+		b.Queue(statement, f.args...).Query(func(rows pgx.Rows) error {
+			for rows.Next() {
+				e, err := journal.Scan(rows, &bytes)
+				if err != nil {
+					return fmt.Errorf("decision %d: %w", e.Seq, err)
+				}
+				if page == nil {
+					page = make([]journal.Entry, 0, min(c.limit, within.count))
+				}
+				page = append(page, e)
+			}
+			return rows.Err()
+		})
+	})
+	return page, len(page) == c.limit || bytes >= pageBytes, err
+}
+
+// events reads only what folding and comparing need, and unlike the event
+// store's own statement it bounds the bytes.
+func (d *Database) events(ctx context.Context, spans []span) (found [][]event.Record, cut bool, err error) {
+	err = d.read(ctx, "read events", func(b *pgx.Batch) {
+		found, cut = make([][]event.Record, len(spans)), false
+		b.Queue(postgres.PinPlans)
+		b.Queue(d.schema.SQL(`
+			SELECT want.i, e.version, e.type, e.schema_version, e.data::text
+			FROM unnest($1::text[], $2::bigint[], $3::bigint[]) WITH ORDINALITY AS want (stream, after, through, i)
+			CROSS JOIN LATERAL (
+				SELECT version, type, schema_version, data FROM settle.events
+				WHERE stream = want.stream AND version > want.after AND version <= want.through ORDER BY version OFFSET 0) e`),
+			postgres.Column(spans, func(s *span) string { return s.stream.String() }),
+			postgres.Column(spans, func(s *span) int64 { return s.after }),
+			postgres.Column(spans, func(s *span) int64 { return s.through }),
+		).Query(func(rows pgx.Rows) error {
+			var (
+				i, bytes int
+				e        event.Record
+			)
+			columns := []any{&i, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)}
+			for rows.Next() {
+				if cut = bytes > eventBytes; cut {
+					break
+				}
+				if err := rows.Scan(columns...); err != nil {
+					return err
+				}
+				s := &spans[i-1]
+				if found[i-1] == nil {
+					found[i-1] = make([]event.Record, 0, s.through-s.after)
+				}
+				e.Stream, bytes = s.stream, bytes+len(e.Data)
+				found[i-1] = append(found[i-1], e)
+			}
+			return rows.Err()
+		})
+	})
+	return found, cut, err
+}

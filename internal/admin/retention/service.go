@@ -1,0 +1,103 @@
+package retention
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/internal/store/lease"
+)
+
+// Role is the role of the lease that lets one replica prune at a time.
+const Role = "retention"
+
+const (
+	passEvery = 10 * time.Minute
+
+	// Most passes look only at what has become due since the last. A whole one
+	// also finds the commands that a dead letter has since let go of.
+	wholePassEvery = day
+)
+
+// A Service prunes in the background. Any number of replicas may run one: one
+// works, and the rest stand by.
+type Service struct {
+	pruner Pruner
+	keeper *lease.Keeper
+	log    *slog.Logger
+	every  time.Duration
+
+	pruned   *prometheus.CounterVec
+	failures prometheus.Counter
+	asOf     prometheus.Gauge
+}
+
+// NewService checks the pruner's policy. Metrics may be nil.
+func NewService(pruner Pruner, build string, logger *slog.Logger, metrics prometheus.Registerer) (*Service, error) {
+	if err := pruner.Policy.Validate(); err != nil {
+		return nil, err
+	}
+	s := &Service{
+		pruner: pruner, log: logger, every: passEvery,
+		keeper: lease.NewKeeper(pruner.Pool, pruner.schema(), lease.Config{Role: Role, Slots: 1, Build: build, Logger: logger}),
+		pruned: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "settle_retention_pruned_total", Help: "Commands and dead letters deleted, and bodies erased.",
+		}, []string{"kind"}),
+		failures: prometheus.NewCounter(prometheus.CounterOpts{Name: "settle_retention_failures_total", Help: "Passes that failed."}),
+		asOf: prometheus.NewGauge(prometheus.GaugeOpts{
+			Name: "settle_retention_as_of_timestamp_seconds", Help: "The time from which this replica's last finished pass counted ages.",
+		}),
+	}
+	if metrics == nil {
+		return s, nil
+	}
+	for _, c := range []prometheus.Collector{s.pruned, s.failures, s.asOf} {
+		if err := metrics.Register(c); err != nil {
+			return nil, fmt.Errorf("register metrics: %w", err)
+		}
+	}
+	return s, nil
+}
+
+// Run prunes whenever this replica has the lease, until ctx ends.
+func (s *Service) Run(ctx context.Context) error {
+	s.keeper.Run(ctx, s.serve)
+	return nil
+}
+
+// Alive never fails: trouble with pruning is no reason to restart a consumer.
+func (*Service) Alive() error { return nil }
+
+// Ready never fails, for the same reason.
+func (*Service) Ready() error { return nil }
+
+func (s *Service) serve(ctx context.Context, _ lease.Lease) {
+	var done, wholeAt time.Time
+	for again := true; again; again = rest(ctx, s.every) {
+		if time.Since(wholeAt) > wholePassEvery {
+			done, wholeAt = time.Time{}, time.Now()
+		}
+		report, err := s.pruner.pruneSince(ctx, done)
+		s.pruned.WithLabelValues("commands").Add(float64(report.Commands))
+		s.pruned.WithLabelValues("bodies").Add(float64(report.Bodies))
+		s.pruned.WithLabelValues("dead_letters").Add(float64(report.DeadLetters))
+		if report.Commands+report.Bodies+report.DeadLetters > 0 {
+			s.log.Info("pruned", "commands", report.Commands, "bodies", report.Bodies, "dead_letters", report.DeadLetters)
+		}
+		switch {
+		case ctx.Err() != nil:
+		case err != nil:
+			s.failures.Inc()
+			s.log.Warn("could not prune, and will try again", "in", s.every, "error", err)
+		default:
+			done = report.AsOf
+			s.asOf.Set(float64(done.Unix()))
+			if report.HeldBy != "" {
+				s.log.Info("pruning is held back", "by", report.HeldBy, "as_of", done)
+			}
+		}
+	}
+}

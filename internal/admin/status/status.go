@@ -1,0 +1,120 @@
+// Package status reads how a whole service is doing, and pauses it. It needs no
+// running consumer or relay.
+package status
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire"
+)
+
+// A Report is a service at one moment.
+type Report struct {
+	Namespace wire.Namespace `json:"namespace"`
+	Time      time.Time      `json:"time"` // by PostgreSQL's clock
+	Hold
+
+	Lag       *Lag   `json:"lag"` // nil if NATS could not be asked
+	NATSError string `json:"nats_error,omitempty"`
+
+	Partitions  []Partition   `json:"partitions"`
+	Members     []Member      `json:"members"` // the live ones
+	Outbox      relay.Backlog `json:"outbox"`
+	DeadLetters DeadLetters   `json:"dead_letters"`
+}
+
+// A Partition is one share of the command stream.
+type Partition struct {
+	Partition int    `json:"partition"`
+	Strays    bool   `json:"strays,omitempty"` // it takes the subjects that fit no other
+	Owner     string `json:"owner"`            // a member's name; empty if it has no live owner
+	Epoch     int64  `json:"epoch"`
+	Waiting   *int64 `json:"waiting"` // nil if it has no consumer to ask
+}
+
+// A Member is a running consumer or relay. One process may be several.
+type Member struct {
+	Role      string    `json:"role"`
+	Name      string    `json:"name"` // host and process id
+	Build     string    `json:"build"`
+	StartedAt time.Time `json:"started_at"`
+	Leaving   bool      `json:"leaving"`
+	Leases    int       `json:"leases"` // a relay with none stands by
+}
+
+// DeadLetters counts the unresolved dead letters.
+type DeadLetters struct {
+	Open      int64     `json:"open"`
+	Redriving int64     `json:"redriving"`
+	OldestAt  time.Time `json:"oldest_at,omitzero"`
+}
+
+// Read reports on a namespace. Js may be nil, and trouble with NATS is no
+// error: see Report.NATSError.
+func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Report, error) {
+	r := Report{Namespace: namespace}
+	schema := postgres.Schema(namespace)
+	b := &pgx.Batch{}
+	b.Queue(`SELECT now(), set_config('jit', 'off', true)`).QueryRow(func(row pgx.Row) error { return row.Scan(&r.Time, nil) })
+	b.Queue(schema.SQL(selectHold)).QueryRow(r.scan)
+	b.Queue(schema.SQL(`
+		SELECT l.slot, coalesce(m.name, ''), l.epoch
+		FROM settle.leases l LEFT JOIN settle.members m ON m.id = l.owner AND m.expires_at > now()
+		WHERE l.role = $1::text ORDER BY l.slot`), lease.RoleConsumer,
+	).Query(func(rows pgx.Rows) (err error) {
+		r.Partitions, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (p Partition, err error) {
+			err = row.Scan(&p.Partition, &p.Owner, &p.Epoch)
+			return p, err
+		})
+		return err
+	})
+	b.Queue(schema.SQL(`
+		SELECT m.role, m.name, m.build, m.started_at AT TIME ZONE 'UTC', m.leaving, (SELECT count(*) FROM settle.leases WHERE owner = m.id)
+		FROM settle.members m WHERE m.expires_at > now() ORDER BY m.role, m.started_at`),
+	).Query(func(rows pgx.Rows) (err error) {
+		r.Members, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Member])
+		return err
+	})
+	b.Queue(schema.SQL(selectDeadLetters)).QueryRow(r.DeadLetters.scan)
+	if err := db.SendBatch(ctx, b).Close(); err != nil {
+		return Report{}, postgres.Classify("read the status", err)
+	}
+	r.Time = r.Time.UTC()
+
+	if err := r.readLag(ctx, js); err != nil {
+		r.NATSError, js = err.Error(), nil
+	}
+	if n := len(r.Partitions); n > 0 {
+		r.Partitions[n-1].Strays = true
+	}
+	var err error
+	r.Outbox, err = relay.ReadBacklog(ctx, db, js, namespace)
+	return r, err
+}
+
+const selectDeadLetters = `
+	SELECT count(*) FILTER (WHERE status = 'open'), count(*) FILTER (WHERE status = 'redriving'), min(failed_at)
+	FROM settle.dead_letters WHERE status IN ('open', 'redriving')`
+
+func (d *DeadLetters) scan(row pgx.Row) error {
+	var oldest *time.Time
+	err := row.Scan(&d.Open, &d.Redriving, &oldest)
+	if oldest != nil {
+		d.OldestAt = oldest.UTC()
+	}
+	return err
+}
+
+// CountDeadLetters reads that part of a [Report] alone.
+func CountDeadLetters(ctx context.Context, db postgres.Querier, namespace wire.Namespace) (DeadLetters, error) {
+	var d DeadLetters
+	err := d.scan(db.QueryRow(ctx, postgres.Schema(namespace).SQL(selectDeadLetters)))
+	return d, postgres.Classify("count dead letters", err)
+}

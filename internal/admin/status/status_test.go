@@ -1,0 +1,71 @@
+package status_test
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/admin/status"
+	"github.com/settle/settle/internal/consumer"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
+	t.Parallel()
+	env, ctx := testenv.New(t), t.Context()
+	read := func() status.Report { return must.Get(status.Read(ctx, env.Pool, env.JS, env.Namespace)) }
+	if _, changed, err := status.Pause(ctx, env.Pool, env.Namespace, "ada\x00"); err != nil || !changed {
+		t.Fatalf("pause: %v, %v", changed, err)
+	}
+	for _, tail := range []string{"account.open.alice", "account.open.alice", "stray"} {
+		must.Get(env.JS.Publish(ctx, string(env.Namespace)+".cmd."+tail, []byte(`{"owner":"A"}`)))
+	}
+	consumer := must.Get(consumer.New(consumer.Config{
+		Namespace: env.Namespace, Pool: env.Pool, NATS: env.NATS, Logger: env.Logger, Registry: must.Get(engine.NewRegistry(ledger.Aggregate())),
+	}))
+	var running sync.WaitGroup
+	runCtx, stop := context.WithCancel(ctx)
+	defer running.Wait()
+	defer stop()
+	running.Go(func() {
+		if err := consumer.Run(runCtx); err != nil {
+			t.Error(err)
+		}
+	})
+
+	testenv.Eventually(t, "an owner and a consumer for each partition", func() bool {
+		return !slices.ContainsFunc(read().Partitions, func(p status.Partition) bool { return p.Owner == "" || p.Waiting == nil })
+	})
+	r := read()
+	var addressed int64
+	for _, p := range r.Partitions[:env.Partitions] {
+		addressed += *p.Waiting
+	}
+	if strays := r.Partitions[env.Partitions]; addressed != 2 || !strays.Strays || *strays.Waiting != 1 {
+		t.Errorf("%d wait in the partitions, and the last is %+v", addressed, strays)
+	}
+	if !r.Paused || r.PausedBy != `ada\x00` || r.Lag.Waiting != 3 || r.Lag.Settled != 0 || r.Lag.OldestSeconds <= 0 {
+		t.Errorf("while paused: %+v, %+v", r.Hold, r.Lag)
+	}
+
+	if _, changed, err := status.Resume(ctx, env.Pool, env.Namespace); err != nil || !changed {
+		t.Fatalf("resume: %v, %v", changed, err)
+	}
+	testenv.Eventually(t, "three verdicts", func() bool { return read().Lag.Settled == 3 })
+	if r = read(); r.Paused || r.DeadLetters.Open != 2 || r.Outbox.Events.Count != 1 || r.Members[0].Leases != env.Partitions+1 {
+		t.Errorf("afterwards: %+v", r)
+	}
+
+	stop()
+	running.Wait()
+	r = must.Get(status.Read(ctx, env.Pool, nil, env.Namespace))
+	if r.Lag != nil || r.NATSError == "" || len(r.Partitions) != env.Partitions+1 || r.Partitions[0].Owner != "" {
+		t.Errorf("with no consumer and no NATS: %+v", r)
+	}
+}

@@ -1,0 +1,195 @@
+// Package timeline reads one aggregate's past for an operator: its events with
+// the commands behind them, the decisions that left no event, and its state at
+// any version. A page reads only its own part of the history.
+package timeline
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// A Reader reads timelines.
+type Reader struct {
+	DB       postgres.Querier
+	Schema   postgres.Schema
+	Registry *engine.Registry
+}
+
+// An Item is one step in an aggregate's past.
+type Item struct {
+	Time time.Time `json:"time"`
+
+	// Decision is nil for events that no journaled command explains. Its stream
+	// is another if that aggregate's command wrote to this one.
+	Decision *Decision      `json:"decision"`
+	Events   []event.Record `json:"events"` // oldest first; a page may end among them
+}
+
+// A Decision is as much of a journal entry as a timeline shows.
+type Decision struct {
+	journal.Key
+	N          int              `json:"n"`
+	Command    string           `json:"command"`
+	Outcome    journal.Outcome  `json:"outcome"`
+	Attempt    int              `json:"attempt"`
+	Build      string           `json:"build"`
+	Redriven   bool             `json:"redriven"`
+	Handled    bool             `json:"handled"`
+	Body       deadletter.Bytes `json:"body"` // nil once erased
+	Failure    *engine.Failure  `json:"error"`
+	DeadLetter int64            `json:"dead_letter,omitempty"` // if this is the last failure of an unresolved one
+
+	entry journal.Entry
+}
+
+// A Page is a run of items, newest first.
+type Page struct {
+	Version int64  `json:"version"` // of the aggregate, now
+	Items   []Item `json:"items"`
+	Next    string `json:"next,omitempty"` // the cursor of the older items
+}
+
+// A cursor holds a place in each of the two lists that a timeline merges.
+type cursor struct{ version, seq int64 }
+
+func parseCursor(text string) (cursor, error) {
+	c := cursor{math.MaxInt64, math.MaxInt64}
+	if text == "" {
+		return c, nil
+	}
+	if _, err := fmt.Sscanf(text, "%d-%d", &c.version, &c.seq); err != nil || min(c.version, c.seq) < 0 {
+		return c, errors.Invalid("%.60q is not a cursor from an earlier page", text)
+	}
+	return c, nil
+}
+
+// Page returns up to limit events and eventless decisions, from a cursor or,
+// with none, from the newest.
+func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, limit int) (Page, error) {
+	at, err := parseCursor(from)
+	if err != nil {
+		return Page{}, err
+	}
+	page := Page{Items: []Item{}}
+	if page.Version, err = r.version(ctx, stream); err != nil {
+		return page, err
+	}
+	at.version = min(at.version, page.Version)
+	b := postgres.NewPinnedBatch()
+	history := eventsql.QueueRead(b, r.Schema, []eventsql.Range{{Stream: stream, After: max(at.version-int64(limit), 0), Through: at.version}}, limit)
+	var eventless []*Decision
+	r.queueEventless(b, stream, at.seq, limit+1, &eventless)
+	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
+		return page, postgres.Classify("read the timeline", err)
+	}
+	events := history[0].Events
+	causes, err := r.causes(ctx, stream, events)
+	if err != nil {
+		return page, err
+	}
+	for range limit {
+		last := len(events) - 1
+		if len(eventless) > 0 && (last < 0 || follows(&eventless[0].entry, events[last])) {
+			d := eventless[0]
+			page.Items = append(page.Items, Item{Time: d.entry.Time, Decision: d, Events: []event.Record{}})
+			eventless, at.seq = eventless[1:], d.entry.Seq-1
+		} else if last >= 0 {
+			page.add(events[last], causeOf(events[last], causes))
+			at.version, events = events[last].Version-1, events[:last]
+		}
+	}
+	if at.version > 0 || len(eventless) > 0 {
+		page.Next = fmt.Sprintf("%d-%d", at.version, at.seq)
+	}
+	return page, nil
+}
+
+// follows trusts replicas' clocks only if the decision did not read the stream.
+func follows(decision *journal.Entry, e event.Record) bool {
+	if decision.Version != journal.NotRead {
+		return decision.Version >= e.Version
+	}
+	return !decision.Time.Before(e.Time)
+}
+
+func (p *Page) add(e event.Record, cause *Decision) {
+	if n := len(p.Items); n > 0 && cause != nil && p.Items[n-1].Decision == cause {
+		p.Items[n-1].Events = slices.Insert(p.Items[n-1].Events, 0, e)
+		return
+	}
+	p.Items = append(p.Items, Item{Time: e.Time, Decision: cause, Events: []event.Record{e}})
+}
+
+func causeOf(e event.Record, candidates []*Decision) *Decision {
+	for _, d := range candidates {
+		if slices.ContainsFunc(d.entry.Reads(), func(read journal.Read) bool {
+			return read.Stream == e.Stream && read.Version < e.Version && e.Version <= read.Version+int64(read.Appended)
+		}) {
+			return d
+		}
+	}
+	return nil
+}
+
+// A State is an aggregate at one version.
+type State struct {
+	Aggregate   string          `json:"aggregate"`
+	AggregateID string          `json:"aggregate_id"`
+	Version     int64           `json:"version"`
+	State       json.RawMessage `json:"state"`
+}
+
+// State folds an aggregate up to a version, or [eventsql.Latest].
+func (r Reader) State(ctx context.Context, stream event.StreamID, version int64) (State, error) {
+	result := State{Aggregate: stream.Aggregate, AggregateID: stream.ID}
+	head, err := r.version(ctx, stream)
+	switch {
+	case err != nil:
+		return result, err
+	case head == 0:
+		return result, newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no events", stream))
+	case version > head && version != eventsql.Latest:
+		return result, newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no version %d: it is at %d", stream, version, head))
+	}
+	state := r.Registry.Empty(stream)
+	for page, err := range eventsql.Pages(ctx, r.DB, r.Schema, eventsql.Range{Stream: stream, Through: min(version, head), Shape: r.Registry.Shape(stream.Aggregate)}) {
+		if err == nil && page.Snapshot != nil {
+			state, err = r.Registry.Restore(stream, page.Snapshot.Version, page.Snapshot.State)
+		}
+		if err == nil && len(page.Events) > 0 {
+			state, err = r.Registry.Fold(state, page.Events)
+		}
+		if err != nil {
+			return result, err
+		}
+	}
+	result.Version = state.Version
+	result.State, err = state.JSON()
+	return result, err
+}
+
+func (r Reader) version(ctx context.Context, stream event.StreamID) (version int64, err error) {
+	if err := stream.Validate(); err != nil {
+		return 0, err
+	}
+	b := postgres.NewPinnedBatch()
+	b.Queue(r.Schema.SQL(`SELECT coalesce((SELECT version FROM settle.streams WHERE stream = $1::text), 0)`), stream.String()).
+		QueryRow(func(row pgx.Row) error { return row.Scan(&version) })
+	err = postgres.Classify("read the version", r.DB.SendBatch(ctx, b).Close())
+	return version, err
+}

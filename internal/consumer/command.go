@@ -1,0 +1,165 @@
+package consumer
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"strconv"
+	"strings"
+
+	"github.com/google/uuid"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/wire"
+)
+
+// A message is what the command stream stored.
+type message struct {
+	subject string
+	headers map[string][]string
+	data    []byte
+	seq     uint64
+	stored  int64 // Unix nanoseconds
+
+	garbled []byte // its header block, if that cannot be read
+}
+
+// A command is a message that has been read. Any bytes make one: what is wrong
+// with them goes in problem, and the rest is still fit to be stored. While its
+// lane is taken, only that batch may touch it.
+type command struct {
+	message
+	key     journal.Key
+	name    string
+	body    []byte
+	carried map[string]string
+	givenID string // the id that its verdict and dead letter show
+	replyTo string
+	origin  string // the subject that the producer wrote, if it was forwarded here
+
+	problem error             // it fails with this, without reaching its handler
+	forward *outgoing.Message // it belongs on another subject
+	void    bool              // there is nothing to do but ack
+
+	token   uuid.UUID        // of a redrive, until PostgreSQL has been asked
+	redrive *journal.Redrive // once PostgreSQL has authorised it
+	renamed bool             // its id was taken, so key has one of its own
+
+	call *call // its latest call, which stands for as long as what it read is current
+}
+
+func (r *Runner) read(m message, address wire.Address) *command {
+	envelope := wire.ReadEnvelope(m.headers, r.allowed)
+	id, canonical, addressProblem := address.ID()
+	c := &command{
+		message: m, name: storable(address.Command), body: m.data, carried: envelope.Carried,
+		key: journal.Key{Stream: event.StreamID{Aggregate: storable(address.Aggregate), ID: id}, CommandID: envelope.CommandID},
+	}
+	if envelope.CommandID == "" || envelope.IDProblem != nil || addressProblem != nil {
+		// The time tells this message from one of a recreated stream.
+		c.key.CommandID = "msg-" + strconv.FormatInt(m.stored, 36) + "-" + strconv.FormatUint(m.seq, 10)
+	}
+	c.givenID = cmp.Or(envelope.CommandID, c.key.CommandID)
+	if envelope.IDProblem != nil {
+		c.givenID = wire.Printable(c.givenID, wire.MaxIDBytes)
+	}
+	c.problem = cmp.Or(addressProblem, envelope.IDProblem, envelope.Problem, wire.CheckBodySize(m.data, r.config.MaxBody))
+	if m.garbled != nil { // it may hold the command's id, or a condition on it
+		c.problem = errors.Invalid("the headers cannot be read: a name or a value may contain a line break")
+	}
+	if wire.MayReplyTo(envelope.ReplyTo, r.config.InboxPrefix) {
+		c.replyTo = envelope.ReplyTo
+	}
+	if envelope.Redrive != "" {
+		c.token, _ = uuid.Parse(envelope.Redrive) // any other text is no token
+	}
+	if envelope.Subject != "" {
+		c.origin = r.sameCommand(envelope.Subject, address, id)
+	}
+	if !canonical && c.problem == nil && r.registry.Knows(address.Aggregate, address.Command) {
+		c.problem = r.planForward(c, address)
+	}
+	return c
+}
+
+// storable returns a name from a subject in a form that the journal can hold.
+// One that has to change is no registered name, before or after.
+func storable(name string) string {
+	if wire.CheckName("", name) == nil {
+		return name
+	}
+	return strings.ReplaceAll(wire.Printable(name, wire.MaxNameBytes+1), "/", `\x2f`)
+}
+
+// sameCommand returns subject if it is another spelling of the address.
+func (r *Runner) sameCommand(subject string, address wire.Address, id string) string {
+	other := r.config.Namespace.ParseAddress(subject)
+	if r.config.Namespace.Subject(other) == subject && other.Aggregate == address.Aggregate && other.Command == address.Command &&
+		wire.UnescapeID(other.Spelling) == id {
+		return subject
+	}
+	return ""
+}
+
+// planForward sends a command on to its canonical subject, so that its
+// aggregate has one owner. The copy names its id, which makes a repeat harmless.
+func (r *Runner) planForward(c *command, address wire.Address) error {
+	headers := map[string]string{wire.HeaderCommandID: c.key.CommandID}
+	maps.Copy(headers, c.carried)
+	if c.replyTo != "" {
+		headers[wire.HeaderReplyTo] = c.replyTo
+	}
+	if subject := r.config.Namespace.Subject(address); wire.Printable(subject, len(subject)+1) == subject {
+		headers[wire.HeaderSubject] = subject
+	}
+	m := outgoing.Message{
+		Topic: r.config.Namespace.CommandSubject(address.Aggregate, address.Command, c.key.Stream.ID),
+		Key:   c.key.Stream.String(), Headers: headers, Body: c.body,
+	}
+	if err := outgoing.Check(r.config.Namespace, m, r.maxPayload); err != nil {
+		return err
+	}
+	c.forward = &m
+	return nil
+}
+
+// authorise turns a message that carries a redrive's token into that redrive.
+// A token that PostgreSQL does not know, or that came to the wrong aggregate,
+// is ignored.
+func (r *Runner) authorise(c *command, redrive *journal.Redrive) {
+	c.token = uuid.Nil
+	if redrive == nil {
+		return
+	}
+	unroutable := redrive.Stream.Validate()
+	if unroutable == nil && (redrive.Stream != c.key.Stream || c.forward != nil) {
+		return
+	}
+	// A header that was unusable the first time is left out, so that a redrive can succeed.
+	envelope := wire.ReadEnvelope(wire.DecodeHeaders(redrive.Headers), r.allowed)
+	*c = command{
+		message: c.message, redrive: redrive, void: !redrive.Current,
+		key: redrive.Key, givenID: redrive.CommandID, name: redrive.Command, body: redrive.Body, carried: envelope.Carried,
+		problem: cmp.Or(unroutable, wire.CheckBodySize(redrive.Body, r.config.MaxBody)),
+	}
+}
+
+// redriveToken returns the token that the command runs under, or the zero UUID.
+func (c *command) redriveToken() uuid.UUID {
+	if c.redrive == nil {
+		return uuid.Nil
+	}
+	return c.redrive.Token
+}
+
+// rename gives a command whose id names a different one an identity of its own,
+// under which it is dead-lettered. Sending it again gives the same identity.
+func (c *command) rename() {
+	c.problem = newerr.Handler(errors.CodeIDConflict,
+		fmt.Errorf("command id %q was first used for another command or body, whose verdict stands", c.key.CommandID))
+	c.key.CommandID, c.renamed = journal.ConflictID(c.key.CommandID, c.name, c.body), true
+}

@@ -1,0 +1,122 @@
+package consumer
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Defaults of [Config].
+const (
+	DefaultMaxAttempts    = 10
+	DefaultBackoffInitial = 200 * time.Millisecond
+	DefaultBackoffMax     = 30 * time.Second
+	DefaultHandlerTimeout = 30 * time.Second
+	DefaultCacheBytes     = 32 << 20
+	DefaultDrainTimeout   = time.Second
+)
+
+// Config describes a Runner. Pool, NATS and Registry are required.
+type Config struct {
+	Namespace wire.Namespace
+	Pool      *pgxpool.Pool
+	NATS      *nats.Conn
+	Registry  *engine.Registry
+	Build     string
+	Logger    *slog.Logger
+	Metrics   prometheus.Registerer
+
+	MaxAttempts    int
+	BackoffInitial time.Duration
+	BackoffMax     time.Duration
+	HandlerTimeout time.Duration
+
+	// Retry, if set, has the last word on a retryable failure that has attempts
+	// left: when to try again, or that it is dead-lettered now.
+	Retry func(err error, attempt int, proposed time.Duration) (delay time.Duration, retry bool)
+
+	// RecordRejections answers business rejections without dead-lettering them.
+	RecordRejections bool
+
+	MaxBody     int
+	InboxPrefix string
+	CacheBytes  int64
+
+	// DrainTimeout is how long a partition that is being given up waits for its
+	// commits. Handlers are not waited for: the next owner runs them again.
+	DrainTimeout time.Duration
+
+	// LeaseTTL must be the same for every replica. See lease.Config.
+	LeaseTTL time.Duration
+}
+
+func (c Config) withDefaults() (Config, error) {
+	c.Namespace = cmp.Or(c.Namespace, wire.DefaultNamespace)
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+	c.Build = wire.Printable(cmp.Or(c.Build, "unknown"), wire.MaxNameBytes)
+	c.MaxAttempts = cmp.Or(c.MaxAttempts, DefaultMaxAttempts)
+	c.BackoffInitial = cmp.Or(c.BackoffInitial, DefaultBackoffInitial)
+	c.BackoffMax = cmp.Or(c.BackoffMax, max(DefaultBackoffMax, c.BackoffInitial))
+	c.HandlerTimeout = cmp.Or(c.HandlerTimeout, DefaultHandlerTimeout)
+	c.MaxBody = cmp.Or(c.MaxBody, wire.DefaultMaxBody)
+	c.InboxPrefix = cmp.Or(c.InboxPrefix, wire.DefaultInboxPrefix)
+	c.CacheBytes = cmp.Or(c.CacheBytes, DefaultCacheBytes)
+	c.DrainTimeout = cmp.Or(c.DrainTimeout, DefaultDrainTimeout)
+	switch {
+	case c.Pool == nil || c.NATS == nil || c.Registry == nil:
+		return c, errors.New("a runner needs a pool, a NATS connection and a registry")
+	case c.MaxAttempts < 0 || c.MaxBody < 0 || c.CacheBytes < 0 || min(c.BackoffInitial, c.HandlerTimeout, c.DrainTimeout) < 0:
+		return c, errors.New("attempts, sizes and durations must be positive")
+	case c.BackoffMax < c.BackoffInitial:
+		return c, fmt.Errorf("the maximum backoff, %s, is below the initial one, %s", c.BackoffMax, c.BackoffInitial)
+	}
+	return c, nil
+}
+
+// Limits on batches.
+const (
+	maxBatchCommands = 1024
+	maxBatchBytes    = 8 << 20
+	maxBatchOutput   = 32 << 20 // events and messages, not counting the last decision
+	maxBatchFetches  = 512      // parked commands, each of which costs a request
+
+	// timeSlice is how long a batch waits for handlers. A slower one's command
+	// joins a later batch.
+	timeSlice = 50 * time.Millisecond
+
+	// A lane that settles briskCommands in a slice is busy, not slow.
+	briskCommands = 64
+
+	// A replica starts no more handlers while this many, or their commands of
+	// this weight, are still running after their slice.
+	maxDetached      = 10_000
+	maxDetachedBytes = 256 << 20
+
+	// lockTimeout is how long a batch waits for a head that another
+	// transaction holds, before it goes on without the commands that need it.
+	// A large batch waits longer: it tends to queue behind others as large.
+	lockTimeout           = 250 * time.Millisecond
+	lockTimeoutPerCommand = 500 * time.Microsecond
+
+	// statementTimeout bounds one round trip to either server.
+	statementTimeout = 10 * time.Second
+)
+
+// Limits on memory.
+const (
+	// parkAboveBytes is how much the commands in memory may weigh before those
+	// that have to wait anyway are reduced to their sequence numbers.
+	parkAboveBytes = 32 << 20
+
+	// commandOverhead is what a command weighs beyond its message.
+	commandOverhead = 600
+)

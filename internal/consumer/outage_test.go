@@ -1,0 +1,293 @@
+package consumer_test
+
+import (
+	"bytes"
+	"fmt"
+	"log/slog"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/consumer"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/projection"
+)
+
+// fragile has a single attempt, so any attempt spent on an outage is a dead letter.
+func fragile(parts ...handlers.Part) setup {
+	return setup{parts: parts, Config: consumer.Config{MaxAttempts: 1}}
+}
+
+func TestDatabaseOutageSpendsNoAttempt(t *testing.T) {
+	const (
+		reconnect = `SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '@'`
+		refuse    = `CREATE FUNCTION settle.refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''closed for the day''; END';
+			CREATE TRIGGER refuse BEFORE INSERT ON settle.events FOR EACH ROW EXECUTE FUNCTION settle.refuse()`
+	)
+	// In these statements, @ is the name of both the schema and the replica's role.
+	for name, c := range map[string]struct{ begin, then, end, says string }{
+		"read-only":        {`ALTER ROLE @ SET default_transaction_read_only = on`, reconnect, `ALTER ROLE @ RESET ALL`, "read-only"},
+		"no logins":        {`ALTER ROLE @ NOLOGIN`, reconnect, `ALTER ROLE @ LOGIN`, "not permitted to log in"},
+		"grant revoked":    {`REVOKE INSERT ON settle.journal FROM @`, "", `GRANT INSERT ON settle.journal TO @`, "permission denied for table journal"},
+		"table missing":    {`ALTER TABLE settle.events RENAME TO gone`, "", `ALTER TABLE settle.gone RENAME TO events`, "does not exist"},
+		"unknown SQLSTATE": {refuse, "", `DROP TRIGGER refuse ON settle.events`, "closed for the day"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			role := string(w.Namespace)
+			admin := func(sql string) { w.exec(strings.ReplaceAll(sql, "@", role)) }
+			admin(`CREATE ROLE @ LOGIN PASSWORD 'p'; GRANT USAGE ON SCHEMA @ TO @; GRANT ALL ON ALL TABLES IN SCHEMA @ TO @`)
+			database := must.Get(url.Parse(w.DatabaseURL))
+			database.User = url.UserPassword(role, "p")
+			s := fragile(lists(nil))
+			s.database = database.String()
+			r := w.start(s)
+			w.ask("list.add.a", itemBody("0"))
+
+			admin(c.begin)
+			admin(c.then)
+			w.add("a", numbers(20)[1:]...)
+			testenv.Eventually(t, "a pause that says why", func() bool {
+				err := r.Ready()
+				return err != nil && strings.Contains(err.Error(), c.says)
+			})
+			equal(t, "liveness", []error{r.Alive()}, nil)
+			admin(c.end)
+			w.awaitItems("a", numbers(20)...)
+			w.wantNoAttemptSpent()
+			testenv.Eventually(t, "readiness", func() bool { return r.Ready() == nil })
+		})
+	}
+}
+
+func TestWorkResumesInOrderAfterEitherServerRestarts(t *testing.T) {
+	w := newWorld(t, testenv.OwnServers())
+	r := w.start(fragile(lists(nil)))
+	items := numbers(300)
+	awaitReady := func(want bool) {
+		testenv.Eventually(t, "health to follow the servers", func() bool { return (r.Ready() == nil) == want })
+	}
+
+	w.add("a", items[:100]...)
+	w.awaitRows(1, `settle.events`) // a partition that is not yet open has no batch to probe with
+	_ = w.Servers.Postgres.Crash()
+	w.add("a", items[100:200]...)
+	awaitReady(false)
+	testenv.Eventually(t, "several probes", func() bool { return r.metric("settle_batch_recoveries_total") > 3 })
+	equal(t, "restart", []error{w.Servers.Postgres.Restart(t.Context())}, nil)
+	w.Pool.Reset()
+	awaitReady(true)
+
+	equal(t, "stop", []error{w.Servers.NATS.Stop()}, nil)
+	awaitReady(false)
+	// A replica without NATS leaves its partitions to any that has it.
+	testenv.Eventually(t, "the leases to be given up", func() bool { return w.count(`settle.leases WHERE owner IS NOT NULL`) == 0 })
+	equal(t, "restart", []error{w.Servers.NATS.Restart(t.Context())}, nil)
+	testenv.Eventually(t, "the test's own connection", func() bool { return w.backlog() >= 0 })
+	w.add("a", items[200:]...)
+	w.awaitItems("a", items...)
+	w.wantNoAttemptSpent()
+	awaitReady(true)
+}
+
+func TestAStopWhileStartingIsNoOutage(t *testing.T) {
+	w := newWorld(t)
+	proxy, natsURL := w.ProxyNATS(t)
+	asked := newGate(t)
+	proxy.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+		if direction == testenv.ToServer && bytes.Contains(chunk, []byte("STREAM.INFO")) {
+			asked.wait()
+		}
+		return testenv.Pass
+	})
+	var warnings bytes.Buffer
+	s := setup{natsURL: natsURL}
+	s.Logger = slog.New(slog.NewTextHandler(&warnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	r := w.start(s)
+	testenv.Receive(t, "the first request", asked.reached)
+	equal(t, "stop", []error{r.stop()}, nil)
+	equal(t, "warnings", []string{warnings.String()}, "")
+}
+
+func TestTransactionOnADeadLinkIsEnded(t *testing.T) {
+	w := newWorld(t)
+	// The inner proxy swallows the commit and keeps the server's side open, while
+	// the outer one hangs up on the client.
+	inner, innerURL := w.ProxyDatabase(t)
+	outer := testenv.NewProxy(t, inner.Addr())
+	swallowed := newGate(t)
+	var once atomic.Bool
+	inner.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+		if direction == testenv.ToServer && bytes.Contains(chunk, []byte("orphan")) && once.CompareAndSwap(false, true) {
+			swallowed.wait()
+		}
+		return testenv.Pass
+	})
+	s := fragile(lists(nil))
+	s.database = strings.Replace(innerURL, inner.Addr(), outer.Addr(), 1)
+	w.start(s)
+	w.add("a", "orphan")
+	testenv.Receive(t, "the commit to be swallowed", swallowed.reached)
+	outer.Cut()
+	w.awaitItems("a", "orphan")
+	w.wantNoAttemptSpent()
+}
+
+func TestLockedHeadHoldsUpOnlyItsOwnAggregate(t *testing.T) {
+	w := newWorld(t)
+	tx := must.Get(w.Pool.Begin(t.Context()))
+	defer tx.Rollback(t.Context()) //nolint:errcheck // It is committed below.
+	must.Get(tx.Exec(t.Context(), w.Schema.SQL(`INSERT INTO settle.streams VALUES ('list/a', 0)`)))
+	w.add("a", "A1", "A2")
+	w.add("b", "B1")
+	w.start(fragile(lists(nil)))
+	w.awaitItems("b", "B1")
+	w.add("b", "B2")
+	w.awaitItems("b", "B1", "B2")
+	equal(t, "items of a", w.items("a"))
+	equal(t, "commit", []error{tx.Commit(t.Context())}, nil)
+	w.awaitItems("a", "A1", "A2")
+	w.wantNoAttemptSpent()
+}
+
+func TestShutdownDuringTheLastAttemptSpendsNothing(t *testing.T) {
+	w := newWorld(t)
+	g := newGate(t)
+	// With leases that outlast the test, only a handover can move the partition.
+	old := fragile(lists(func(ctx *handlers.Context, _ list, _ string) error {
+		g.arrive()
+		<-ctx.Done()
+		return ctx.Err()
+	}))
+	old.LeaseTTL = time.Hour
+	first := w.start(old)
+	w.add("a", "1", "2")
+	testenv.Receive(t, "the handler", g.reached)
+	equal(t, "stop", []error{first.stop()}, nil)
+	w.start(fragile(lists(nil)))
+	w.awaitItems("a", "1", "2")
+	w.wantNoAttemptSpent()
+}
+
+func TestOldReplicaWaitsForWhatOnlyTheNewBuildKnows(t *testing.T) {
+	type cleared struct{}
+	newer := lists(nil)
+	handlers.On(newer, "cleared", func(*list, cleared) {})
+	handlers.CreateOrHandle(newer, "clear", func(*handlers.Context, list, struct{}) (handlers.Events, error) {
+		return handlers.Events{cleared{}}, nil
+	})
+	w := newWorld(t)
+	first := w.start(fragile(newer))
+	w.ask("list.clear.event", "")
+	equal(t, "stop", []error{first.stop()}, nil)
+
+	old := w.start(fragile(lists(nil)))
+	w.send("list.clear.command", "")
+	w.add("event", "after")
+	equal(t, "a name that nobody knows", []string{summary(w.ask("list.nonsense.x", ""))}, "dead_lettered v0 unknown_command")
+	testenv.Eventually(t, "both to wait", func() bool { return old.metric("settle_retries_total") >= 6 })
+	w.start(fragile(newer))
+	equal(t, "stop", []error{old.stop()}, nil)
+	w.drain()
+	w.wantLetters("unknown_command×1")
+	equal(t, "events", query[string](w, `SELECT stream || ' ' || type FROM settle.events ORDER BY 1`),
+		"list/command cleared", "list/event added", "list/event cleared")
+}
+
+func TestDeletedConsumerIsRecreated(t *testing.T) {
+	w := newWorld(t)
+	g := newGate(t)
+	w.start(patient(lists(failUntil(g, "2"))))
+	w.add("a", "1", "2", "3")
+	testenv.Receive(t, "the failure", g.reached)
+	stream := must.Get(w.JS.Stream(t.Context(), w.Namespace.CommandStream()))
+	for name := range stream.ConsumerNames(t.Context()).Name() {
+		equal(t, "delete", []error{stream.DeleteConsumer(t.Context(), name)}, nil)
+	}
+	g.open()
+	w.add("a", "4")
+	w.drain()
+	w.awaitItems("a", "1", "2", "3", "4")
+}
+
+func TestOperatorsPauseHoldsWork(t *testing.T) {
+	w := newWorld(t)
+	w.exec(`UPDATE settle.service SET paused_at = now()`)
+	r := w.start(fragile(lists(nil)))
+	w.add("a", "1")
+	testenv.Eventually(t, "the command to be held", func() bool { return r.metric("settle_held_bytes") > 0 })
+	equal(t, "paused, and batches", []float64{r.metric("settle_paused"), float64(w.count(`settle.journal`))}, 1, 0)
+	w.exec(`UPDATE settle.service SET paused_at = NULL`)
+	w.awaitItems("a", "1")
+}
+
+func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
+	for name, restore := range map[string]string{
+		"consumers": `UPDATE settle.leases SET epoch = epoch - 1 WHERE role = 'consumer'`,
+		"events":    `DELETE FROM settle.event_log`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			w.startRelay()
+			first := w.start(fragile(lists(nil)))
+			w.add("a", "1")
+			testenv.Eventually(t, "the event to be published", func() bool {
+				return must.Get(w.JS.Stream(t.Context(), w.Namespace.EventStream())).CachedInfo().State.Msgs == 1
+			})
+			equal(t, "stop", []error{first.stop()}, nil)
+			w.exec(restore)
+			w.add("a", "2")
+			second := w.start(fragile(lists(nil)))
+			testenv.Receive(t, "the replica to stop", second.ended)
+			if err := second.stop(); errors.CodeOf(err) != errors.CodeInvalidState {
+				t.Fatalf("got %v", err)
+			}
+			equal(t, "items", w.items("a"), "1")
+		})
+	}
+}
+
+func TestCommitThatNoStandbyConfirmedIsNotAcked(t *testing.T) {
+	w := newWorld(t, testenv.OwnServers())
+	r := w.start(fragile(lists(nil)))
+	w.ask("list.add.a", itemBody("0"))
+	w.awaitRows(2, `settle.leases WHERE owner IS NOT NULL`)
+	w.exec(`ALTER SYSTEM SET synchronous_standby_names = 'absent'`)
+	w.exec(`SELECT pg_reload_conf()`)
+	// Ending a backend that waits for the standby leaves its commit in place on
+	// the primary alone, as a client's time-out does.
+	endWaits := func() int {
+		return w.count(`pg_stat_activity WHERE CASE WHEN wait_event = 'SyncRep' THEN pg_terminate_backend(pid) END`)
+	}
+	testenv.Eventually(t, "commits to wait for the standby", func() bool {
+		if w.backlog() == 0 {
+			w.add("a", "1")
+		}
+		return endWaits() > 0
+	})
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return endWaits() >= 0 && (r.Ready() != nil || w.backlog() == 0) })
+	if w.backlog() == 0 {
+		t.Error("the command was acked")
+	}
+	w.exec(`ALTER SYSTEM RESET synchronous_standby_names`)
+	w.exec(`SELECT pg_reload_conf()`)
+	w.drain()
+	w.wantNoAttemptSpent()
+}
+
+func TestMissingReadModelTableIsAnOutage(t *testing.T) {
+	w := newWorld(t)
+	r := w.start(fragile(lists(nil), itemModel(func(w *projection.Writer, item string) { w.Row("items", item) })))
+	w.ask("list.add.a", itemBody("1"))
+	w.exec(`ALTER TABLE ` + string(w.Namespace) + `_read.items RENAME TO gone`)
+	w.add("a", "2")
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "items") || w.count(`settle.journal`) > 1 })
+	w.exec(`ALTER TABLE ` + string(w.Namespace) + `_read.gone RENAME TO items`)
+	w.drain()
+	w.wantNoAttemptSpent()
+}

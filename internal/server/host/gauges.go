@@ -1,0 +1,104 @@
+package host
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/internal/admin/status"
+	"github.com/settle/settle/internal/server/ops"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire/broker"
+)
+
+var (
+	waitingDesc     = prometheus.NewDesc("settle_commands_waiting", "Commands that are stored and have no verdict.", nil, nil)
+	oldestDesc      = prometheus.NewDesc("settle_commands_oldest_age_seconds", "How long the oldest of them has waited.", nil, nil)
+	partitionsDesc  = prometheus.NewDesc("settle_partitions", "Partitions of the command stream, with the one for stray subjects.", nil, nil)
+	deadLettersDesc = prometheus.NewDesc("settle_dead_letters", "Unresolved dead letters.", []string{"status"}, nil)
+	membersDesc     = prometheus.NewDesc("settle_members", "Live consumers and relays.", []string{"role"}, nil)
+	leasesDesc      = prometheus.NewDesc("settle_leases_held", "Leases that have a live owner.", []string{"role"}, nil)
+)
+
+// gauges measure the whole service. Every process reports them, so that the
+// relays tell of missing consumers and the consumers of a missing relay. Each
+// server has a collector of its own, so that its outage hides only its figures.
+type gauges struct {
+	host       *Host
+	js         jetstream.JetStream
+	collectors []*ops.Cached
+}
+
+func newGauges(h *Host) (*gauges, error) {
+	js, err := jetstream.New(h.NATS)
+	if err != nil {
+		return nil, broker.Classify("use JetStream", err)
+	}
+	g := &gauges{host: h, js: js}
+	for _, collector := range []*ops.Cached{
+		ops.NewCached(g.readStream, waitingDesc, oldestDesc, partitionsDesc),
+		ops.NewCached(g.readDatabase, deadLettersDesc, membersDesc, leasesDesc),
+	} {
+		if err := h.Metrics.Register(collector); err != nil {
+			g.close()
+			return nil, fmt.Errorf("register metrics: %w", err)
+		}
+		g.collectors = append(g.collectors, collector)
+	}
+	return g, nil
+}
+
+func (g *gauges) close() {
+	for _, collector := range g.collectors {
+		g.host.Metrics.Unregister(collector)
+		collector.Close()
+	}
+}
+
+func gauge[N int | int64 | uint64 | float64](desc *prometheus.Desc, value N, labels ...string) prometheus.Metric {
+	return prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), labels...)
+}
+
+func (g *gauges) readStream(ctx context.Context) ([]prometheus.Metric, error) {
+	if !g.host.NATS.IsConnected() {
+		return nil, nats.ErrDisconnected
+	}
+	stream, err := g.js.Stream(ctx, g.host.Namespace.CommandStream())
+	if err != nil {
+		return nil, err
+	}
+	info, age := stream.CachedInfo(), 0.0
+	if info.State.Msgs > 0 {
+		age = max(info.TimeStamp.Sub(info.State.FirstTime).Seconds(), 0)
+	}
+	return []prometheus.Metric{
+		gauge(waitingDesc, info.State.Msgs), gauge(oldestDesc, age), gauge(partitionsDesc, broker.PartitionCount(info.Config)+1),
+	}, nil
+}
+
+func (g *gauges) readDatabase(ctx context.Context) ([]prometheus.Metric, error) {
+	h := g.host
+	letters, err := status.CountDeadLetters(ctx, h.Pool, h.Namespace)
+	if err != nil {
+		return nil, err
+	}
+	metrics := []prometheus.Metric{gauge(deadLettersDesc, letters.Open, "open"), gauge(deadLettersDesc, letters.Redriving, "redriving")}
+	rows, _ := h.Pool.Query(ctx, postgres.Schema(h.Namespace).SQL(`
+		SELECT wanted, count(DISTINCT m.id), count(l.id)
+		FROM unnest($1::text[]) AS wanted
+		LEFT JOIN settle.members m ON m.role = wanted AND m.expires_at > now()
+		LEFT JOIN settle.leases l ON l.owner = m.id
+		GROUP BY wanted`), []string{lease.RoleConsumer, lease.RoleRelay}) // ForEachRow returns the error
+	var role string
+	var members, leases int64
+	_, err = pgx.ForEachRow(rows, []any{&role, &members, &leases}, func() error {
+		metrics = append(metrics, gauge(membersDesc, members, role), gauge(leasesDesc, leases, role))
+		return nil
+	})
+	return metrics, err
+}

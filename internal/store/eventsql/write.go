@@ -1,0 +1,116 @@
+// Package eventsql holds the event store's statements. Each works on many
+// streams at once and is queued on a pgx batch, so that a caller can put a
+// whole transaction into one or two round trips.
+package eventsql
+
+import (
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// A Move changes the head of a stream.
+type Move struct {
+	Stream event.StreamID
+	From   int64 // the version that the head is believed to have
+	By     int64 // 0 only locks the head
+}
+
+// QueueMoves locks the heads in key order, creating the absent ones, and moves
+// each by its amount. It calls stale for each head that was not at From, with
+// the version that it had. That head is moved all the same: the caller must
+// move it again or roll back. No stream may be named twice.
+func QueueMoves(b *pgx.Batch, schema postgres.Schema, moves []Move, stale func(event.StreamID, int64)) {
+	streams, by := make([]string, len(moves)), make([]int64, len(moves))
+	index := make(map[string]int, len(moves))
+	for i, m := range moves {
+		streams[i], by[i] = m.Stream.String(), m.By
+		index[streams[i]] = i
+	}
+	b.Queue(schema.SQL(`
+		INSERT INTO settle.streams AS head (stream, version)
+		SELECT stream, by FROM unnest($1::text[], $2::bigint[]) AS move (stream, by) ORDER BY stream COLLATE "C"
+		ON CONFLICT (stream) DO UPDATE SET version = head.version + excluded.version
+		RETURNING stream, version`), streams, by,
+	).Query(func(rows pgx.Rows) error {
+		var (
+			stream  string
+			version int64
+		)
+		_, err := pgx.ForEachRow(rows, []any{&stream, &version}, func() error {
+			if m := moves[index[stream]]; version != m.From+m.By {
+				stale(m.Stream, version-m.By)
+			}
+			return nil
+		})
+		return err
+	})
+}
+
+// QueueEvents stores events and puts them in the outbox, in the order given.
+// The transaction must already have moved their streams' heads.
+func QueueEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record) {
+	if len(events) == 0 {
+		return
+	}
+	b.Queue(schema.SQL(`
+		WITH queued AS (INSERT INTO settle.event_outbox (streams, versions) VALUES ($1::text[], $2::bigint[]))
+		INSERT INTO settle.events (stream, version, id, type, schema_version, data, recorded_at,
+		                           command_id, correlation_id, causation_id, traceparent)
+		SELECT unnest($1::text[]), unnest($2::bigint[]), unnest($3::uuid[]), unnest($4::text[]), unnest($5::integer[]),
+		       unnest($6::text[])::json, unnest($7::timestamptz[]),
+		       nullif(unnest($8::text[]), ''), nullif(unnest($9::text[]), ''), nullif(unnest($10::text[]), ''), nullif(unnest($11::text[]), '')`),
+		postgres.Column(events, func(e *event.Record) string { return e.Stream.String() }),
+		postgres.Column(events, func(e *event.Record) int64 { return e.Version }),
+		postgres.UUIDColumn(events, func(e *event.Record) [16]byte { return e.ID }),
+		postgres.Column(events, func(e *event.Record) string { return e.Type }),
+		postgres.Column(events, func(e *event.Record) int64 { return int64(e.SchemaVersion) }),
+		postgres.Column(events, func(e *event.Record) string { return string(e.Data) }),
+		postgres.Column(events, func(e *event.Record) time.Time { return e.Time }),
+		postgres.Column(events, func(e *event.Record) string { return e.CommandID }),
+		postgres.Column(events, func(e *event.Record) string { return e.CorrelationID }),
+		postgres.Column(events, func(e *event.Record) string { return e.CausationID }),
+		postgres.Column(events, func(e *event.Record) string { return e.Traceparent }),
+	)
+}
+
+// A Snapshot is a stream's folded state at one version.
+type Snapshot struct {
+	Stream  event.StreamID
+	Version int64
+	Shape   string
+	State   []byte
+}
+
+// QueueSnapshots replaces the streams' snapshots. The transaction must hold
+// their heads, and no stream may be named twice.
+func QueueSnapshots(b *pgx.Batch, schema postgres.Schema, snapshots []Snapshot) {
+	if len(snapshots) == 0 {
+		return
+	}
+	b.Queue(schema.SQL(`
+		INSERT INTO settle.snapshots (stream, version, shape, state)
+		SELECT * FROM unnest($1::text[], $2::bigint[], $3::text[], $4::bytea[])
+		ON CONFLICT (stream) DO UPDATE SET version = excluded.version, shape = excluded.shape, state = excluded.state`),
+		postgres.Column(snapshots, func(s *Snapshot) string { return s.Stream.String() }),
+		postgres.Column(snapshots, func(s *Snapshot) int64 { return s.Version }),
+		postgres.Column(snapshots, func(s *Snapshot) string { return s.Shape }),
+		postgres.Column(snapshots, func(s *Snapshot) []byte { return s.State }),
+	)
+}
+
+// QueueBusy finds which of the streams' heads another transaction has locked.
+func QueueBusy(b *pgx.Batch, schema postgres.Schema, streams []event.StreamID, busy func(event.StreamID)) {
+	b.Queue(schema.SQL(`SELECT settle.busy_streams($1::text[])`), postgres.Column(streams, (*event.StreamID).String)).
+		Query(func(rows pgx.Rows) error {
+			var stream string
+			_, err := pgx.ForEachRow(rows, []any{&stream}, func() error {
+				busy(event.ParseStreamID(stream))
+				return nil
+			})
+			return err
+		})
+}

@@ -1,0 +1,172 @@
+package journal
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"time"
+
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// A DeadLetter is a message as it arrived, with the entry that gave up on it.
+type DeadLetter struct {
+	*Entry
+	Subject string // as the producer wrote it
+	Headers []byte // see wire.EncodeHeaders
+	GivenID string // the producer's command id, which the Entry's may not be
+}
+
+// QueueDeadLetters opens new dead letters. Their ids follow the order given.
+func QueueDeadLetters(b *pgx.Batch, schema postgres.Schema, letters []DeadLetter) {
+	if len(letters) == 0 {
+		return
+	}
+	b.Queue(schema.SQL(`
+		INSERT INTO settle.dead_letters (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at,
+		                                 cause, subject, headers, command_id)
+		SELECT * FROM unnest(`+failureArrays+`, $13::bytea[], $14::bytea[], $15::text[])`),
+		append(failureColumns(postgres.Column(letters, func(l *DeadLetter) *Entry { return l.Entry })),
+			postgres.Column(letters, func(l *DeadLetter) []byte { return []byte(l.Subject) }),
+			postgres.Column(letters, func(l *DeadLetter) []byte { return append([]byte{}, l.Headers...) }),
+			postgres.Column(letters, func(l *DeadLetter) string { return l.GivenID }),
+		)...)
+}
+
+// QueueReopen opens again the dead letters whose redrives ended in these entries.
+func QueueReopen(b *pgx.Batch, schema postgres.Schema, failures []*Entry) {
+	if len(failures) == 0 {
+		return
+	}
+	b.Queue(schema.SQL(`
+		UPDATE settle.dead_letters d
+		SET status = 'open', redrive = NULL, stream = f.stream, journal_id = f.journal_id, n = f.n, command = f.command,
+		    edited_body = nullif(f.body, d.body), code = f.code, class = f.class, stage = f.stage, message = f.message,
+		    attempts = f.attempts, failed_at = f.failed_at, cause = f.cause
+		FROM unnest(`+failureArrays+`, $13::uuid[])
+		     AS f (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at, cause, token)
+		JOIN settle.dead_letter_actions a USING (token)
+		WHERE d.id = a.dead_letter AND d.redrive = f.token`),
+		append(failureColumns(failures), postgres.UUIDColumn(failures, func(e **Entry) [16]byte { return (*e).Redrive }))...)
+}
+
+const failureArrays = `$1::text[], $2::text[], $3::integer[], $4::text[], $5::bytea[],
+	$6::text[], $7::text[], $8::text[], $9::text[], $10::integer[], $11::timestamptz[], $12::bigint[]`
+
+func failureColumns(entries []*Entry) []any {
+	return []any{
+		column(entries, func(e *Entry) string { return e.Stream.String() }),
+		column(entries, func(e *Entry) string { return e.CommandID }),
+		column(entries, func(e *Entry) int64 { return int64(e.N) }),
+		column(entries, func(e *Entry) string { return e.Command }),
+		column(entries, func(e *Entry) []byte { return e.Body }),
+		column(entries, func(e *Entry) string { return string(e.Failure.Code) }),
+		column(entries, func(e *Entry) string { return string(e.Failure.Class) }),
+		column(entries, func(e *Entry) string { return string(e.Failure.Stage) }),
+		column(entries, func(e *Entry) string { return e.Failure.Message }),
+		column(entries, func(e *Entry) int64 { return int64(e.Attempt) }),
+		column(entries, func(e *Entry) time.Time { return e.Time }),
+		column(entries, (*Entry).cause),
+	}
+}
+
+// QueueResolve closes the dead letters whose redrives have these tokens.
+func QueueResolve(b *pgx.Batch, schema postgres.Schema, tokens []uuid.UUID) {
+	if len(tokens) == 0 {
+		return
+	}
+	b.Queue(schema.SQL(`
+		UPDATE settle.dead_letters d SET status = 'resolved', redrive = NULL, closed_at = now()
+		FROM settle.dead_letter_actions a
+		WHERE a.token = ANY ($1::uuid[]) AND d.id = a.dead_letter AND d.redrive = a.token`), tokenColumn(tokens))
+}
+
+// A Redrive is an operator's order to run a dead letter again.
+type Redrive struct {
+	Key
+	Token      uuid.UUID
+	DeadLetter int64
+	Current    bool // it has not run yet
+	Command    string
+	Body       []byte
+	Headers    []byte // of the original message
+}
+
+// QueueFindRedrives reads the redrives that have these tokens into the returned
+// map, which is complete once the batch has run.
+func QueueFindRedrives(b *pgx.Batch, schema postgres.Schema, tokens []uuid.UUID) map[uuid.UUID]*Redrive {
+	found := map[uuid.UUID]*Redrive{}
+	b.Queue(schema.SQL(`
+		SELECT a.token, d.id, d.redrive IS NOT DISTINCT FROM a.token, a.stream, a.journal_id, a.command, a.body, d.headers
+		FROM settle.dead_letter_actions a JOIN settle.dead_letters d ON d.id = a.dead_letter
+		WHERE a.token = ANY ($1::uuid[]) AND a.action = 'redrive'`), tokenColumn(tokens),
+	).Query(func(rows pgx.Rows) error {
+		for rows.Next() {
+			var (
+				r      Redrive
+				stream string
+			)
+			if err := rows.Scan(&r.Token, &r.DeadLetter, &r.Current, &stream, &r.CommandID, &r.Command, &r.Body, &r.Headers); err != nil {
+				return err
+			}
+			r.Stream = event.ParseStreamID(stream)
+			found[r.Token] = &r
+		}
+		return rows.Err()
+	})
+	return found
+}
+
+func tokenColumn(tokens []uuid.UUID) any {
+	return postgres.UUIDColumn(tokens, func(t *uuid.UUID) [16]byte { return *t })
+}
+
+// QueueFindStops reads, for each stream that has one, the id of its oldest
+// unresolved dead letter other than a business rejection. The returned map is
+// complete once the batch has run.
+func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.StreamID) map[event.StreamID]int64 {
+	stops := map[event.StreamID]int64{}
+	if len(streams) == 0 {
+		return stops
+	}
+	// With "stream = want", any index on id would give the order, and the planner
+	// takes one if most letters are of a few streams. It then reads them all.
+	b.Queue(schema.SQL(`
+		SELECT want, oldest.id FROM unnest($1::text[]) AS want
+		CROSS JOIN LATERAL (
+			SELECT id FROM settle.dead_letters
+			WHERE stream BETWEEN want AND want AND status IN ('open', 'redriving') AND code <> 'rejected'
+			ORDER BY stream, id LIMIT 1) oldest`),
+		postgres.Column(streams, (*event.StreamID).String),
+	).Query(func(rows pgx.Rows) error {
+		var (
+			stream string
+			id     int64
+		)
+		_, err := pgx.ForEachRow(rows, []any{&stream, &id}, func() error {
+			stops[event.ParseStreamID(stream)] = id
+			return nil
+		})
+		return err
+	})
+	return stops
+}
+
+// ConflictPrefix starts every [ConflictID].
+const ConflictPrefix = "conflict-"
+
+// ConflictID returns the id that a command is given when its own names another.
+// The same command with the same JSON value always gets the same one.
+func ConflictID(commandID, command string, data []byte) string {
+	value, ok := body.Canonical(data)
+	if !ok {
+		value = data
+	}
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %s", commandID, command, value))
+	return ConflictPrefix + hex.EncodeToString(sum[:12])
+}

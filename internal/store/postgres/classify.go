@@ -1,0 +1,108 @@
+package postgres
+
+import (
+	"context"
+	"io"
+	"net"
+	"slices"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/puddle/v2"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
+)
+
+// SQLSTATEs that get a code or a treatment of their own.
+const (
+	stateLeaseLost       = "SE001" // raised by the function fence
+	stateLockTimeout     = "55P03"
+	stateUniqueViolation = "23505"
+	stateSerialization   = "40001"
+	stateDeadlock        = "40P01"
+	stateQueryCanceled   = "57014"
+	stateTerminated      = "57P01"
+)
+
+// outageStates cannot be caused by the data of one command.
+var outageStates = []string{
+	"40003",                   // statement completion unknown
+	"55006",                   // object in use
+	"57P02", "57P03", "57P05", // crash, starting up, idle session ended
+	"25006", "25P03", "25P04", // read-only after a failover, transaction timed out
+	"58000", "58030", // system and I/O errors
+	"42501", "42P01", "3F000", // a missing grant, table or schema
+}
+
+// Classify gives an error from pgx its code and class. It passes nil, and
+// errors that are already typed, through unchanged.
+func Classify(op string, err error) error {
+	if err == nil || errors.CodeOf(err) != errors.CodeOther {
+		return err
+	}
+	switch state := sqlState(err); {
+	case state == stateLeaseLost:
+		return newerr.Lock(errors.CodeLockExpired, op, err)
+	case state == stateLockTimeout:
+		return newerr.Lock(errors.CodeLockBusy, op, err)
+	case IsOutage(err), IsContention(err), interrupted(err):
+		return newerr.Storage(errors.Retryable, op, err)
+	default:
+		return newerr.Storage(errors.Permanent, op, err)
+	}
+}
+
+// IsOutage reports whether err shows the server to be unusable for anyone. A
+// lost connection or a cancelled statement does not: one command can cause those.
+func IsOutage(err error) bool {
+	if _, ok := errors.AsType[*pgconn.ConnectError](err); ok {
+		return true
+	}
+	server, ok := errors.AsType[*pgconn.PgError](err)
+	if !ok {
+		return errors.Is(err, puddle.ErrClosedPool)
+	}
+	return stateClass(server.Code) == "53" || slices.Contains(outageStates, server.Code) ||
+		server.Code == "0A000" && server.Routine == "RevalidateCachedQuery"
+}
+
+// IsReadOnly reports whether the connection leads to a server that takes no
+// writes, as a former primary does after a failover.
+func IsReadOnly(err error) bool { return sqlState(err) == "25006" }
+
+// IsContention reports whether the server rolled back in favour of another transaction.
+func IsContention(err error) bool {
+	state := sqlState(err)
+	return state == stateSerialization || state == stateDeadlock
+}
+
+// IsDuplicateKey reports whether err is a violation of the named unique constraint.
+func IsDuplicateKey(err error, constraint string) bool {
+	server, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && server.Code == stateUniqueViolation && server.ConstraintName == constraint
+}
+
+// IsRefusedLogin reports whether the server answered, and refused the
+// credentials or the database's name. Waiting does not cure that.
+func IsRefusedLogin(err error) bool {
+	state := sqlState(err)
+	return stateClass(state) == "28" || state == "3D000"
+}
+
+func interrupted(err error) bool {
+	if state := sqlState(err); state != "" {
+		return stateClass(state) == "08" || state == stateQueryCanceled || state == stateTerminated
+	}
+	_, network := errors.AsType[net.Error](err)
+	return network || errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
+		errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
+}
+
+func sqlState(err error) string {
+	if server, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return server.Code
+	}
+	return ""
+}
+
+func stateClass(state string) string { return state[:min(2, len(state))] }

@@ -1,0 +1,108 @@
+// Package feeder is the background work of read models and reactions. It passes
+// committed events on to them through the command stream, where the runner treats
+// them like any command, and it rebuilds the read models that are stale.
+package feeder
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v4"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/subscription"
+)
+
+// role is that of the lease which picks the one replica that feeds.
+const role = "feeder"
+
+// A Service is one replica's part in that work.
+type Service struct {
+	host   *host.Host
+	store  subscription.Store
+	feeder *feeder // nil if every subscriber is an inline model
+
+	stale, behind *prometheus.GaugeVec
+}
+
+// New registers the application's read models and reactions, waiting out an
+// outage. If the host may not migrate, it only checks that this has been done.
+func New(ctx context.Context, h *host.Host, registry *engine.Registry) (*Service, error) {
+	metrics := promauto.With(h.Metrics)
+	s := &Service{
+		host: h, store: subscription.Store{Pool: h.Pool, Schema: postgres.Schema(h.Namespace), Registry: registry},
+		stale: metrics.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "settle_subscription_stale", Help: "1 while a read model is not being written, and awaits a rebuild.",
+		}, []string{"name"}),
+		behind: metrics.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "settle_subscription_behind_events", Help: "Events that have not been passed on to a read model or reaction yet.",
+		}, []string{"name"}),
+	}
+	prepare := s.store.Check
+	if h.EnsureStreams != nil {
+		prepare = s.store.Prepare
+	}
+	err := backoff.RetryNotify(func() error {
+		err := prepare(ctx)
+		if err != nil && !errors.IsRetryable(err) {
+			return backoff.Permanent(err)
+		}
+		return err
+	}, backoff.WithContext(newDelays(100*time.Millisecond, maxFailureDelay), ctx), func(err error, _ time.Duration) {
+		h.Logger.Warn("waiting to register read models and reactions", "error", err)
+	})
+	if err != nil && ctx.Err() == nil { // being told to stop while starting is no failure
+		return nil, err
+	}
+	for _, sub := range registry.Subscribers() {
+		if sub.Kind != engine.Inline {
+			s.feeder, err = newFeeder(h, s.store)
+			return s, err
+		}
+	}
+	return s, nil
+}
+
+// Run implements [host.Service].
+func (s *Service) Run(ctx context.Context) error {
+	var work sync.WaitGroup
+	if s.feeder != nil {
+		defer s.feeder.client.Close()
+		keeper := lease.NewKeeper(s.host.Pool, s.store.Schema, lease.Config{
+			Role: role, Slots: 1, Build: s.host.Build, Catalog: s.store.Registry.Catalog(), Logger: s.host.Logger, Able: s.host.NATS.IsConnected,
+		})
+		work.Go(func() { keeper.Run(ctx, s.feeder.run) })
+	}
+	s.watch(ctx, &work)
+	work.Wait()
+	return nil
+}
+
+// Alive implements [host.Service]. Each step has a time limit, so none can stick.
+func (*Service) Alive() error { return nil }
+
+// Ready implements [host.Service]. The runner reports outages, and a stale model
+// must not make a replica unready, since its rebuild waits for the rollout to end.
+func (*Service) Ready() error { return nil }
+
+func newDelays(first, longest time.Duration) *backoff.ExponentialBackOff {
+	return backoff.NewExponentialBackOff(backoff.WithInitialInterval(first), backoff.WithMaxInterval(longest), backoff.WithMaxElapsedTime(0))
+}
+
+// pause waits for a time, or for a signal, and reports whether it was the signal.
+func pause(ctx context.Context, d time.Duration, signal <-chan struct{}) bool {
+	select {
+	case <-signal:
+		return true
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+	return false
+}

@@ -1,0 +1,165 @@
+//go:build unix
+
+package faults
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/internal/devstack"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/test/testenv"
+)
+
+// A server is one of the two kinds that a program connects to.
+type server string
+
+const (
+	database   server = "PostgreSQL"
+	natsServer server = "NATS"
+)
+
+// A program is a consumer or a relay, through all of its restarts. Only the
+// fault that has claimed it may start, signal or aim at it.
+type program struct {
+	name    string
+	role    string
+	command []string
+	env     []string
+	log     *os.File
+	proxies map[server][]*testenv.Proxy
+
+	process *devstack.Process
+	pid     int
+}
+
+func (r *rig) addProgram(t *testing.T, role, binary string, flags ...string) {
+	t.Helper()
+	p := &program{
+		name: fmt.Sprintf("%s-%d", role, len(r.programs[role])+1), role: role,
+		command: append([]string{binary, "run", "--ops-addr=127.0.0.1:0", fmt.Sprintf("--replicas=%d", nodes)}, flags...),
+		proxies: map[server][]*testenv.Proxy{database: {testenv.NewProxy(t, r.postgres.Addr())}},
+	}
+	var urls []string
+	for _, node := range r.nodes {
+		proxy := testenv.NewProxy(t, node.Addr())
+		p.proxies[natsServer], urls = append(p.proxies[natsServer], proxy), append(urls, "nats://"+proxy.Addr())
+	}
+	p.env = []string{
+		"DATABASE_URL=" + strings.Replace(r.postgres.URL(), r.postgres.Addr(), p.proxies[database][0].Addr(), 1),
+		"NATS_URL=" + strings.Join(urls, ","),
+	}
+	var err error
+	p.log, err = os.Create(filepath.Join(r.dir, p.name+".log"))
+	require.NoError(t, err)
+	require.NoError(t, p.start())
+	t.Cleanup(func() {
+		require.NoError(t, p.process.Stop(os.Kill))
+		require.NoError(t, p.log.Close())
+		require.NoError(t, p.checkLog())
+	})
+	r.programs[role] = append(r.programs[role], p)
+}
+
+func (r *rig) allPrograms() []*program {
+	return slices.Concat(r.programs[lease.RoleConsumer], r.programs[lease.RoleRelay])
+}
+
+func (p *program) start() error {
+	cmd := exec.Command(p.command[0], p.command[1:]...)
+	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = filepath.Dir(p.log.Name()), p.env, p.log, p.log
+	process, err := devstack.StartProcess(cmd, syscall.SIGKILL)
+	if err != nil {
+		return err
+	}
+	p.process, p.pid = process, cmd.Process.Pid
+	return nil
+}
+
+// alive fails if the program has ended by itself, which no fault may make it do.
+func (p *program) alive() error {
+	if !p.process.Exited() {
+		return nil
+	}
+	text, _ := os.ReadFile(p.log.Name())
+	return fmt.Errorf("%s ended by itself (%w), and its log ends with:\n%s", p.name, p.process.Wait(), text[max(0, len(text)-2000):])
+}
+
+var crashReport = regexp.MustCompile(`(?m)^(panic: |fatal error: |WARNING: DATA RACE).*`)
+
+func (p *program) checkLog() error {
+	text, err := os.ReadFile(p.log.Name())
+	if report := crashReport.Find(text); report != nil {
+		return fmt.Errorf("%s logged %q", p.name, report)
+	}
+	return err
+}
+
+// isProcess holds for the live member m whose process id is $1.
+const isProcess = `m.name LIKE '%:' || $1::integer AND m.expires_at > now()`
+
+// awaitMember waits until the program has joined the others.
+func (r *rig) awaitMember(ctx context.Context, p *program) error {
+	err := await(ctx, p.name+" to join", func(ctx context.Context) error {
+		if p.process.Exited() {
+			return nil
+		}
+		return r.pool.QueryRow(ctx, `SELECT FROM settle.members m WHERE `+isProcess, p.pid).Scan()
+	})
+	if err != nil {
+		return err
+	}
+	return p.alive()
+}
+
+const (
+	// workBytes is more than heartbeats and polls put in one chunk.
+	workBytes = 1500
+	// aimTimeout is how long a fault waits for work to pass before it strikes anyway.
+	aimTimeout = time.Second
+)
+
+// aim calls strike while a piece of work is on its way between the program and a
+// server, and treats that chunk as the action says. It reports false if the
+// program was idle, and strike came at no particular moment.
+func (p *program) aim(link server, action testenv.Action, strike func()) (atWork bool) {
+	var once sync.Once
+	struck := make(chan struct{})
+	for _, proxy := range p.proxies[link] {
+		proxy.Intercept(func(_ testenv.Direction, chunk []byte) testenv.Action {
+			isWork := len(chunk) > workBytes
+			if link == natsServer {
+				isWork = bytes.Contains(chunk, []byte("\r\nSettle-Command-Id: "))
+			}
+			result := testenv.Pass
+			if isWork {
+				once.Do(func() {
+					strike()
+					atWork, result = true, action
+					close(struck)
+				})
+			}
+			return result
+		})
+		defer proxy.Intercept(nil)
+	}
+	select {
+	case <-struck:
+	case <-time.After(aimTimeout):
+	}
+	once.Do(strike)
+	return atWork
+}

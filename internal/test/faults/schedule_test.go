@@ -1,0 +1,172 @@
+//go:build unix
+
+package faults
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/settle/settle/internal/store/lease"
+)
+
+// backlogShares is how many shares of the workload may await an ack before the
+// next is sent. It keeps the faults from running ahead of the work.
+const backlogShares = 4
+
+// A schedule gives each fault an equal share of the workload, and sends that
+// share when the fault is ready to strike. So on a machine of any speed, every
+// fault meets commands in flight, and more arrive after it.
+type schedule struct {
+	rig     *rig
+	work    *workload
+	waiting []*fault
+	overlap int
+	log     func(format string, args ...any)
+
+	mu     sync.Mutex
+	active []*fault
+}
+
+func (s *schedule) run(ctx context.Context) error {
+	// A transfer to an account that is not open yet would be retried, and the
+	// checker could not tell that from an attempt spent on a fault.
+	opens, steps := s.work.steps[:s.work.accounts], s.work.steps[s.work.accounts:]
+	if err := s.rig.chooseProbes(s.work.commands[:s.work.accounts]); err != nil {
+		return err
+	}
+	if err := s.work.send(ctx, s.rig.js, opens); err != nil {
+		return err
+	}
+	if err := s.rig.awaitQuiet(ctx); err != nil {
+		return err
+	}
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		// The last share shows that all is well after the last fault has struck.
+		for shares := len(s.waiting) + 1; shares > 0; shares-- {
+			size := len(steps) / shares
+			if err := s.share(ctx, group, steps[:size]); err != nil {
+				return err
+			}
+			steps = steps[size:]
+		}
+		return nil
+	})
+	return group.Wait()
+}
+
+// share sends the first third of the steps, and the rest while a fault takes aim.
+func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []step) error {
+	if err := s.rig.awaitBacklog(ctx, uint64(backlogShares*len(steps))); err != nil {
+		return err
+	}
+	if len(s.waiting) == 0 {
+		return s.work.send(ctx, s.rig.js, steps)
+	}
+	f, err := s.admit(ctx)
+	if err != nil {
+		return err
+	}
+	if err := s.work.send(ctx, s.rig.js, steps[:len(steps)/3]); err != nil {
+		return err
+	}
+	hit := make(chan struct{})
+	f.onHit = func() { close(hit) }
+	group.Go(func() error { return s.inject(ctx, f) })
+	if err := s.work.send(ctx, s.rig.js, steps[len(steps)/3:]); err != nil {
+		return err
+	}
+	select {
+	case <-hit:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	target := f.victim.name
+	if f.role == "" {
+		target = "server"
+	}
+	s.log("%s  %-32s %-11s %d sent, %d faults to go", f.at.Format(time.TimeOnly+".000"), f.name, target, s.work.stored.Load(), len(s.waiting))
+	return nil
+}
+
+func (s *schedule) inject(ctx context.Context, f *fault) error {
+	err := f.victim.alive()
+	if err == nil {
+		err = f.inject(ctx, s.rig, f)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", f.name, err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f.mended = time.Now()
+	s.active = slices.DeleteFunc(s.active, func(other *fault) bool { return other == f })
+	return nil
+}
+
+// admit waits until one of the next few faults can run beside the active ones.
+func (s *schedule) admit(ctx context.Context) (*fault, error) {
+	for {
+		if f := s.claim(); f != nil {
+			if f.role == lease.RoleRelay {
+				return f, s.chooseRelay(ctx, f)
+			}
+			return f, nil
+		}
+		if err := sleep(ctx, pollInterval); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (s *schedule) claim() *fault {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.active) >= s.overlap {
+		return nil
+	}
+	for i, f := range s.waiting[:min(len(kinds), len(s.waiting))] {
+		if f.lane != "" && slices.ContainsFunc(s.active, func(other *fault) bool { return other.lane == f.lane }) {
+			continue
+		}
+		// A fault of a server needs a consumer too, whose traffic it aims by.
+		if f.role != lease.RoleRelay {
+			if f.victim = s.freeConsumer(f.consumer); f.victim == nil {
+				continue
+			}
+		}
+		s.waiting, s.active = slices.Delete(s.waiting, i, i+1), append(s.active, f)
+		return f
+	}
+	return nil
+}
+
+func (s *schedule) freeConsumer(preferred int) *program {
+	for i := range consumers {
+		p := s.rig.programs[lease.RoleConsumer][(preferred+i)%consumers]
+		if !slices.ContainsFunc(s.active, func(f *fault) bool { return f.victim == p }) {
+			return p
+		}
+	}
+	return nil
+}
+
+// chooseRelay makes the relay that holds the lease the victim.
+func (s *schedule) chooseRelay(ctx context.Context, f *fault) error {
+	return await(ctx, "a relay to hold the lease", func(ctx context.Context) (err error) {
+		for _, p := range s.rig.programs[lease.RoleRelay] {
+			err = s.rig.pool.QueryRow(ctx, `SELECT FROM settle.leases l JOIN settle.members m ON m.id = l.owner WHERE `+isProcess, p.pid).Scan()
+			if err == nil {
+				f.victim = p
+				break
+			}
+		}
+		return err
+	})
+}

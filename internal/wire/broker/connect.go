@@ -1,0 +1,28 @@
+// Package broker is Settle's adapter to NATS: the connection, the streams, and the classes of NATS errors.
+package broker
+
+import (
+	"time"
+
+	"github.com/nats-io/nats.go"
+)
+
+// Connect returns a connection that is fit for running unattended: it
+// reconnects for ever, notices a dead link in seconds, and fails a publish
+// while disconnected instead of sending it late. Options come after these.
+func Connect(url, name string, options ...nats.Option) (*nats.Conn, error) {
+	conn, err := nats.Connect(url, append([]nats.Option{
+		nats.Name(name),
+		nats.MaxReconnects(-1),
+		nats.IgnoreAuthErrorAbort(),
+		nats.ReconnectWait(250 * time.Millisecond),
+		nats.ReconnectBufSize(-1),
+		nats.PingInterval(2 * time.Second),
+		nats.MaxPingsOutstanding(2),
+		nats.FlusherTimeout(5 * time.Second),
+		// The default handler writes to standard error. Callers learn of trouble
+		// from the operation that fails, or pass a handler of their own.
+		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}),
+	}, options...)...)
+	return conn, Classify("connect to NATS", err)
+}

@@ -1,0 +1,155 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire"
+)
+
+// Defaults and limits of the streams.
+const (
+	DefaultPartitions  = 16
+	MaxPartitions      = 256
+	DefaultEventMaxAge = 7 * 24 * time.Hour
+)
+
+// Streams describes the three streams of a namespace. Replicas and EventMaxAge
+// apply when a stream is created; an existing stream is never changed.
+type Streams struct {
+	Namespace   wire.Namespace
+	Partitions  int // 0 accepts the count of an existing stream, and creates the default
+	Replicas    int
+	EventMaxAge time.Duration
+}
+
+// Commands returns the configuration of the command stream.
+func (s Streams) Commands() jetstream.StreamConfig {
+	return jetstream.StreamConfig{
+		Name:             s.Namespace.CommandStream(),
+		Description:      "Commands that await a verdict",
+		Subjects:         []string{string(s.Namespace) + ".cmd.>"},
+		SubjectTransform: s.transform(cmp.Or(s.Partitions, DefaultPartitions)),
+		Retention:        jetstream.WorkQueuePolicy,
+		Discard:          jetstream.DiscardNew,
+		Replicas:         s.Replicas,
+	}
+}
+
+func (s Streams) transform(partitions int) *jetstream.SubjectTransformConfig {
+	return &jetstream.SubjectTransformConfig{
+		Source:      string(s.Namespace) + ".cmd.*.*.*",
+		Destination: fmt.Sprintf("%s.part.{{partition(%d,1,3)}}.{{wildcard(1)}}.{{wildcard(2)}}.{{wildcard(3)}}", s.Namespace, partitions),
+	}
+}
+
+// Events returns the configuration of the event stream.
+func (s Streams) Events() jetstream.StreamConfig {
+	return jetstream.StreamConfig{
+		Name:        s.Namespace.EventStream(),
+		Description: "Committed events; only the relay may publish here",
+		Subjects:    []string{string(s.Namespace) + ".evt.>"},
+		MaxAge:      cmp.Or(s.EventMaxAge, DefaultEventMaxAge),
+		Replicas:    s.Replicas,
+	}
+}
+
+// DeadLetters returns the configuration of the dead-letter stream.
+func (s Streams) DeadLetters() jetstream.StreamConfig {
+	return jetstream.StreamConfig{
+		Name:              s.Namespace.DeadLetterStream(),
+		Description:       "Unresolved dead letters",
+		Subjects:          []string{string(s.Namespace) + ".dlq.>"},
+		MaxMsgsPerSubject: 1, // publishing one again replaces it
+		Replicas:          s.Replicas,
+	}
+}
+
+// Ensure creates the streams that are missing, then does what Check does.
+func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
+	for _, config := range []jetstream.StreamConfig{s.Commands(), s.Events(), s.DeadLetters()} {
+		_, err := js.Stream(ctx, config.Name)
+		if errors.Is(err, jetstream.ErrStreamNotFound) {
+			_, err = js.CreateStream(ctx, config)
+		}
+		if err != nil && !errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
+			return Classify("create stream "+config.Name, err)
+		}
+	}
+	// A cluster can deny, for a moment, a stream that a rival is creating.
+	return s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
+}
+
+// Check returns a permanent error that says what to do if a stream is missing,
+// or is set up in a way that would break a guarantee.
+func (s Streams) Check(ctx context.Context, js jetstream.JetStream) error {
+	return s.check(ctx, js, func(name string) error {
+		return unfit(name, "does not exist: run `consumer migrate`, or check --namespace and NATS_URL")
+	})
+}
+
+func (s Streams) check(ctx context.Context, js jetstream.JetStream, missing func(name string) error) error {
+	for _, name := range []string{s.Namespace.CommandStream(), s.Namespace.EventStream(), s.Namespace.DeadLetterStream()} {
+		stream, err := js.Stream(ctx, name)
+		if errors.Is(err, jetstream.ErrStreamNotFound) {
+			return missing(name)
+		}
+		if err != nil {
+			return Classify("look up stream "+name, err)
+		}
+		if err := s.CheckConfig(stream.CachedInfo().Config); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// CheckConfig is Check for the configuration of one existing stream.
+func (s Streams) CheckConfig(config jetstream.StreamConfig) error {
+	if config.Name != s.Namespace.CommandStream() {
+		return nil
+	}
+	partitions := PartitionCount(config)
+	switch {
+	case config.Retention != jetstream.WorkQueuePolicy:
+		return unfit(config.Name, "must have work-queue retention, not %s", config.Retention)
+	case config.MaxAge != 0:
+		return unfit(config.Name, "must have no age limit, or waiting commands would vanish after %s", config.MaxAge)
+	case config.Discard != jetstream.DiscardNew || config.MaxMsgsPerSubject > 0 && !config.DiscardNewPerSubject:
+		return unfit(config.Name, "must refuse new messages when full, or stored commands would vanish")
+	case partitions == 0 || *config.SubjectTransform != *s.transform(partitions):
+		want := s.Commands().SubjectTransform
+		return unfit(config.Name, "must transform %s to %s", want.Source, want.Destination)
+	case s.Partitions != 0 && s.Partitions != partitions:
+		return unfit(config.Name, "has %d partitions, not %d. Another count would part aggregates from their waiting commands: "+
+			"use --partitions=%[1]d, or change the count as docs/operations.md describes", partitions, s.Partitions)
+	}
+	return nil
+}
+
+var partitionCall = regexp.MustCompile(`partition\((\d+),`)
+
+// PartitionCount reads the count from the command stream's configuration. It
+// returns 0 if the stream does not partition.
+func PartitionCount(config jetstream.StreamConfig) int {
+	if config.SubjectTransform == nil {
+		return 0
+	}
+	match := partitionCall.FindStringSubmatch(config.SubjectTransform.Destination)
+	if match == nil {
+		return 0
+	}
+	count, _ := strconv.Atoi(match[1]) // 0 is the answer for nonsense
+	return count
+}
+
+func unfit(stream, format string, args ...any) error {
+	return errors.Transport(errors.Permanent, "", fmt.Errorf("stream %s %s", stream, fmt.Sprintf(format, args...)))
+}
