@@ -30,7 +30,9 @@ type Options struct {
 
 	// NATS, as a URL or as a connection that stays yours to close. Give yours
 	// nats.MaxReconnects(-1), since Run fails once it is closed for good, and
-	// nats.ReconnectBufSize(-1), so that nothing is sent late.
+	// nats.ReconnectBufSize(-1), so that nothing is sent late. Commands are
+	// delivered to its inbox, so give it a nats.CustomInboxPrefix that producers
+	// cannot read, such as "settle.inbox".
 	NATSURL string
 	NATS    *nats.Conn
 

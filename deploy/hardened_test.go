@@ -91,7 +91,8 @@ func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
 		t.Errorf("doctor misses the grants:\n%s", p.log())
 	}
 	must.Get(s.pool.Exec(t.Context(), "BEGIN; SET LOCAL ROLE settle_owner;"+read("grants.sql")+"COMMIT"))
-	producer := must.Get(nats.Connect(s.nats.URL(), nats.UserInfo("producer", "p"), nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key), nats.Timeout(testenv.Patience)))
+	producer := must.Get(nats.Connect(s.nats.URL(), nats.UserInfo("producer", "p"), nats.CustomInboxPrefix("_INBOX.producer"),
+		nats.RootCAs(certs.cert), nats.ClientCert(certs.cert, certs.key), nats.Timeout(testenv.Patience)))
 	defer producer.Close()
 	s.load.js = must.Get(jetstream.New(producer, jetstream.WithDefaultTimeout(testenv.Patience)))
 	for _, p := range s.exercise(r) {
@@ -100,7 +101,7 @@ func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
 		}
 	}
 
-	r.secrets["owner/NATS_URL"] = "tls://producer:p@" + s.nats.Addr()
+	r.secrets["owner/NATS_URL"] = "tls://migrate:m@" + s.nats.Addr()
 	if p := r.launch(migration, "doctor"); p.exit(t) == nil || !strings.Contains(p.log(), "$SYS.REQ.USER.INFO") {
 		t.Errorf("doctor misses the permissions:\n%s", p.log())
 	}

@@ -104,6 +104,7 @@ func TestDevUsesTheServersThatAreSet(t *testing.T) {
 	dev := d.start("dev", "--database-url", env.DatabaseURL, "--nats-url", env.NATSURL, "--namespace", string(env.Namespace))
 	dev.await("NATS_URL=" + env.NATSURL)
 	d.expect(true, "applied", "send", "account", "open", "a", `{"owner":"A"}`)
+	d.expect(true, `CREATE TABLE "settle".events`, "migrate", "--print") // and not the namespace of the dev
 	d.expect(false, "other servers", "send", "account", "close", "a", "--database-url", env.DatabaseURL+"&application_name=other")
 	if _, err := os.Stat(filepath.Join(d.dir, ".settle", "postgres")); err == nil {
 		t.Error("dev started a PostgreSQL of its own")

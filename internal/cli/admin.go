@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/console"
 	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server/service"
 )
 
 const (
@@ -61,8 +62,9 @@ func (c *RunCmd) console(env *Env, dev *Dev) []host.Factory {
 		}
 		server, err := console.New(console.Config{
 			Listener: listener, Token: c.AdminToken,
-			Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Registry: env.Registry, Build: h.Build, Logger: h.Logger,
-			MaxBody: c.MaxBody, InboxPrefix: c.InboxPrefix, HandlerTimeout: c.HandlerTimeout,
+			Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Build: h.Build, Logger: h.Logger,
+			Registry: service.LimitEvents(ctx, env.Registry, h.NATS, h.Namespace, c.MaxBody),
+			MaxBody:  c.MaxBody, InboxPrefix: c.InboxPrefix, HandlerTimeout: c.HandlerTimeout,
 		})
 		if err != nil {
 			_ = listener.Close() // it has served nobody

@@ -7,6 +7,7 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/alecthomas/kong"
@@ -69,4 +70,11 @@ func Main(config Config) int {
 			return &Env{Env: env, Registry: registry, JSON: grammar.JSON, config: config}, nil
 		},
 	}.Main()
+}
+
+// registryFor returns the registry with the limit on events that a consumer has
+// under this --max-body. If NATS cannot be reached, its limits are left out.
+func (e *Env) registryFor(ctx context.Context, maxBody int) *engine.Registry {
+	conn, _ := e.NATS() // dry runs and replays need only PostgreSQL
+	return service.LimitEvents(ctx, e.Registry, conn, e.Namespace(), maxBody)
 }

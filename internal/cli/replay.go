@@ -13,7 +13,8 @@ import (
 	"github.com/settle/settle/internal/admin/replay"
 	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/server/service"
 )
 
 type replayCmd struct {
@@ -52,9 +53,7 @@ func (c *replayCmd) Run(ctx context.Context, env *Env) error {
 	if c.MaxBody < 1 {
 		return program.Usagef("--max-body must be at least 1")
 	}
-	// Only a lower limit matters: replay lifts it for what the service did store.
-	env.Registry.MaxEventBytes = min(env.Registry.MaxEventBytes, min(c.MaxBody, wire.DefaultMaxBody)+wire.HeaderRoom)
-	replayer, err := replay.New(env.Registry, env.Build(), replay.Options{
+	replayer, err := replay.New(c.registry(ctx, env), env.Build(), replay.Options{
 		Tolerance: json.Number(strings.TrimSpace(c.Tolerance)), Ignore: c.Ignore, NoCompare: c.NoCompare,
 		AllowFetch: c.AllowFetch, Refresh: c.Refresh, HandlerTimeout: c.HandlerTimeout, CacheBytes: c.CacheBytes,
 	})
@@ -100,6 +99,13 @@ func (c *replayCmd) Run(ctx context.Context, env *Env) error {
 	default:
 		return errors.New("none of the selected decisions could be replayed; --allow-empty makes that a success")
 	}
+}
+
+func (c *replayCmd) registry(ctx context.Context, env *Env) *engine.Registry {
+	if c.Bundle != "" { // which needs no servers
+		return service.LimitEvents(ctx, env.Registry, nil, "", c.MaxBody)
+	}
+	return env.registryFor(ctx, c.MaxBody)
 }
 
 func (c *replayCmd) lists(r *replay.Result) bool {

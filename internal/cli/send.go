@@ -10,16 +10,19 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/cli/commandfile"
 	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/server/service"
 )
 
-// widestEncoding is the most bytes that a file spends on one byte of UTF-8.
-const widestEncoding = 4
+// widestEncoding bounds the size of a file for each byte of its text as UTF-8.
+// UTF-16 takes up to two, and the third leaves room for a byte-order mark.
+const widestEncoding = 3
 
 type sendCmd struct {
 	Aggregate string `arg:"" optional:"" help:"Kind of aggregate, such as account."`
@@ -34,12 +37,14 @@ type sendCmd struct {
 	Header []string `env:"-" short:"H" sep:"none" placeholder:"NAME:VALUE" help:"A further header, for middleware. May be repeated."`
 
 	File  string `env:"-" short:"f" placeholder:"FILE" help:"Send the commands in a file of JSON Lines or a JSON array; - is standard input."`
-	Batch string `env:"-" placeholder:"NAME" help:"With --file: makes rows new commands even if equal ones were sent under another name."`
+	Batch string `env:"-" placeholder:"NAME" help:"With --file: names this set of commands, such as payroll-may. Needed unless every row has a command_id."`
 	Check bool   `env:"-" default:"true" negatable:"" help:"With --file: first check each row against this build's commands and schemas."`
 
 	Wait    bool          `env:"-" default:"true" negatable:"" help:"Wait for the verdict, and not only until the command is stored."`
 	Timeout time.Duration `env:"SETTLE_SEND_TIMEOUT" default:"2m" help:"How long to wait for a verdict."`
 	MaxBody int           `default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body."`
+
+	InboxPrefix string `default:"_INBOX." help:"Subjects on which to receive verdicts. The consumer's --inbox-prefix must cover them."`
 
 	header nats.Header
 }
@@ -48,6 +53,8 @@ func (c *sendCmd) Validate() error {
 	switch {
 	case c.Timeout <= 0 || c.MaxBody <= 0:
 		return errors.New("--timeout and --max-body must be above zero")
+	case !service.IsInboxPrefix(c.InboxPrefix):
+		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX, with no wildcard")
 	case c.File == "" && c.ID == "":
 		return errors.New("give AGGREGATE COMMAND ID [JSON], or --file FILE")
 	case c.File == "" && c.Batch != "":
@@ -98,7 +105,7 @@ func (c *sendCmd) Run(ctx context.Context, env *Env) error {
 }
 
 func (c *sendCmd) client(env *Env) (*client.Client, error) {
-	conn, err := env.NATS()
+	conn, err := env.ProducerNATS(strings.TrimSuffix(c.InboxPrefix, "."))
 	if err != nil {
 		return nil, err
 	}
@@ -197,9 +204,6 @@ func readText(ctx context.Context, env *Env, path string, limit int) ([]byte, er
 	if len(data) > limit {
 		return nil, tooLarge()
 	}
-	text, err := commandfile.UTF8(data)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	return text, nil
+	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+	return text, err
 }

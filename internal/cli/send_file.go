@@ -19,6 +19,8 @@ import (
 const (
 	maxFileBytes   = 1 << 30 // the file is held in memory, so that what is sent is what was checked
 	maxBadRowsSaid = 20
+
+	fileFormats = "--file takes JSON Lines or a JSON array, in UTF-8 or in UTF-16 with a byte-order mark. Convert CSV or a spreadsheet to one of those."
 )
 
 // A rowResult is a line of `send --file --json`.
@@ -95,13 +97,18 @@ func (c *sendCmd) sendFile(ctx context.Context, env *Env) error {
 // checkRows reports bad rows, and returns the line of each row if there is none.
 func (c *sendCmd) checkRows(ctx context.Context, env *Env, sender *client.Client, rows iter.Seq[commandfile.Row]) ([]int, error) {
 	var lines []int
-	bad := 0
+	var bad, parsed, derived, firstDerived int
 	for row := range rows {
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
 		lines = append(lines, row.Line)
+		if row.Derived {
+			derived++
+			firstDerived = cmp.Or(firstDerived, row.Line)
+		}
 		if row.Err == nil {
+			parsed++
 			row.Err = sender.Check(row.Command)
 		}
 		if row.Err == nil && c.Check {
@@ -109,13 +116,20 @@ func (c *sendCmd) checkRows(ctx context.Context, env *Env, sender *client.Client
 			row.Err = env.Registry.Check(row.Command.Aggregate, row.Command.Name, body)
 		}
 		if row.Err != nil {
-			if bad++; bad <= maxBadRowsSaid {
+			bad++
+			if bad <= maxBadRowsSaid {
 				env.Notef("line %d: %s\n", row.Line, row.Err)
 			}
 		}
 	}
-	if bad > 0 {
+	switch {
+	case bad > 0 && parsed == 0:
+		return nil, fmt.Errorf("nothing was sent, because no row could be read\n%s", fileFormats)
+	case bad > 0:
 		return nil, fmt.Errorf("nothing was sent, because of %s", count(bad, "bad row"))
+	case derived > 0 && strings.TrimSpace(c.Batch) == "":
+		return nil, program.Usagef("nothing was sent: %s, the first on line %d, without a command_id could be a new command or a resend of an equal one.\n"+
+			"Add --batch NAME: a new name, such as payroll-may, for new commands, and the same name to send them again safely.", count(derived, "row"), firstDerived)
 	}
 	return lines, nil
 }
@@ -165,7 +179,7 @@ func (t *tally) report(env *Env, waited bool) error {
 	summary("%s\n", strings.TrimSuffix(count(t.rows, "command")+": "+strings.Join(parts, ", "), ": "))
 
 	if t.duplicates > 0 {
-		env.Notef("%d of them had been sent before, and changed nothing now. If they are meant as new commands, name a --batch.\n", t.duplicates)
+		env.Notef("%d of them had been sent before, and changed nothing now. New commands need a new --batch or new command ids.\n", t.duplicates)
 	}
 	if t.stalled {
 		env.Notef("No verdict came in time: the commands are being retried, or no consumer is running.\n")

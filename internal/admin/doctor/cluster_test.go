@@ -26,7 +26,7 @@ func TestAClusterWithMissingReplicasAndPermissions(t *testing.T) {
 	for i, route := range routes {
 		node := must.Get(devstack.StartNATS(t.Context(), devstack.NATSOptions{Dir: t.TempDir(), Binary: os.Getenv(testenv.NATSServerVariable), Config: fmt.Sprintf(`
 			server_name: n%d, cluster {name: test, listen: %q, routes: ["nats://%s"]}
-			authorization {timeout: 60, users: [{user: u, password: p, permissions: {publish: {deny: "*.evt.>"}}}]}`,
+			authorization {timeout: 60, users: [{user: u, password: p, permissions: {publish: {deny: "*.evt.>"}, subscribe: {deny: "*.inbox.>"}}}]}`,
 			i, route, strings.Join(routes, `", "nats://`))}))
 		t.Cleanup(func() { must.Get(0, node.Crash()) })
 		url = node.URL()
@@ -40,6 +40,7 @@ func TestAClusterWithMissingReplicasAndPermissions(t *testing.T) {
 	for _, want := range []string{
 		"warning, replicas: stream SETTLE_COMMANDS has 1 of the 3",
 		"problem, permissions: this user may not publish to settle.evt.*.*.*\n",
+		"problem, permissions: this user may not subscribe to settle.inbox.*",
 	} {
 		testenv.Eventually(t, want, func() bool { return strings.Contains(p.examine(), want) })
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
@@ -26,7 +27,7 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	defer cancel()
 	reply, err := e.js.Conn().RequestWithContext(ctx, userInfoSubject, nil)
 	if err != nil {
-		e.found(Warning, "Let this user publish to "+userInfoSubject+" and subscribe to _INBOX.>.", "NATS did not say what this user may do: %v", err)
+		e.found(Warning, "Let this user publish to "+userInfoSubject+".", "NATS did not say what this user may do: %v", err)
 		return "", nil
 	}
 	var info struct {
@@ -41,6 +42,12 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	granted := info.Data.Permissions
 	if missing := granted.Publish.refuse(published(e.Namespace)); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not publish to %s", some(missing))
+	}
+	if missing := granted.Subscribe.refuse([]string{broker.ServiceInbox(e.Namespace) + ".*", broker.ServiceInbox(e.Namespace) + ".*.*"}); len(missing) > 0 {
+		e.found(Problem, fix, "this user may not subscribe to %s, where commands are delivered", some(missing))
+	}
+	if missing := granted.Subscribe.refuse([]string{wire.DefaultInboxPrefix + "*.*"}); len(missing) > 0 {
+		e.found(Warning, fix, "this user may not subscribe to %s, so the HTTP API and send get no verdicts", some(missing))
 	}
 	if missing := granted.Subscribe.refuse([]string{outgoing.WakeSubject(e.Namespace)}); len(missing) > 0 {
 		e.found(Warning, fix, "this user may not subscribe to %s, so a relay publishes late", some(missing))

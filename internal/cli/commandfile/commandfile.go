@@ -1,7 +1,7 @@
 // Package commandfile reads a file of commands: JSON Lines, or a JSON array.
 //
-// A row that names no command id gets one from its content, so the file can be
-// sent again after an interruption. The id is the same however the file was
+// A row that names no command id gets one from its content and the name of its
+// batch, so the file can be sent again after an interruption. The id is the same however the file was
 // saved or indented, and whatever other rows are added, fixed or removed.
 package commandfile
 
@@ -20,6 +20,7 @@ import (
 type Row struct {
 	Line    int // where the row starts, or where its error is
 	Command client.Command
+	Derived bool // the row has no command_id, so Command.ID comes from its content
 	Err     error
 }
 
@@ -66,10 +67,11 @@ func next(c *cursor, ids *ids) (Row, int) {
 		return Row{Line: c.line + lineBreaks(raw, at), Err: fmt.Errorf("the byte 0x%02X is not UTF-8: save the file as UTF-8", raw[at])}, len(raw)
 	}
 	command, err := parseRow(raw)
-	if err == nil && command.ID == "" {
+	derived := err == nil && command.ID == ""
+	if derived {
 		command.ID = ids.derive(command)
 	}
-	return Row{Line: c.line, Command: command, Err: err}, len(raw)
+	return Row{Line: c.line, Command: command, Derived: derived, Err: err}, len(raw)
 }
 
 func brokenJSON(c *cursor, err error) Row {

@@ -5,10 +5,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-
-	"golang.org/x/text/encoding"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/encoding/unicode/utf32"
 )
 
 const (
@@ -19,11 +15,7 @@ const (
 
 func read(t *testing.T, file, batch string) (ids, problems []string) {
 	t.Helper()
-	text, err := UTF8([]byte(file))
-	if err != nil {
-		return nil, []string{err.Error()}
-	}
-	for row := range Rows(text, batch) {
+	for row := range Rows([]byte(file), batch) {
 		if row.Err != nil {
 			problems = append(problems, fmt.Sprintf("line %d: %v", row.Line, row.Err))
 		} else {
@@ -34,10 +26,6 @@ func read(t *testing.T, file, batch string) (ids, problems []string) {
 }
 
 func TestAFileGivesTheSameCommandsHoweverItIsSaved(t *testing.T) {
-	encode := func(e encoding.Encoding) string {
-		text, _ := e.NewEncoder().String(clean)
-		return text
-	}
 	want, _ := read(t, clean, "")
 	if len(want) != 3 || want[1] == want[2] {
 		t.Fatalf("two equal rows must be two commands: %v", want)
@@ -49,9 +37,6 @@ func TestAFileGivesTheSameCommandsHoweverItIsSaved(t *testing.T) {
 		"array":     "[" + open + ",\n" + pay + "," + pay + ",]",
 		"indented":  strings.NewReplacer("{", "{\n\t", ",", ",\n\t", ":", ": ").Replace(clean),
 		"respelled": strings.NewReplacer("100", "1e2", "ë", `\u00eb`, "amount", "Amount", `"id"`, `"Aggregate_ID"`).Replace(clean),
-		"UTF-16LE":  encode(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM)),
-		"UTF-16BE":  encode(unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)),
-		"UTF-32":    encode(utf32.UTF32(utf32.LittleEndian, utf32.UseBOM)),
 	} {
 		if got, problems := read(t, file, ""); !slices.Equal(got, want) || problems != nil {
 			t.Errorf("%s: %v, %v", name, got, problems)

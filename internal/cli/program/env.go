@@ -70,6 +70,11 @@ func (e *Env) Build() string {
 // Namespace returns the namespace to work in.
 func (e *Env) Namespace() wire.Namespace {
 	e.locate()
+	return e.givenNamespace()
+}
+
+// givenNamespace is [Env.Namespace] without the search for a running dev.
+func (e *Env) givenNamespace() wire.Namespace {
 	return wire.Namespace(cmp.Or(e.Flags.Namespace, e.program.defaultNamespace()))
 }
 
@@ -142,14 +147,19 @@ func (e *Env) UncheckedPool(ctx context.Context) (*pgxpool.Pool, error) {
 	return e.pool, host.Ping(ctx, e.pool)
 }
 
-// NATS returns the connection. It does not wait for a server that is down.
-func (e *Env) NATS() (*nats.Conn, error) {
+// NATS returns a connection with the service's inbox. It does not wait for a
+// server that is down.
+func (e *Env) NATS() (*nats.Conn, error) { return e.ProducerNATS(broker.ServiceInbox(e.Namespace())) }
+
+// ProducerNATS is [Env.NATS] with another inbox prefix. An Env has one connection,
+// so a subcommand calls only one of the two.
+func (e *Env) ProducerNATS(inbox string) (*nats.Conn, error) {
 	if e.conn == nil {
 		settings, err := e.natsSettings()
 		if err != nil {
 			return nil, err
 		}
-		if e.conn, err = settings.Connect(e.Name); err != nil {
+		if e.conn, err = settings.Connect(e.Name, inbox); err != nil {
 			return nil, err
 		}
 	}

@@ -33,7 +33,7 @@ func (c *MigrateCmd) Validate() error {
 // Run is harmless to repeat.
 func (c *MigrateCmd) Run(ctx context.Context, env *Env) error {
 	if c.Print {
-		sql, err := migrations.SQL(string(env.Namespace()), c.From)
+		sql, err := migrations.SQL(string(env.givenNamespace()), c.From)
 		if err != nil {
 			return usageError{err}
 		}

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/alecthomas/kong"
 
 	"github.com/settle/settle/errors"
@@ -63,6 +64,7 @@ type Program struct {
 
 // Main runs the subcommand that the process's arguments name, and returns the exit status.
 func (p Program) Main() int {
+	limitMemory(memlimit.FromCgroup)
 	heaproom.Keep()
 	name := strings.TrimSuffix(filepath.Base(os.Args[0]), ".exe")
 	ctx, stop := watchSignals(name)

@@ -73,6 +73,7 @@ type Factory func(ctx context.Context, h *Host) (Service, error)
 // Serve runs the services until ctx ends, which is no error, or one of them
 // fails. They stop one by one, last first, so each can rely on those before it.
 func Serve(ctx context.Context, config Config, factories ...Factory) error {
+	config.Logger = withoutPayloads(config.Logger)
 	state := &health{}
 	metrics, err := config.registry()
 	if err != nil {

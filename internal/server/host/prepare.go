@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire/broker"
 	"github.com/settle/settle/migrations"
 )
 
@@ -34,7 +35,7 @@ var neverCreated = []jetstream.ErrorCode{
 // Migrate does what [Serve] does before it starts any service. If ctx ends
 // first, the error says what it was waiting for.
 func Migrate(ctx context.Context, config Config) error {
-	h := &Host{Namespace: config.Streams.Namespace, Logger: config.Logger}
+	h := &Host{Namespace: config.Streams.Namespace, Logger: withoutPayloads(config.Logger)}
 	release, err := h.prepare(ctx, config, &health{})
 	release()
 	return err
@@ -80,7 +81,7 @@ func (h *Host) prepareSchema(ctx context.Context, config Config) error {
 
 func (h *Host) prepareStreams(ctx context.Context, config Config) error {
 	if h.NATS == nil {
-		conn, err := config.Servers.NATS.Connect(config.Name, logConnection(h.Logger)...)
+		conn, err := config.Servers.NATS.Connect(config.Name, broker.ServiceInbox(h.Namespace), logConnection(h.Logger)...)
 		if err != nil {
 			return err
 		}

@@ -80,9 +80,26 @@ func Ping(ctx context.Context, pool *pgxpool.Pool) error {
 	return newerr.Storage(errors.Retryable, fmt.Sprintf("cannot reach PostgreSQL at %s", &server), err)
 }
 
-// Connect connects once. Its error names the server without any secret, and is
-// retryable if waiting may help.
-func (n NATS) Connect(name string, more ...nats.Option) (*nats.Conn, error) {
+// Connect connects once, and takes its replies under the prefix inbox. Its error
+// names the server without any secret, and is retryable if waiting may help.
+func (n NATS) Connect(name, inbox string, more ...nats.Option) (*nats.Conn, error) {
+	conn, err := n.dial(name, append(more, nats.CustomInboxPrefix(inbox)))
+	if err != nil {
+		return nil, err
+	}
+	allowed, err := broker.MayReadInbox(conn)
+	if !allowed {
+		err = errors.Transport(errors.Permanent, "", fmt.Errorf(
+			"this NATS user may not subscribe to %s.>, where its replies arrive; allow that, as deploy/nats-permissions.conf does, or give send an --inbox-prefix that is allowed", inbox))
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (n NATS) dial(name string, more []nats.Option) (*nats.Conn, error) {
 	options, err := n.options()
 	if err != nil {
 		return nil, errors.Transport(errors.Permanent, "", err)

@@ -82,12 +82,12 @@ func TestEachKindOfNATSLogin(t *testing.T) {
 				t.Fatal("the server did not start")
 			}
 			c.right.URL, c.wrong.URL = "nats://"+c.right.URL+s.Addr().String(), "nats://"+c.wrong.URL+s.Addr().String()
-			must.Get(c.right.Connect("test")).Close()
+			must.Get(c.right.Connect("test", "_INBOX")).Close()
 
 			// A server that hangs up on a client may outrun its own explanation, so one try proves nothing.
 			var err error
 			testenv.Eventually(t, "a refusal for good", func() bool {
-				_, err = c.wrong.Connect("test")
+				_, err = c.wrong.Connect("test", "_INBOX")
 				return !errors.IsRetryable(err)
 			})
 			if err == nil || !strings.Contains(err.Error(), "; check ") || strings.Contains(err.Error(), "hunter2") {

@@ -8,9 +8,10 @@ import (
 )
 
 // deadLetters is the background service that exports the repair counts, and repairs if asked to.
-func (c Consumer) deadLetters(_ context.Context, h *host.Host) (host.Service, error) {
+func (c Consumer) deadLetters(ctx context.Context, h *host.Host) (host.Service, error) {
 	letters := deadletter.New(deadletter.Config{
-		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Registry: c.Registry, HandlerTimeout: c.HandlerTimeout, MaxBody: c.MaxBody,
+		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, HandlerTimeout: c.HandlerTimeout, MaxBody: c.MaxBody,
+		Registry: LimitEvents(ctx, c.Registry, h.NATS, h.Namespace, c.MaxBody),
 	})
 	work := sideline(func(ctx context.Context) { <-ctx.Done() })
 	if c.AutoRepair {

@@ -3,11 +3,17 @@
 package service
 
 import (
+	"cmp"
+	"context"
 	"time"
+
+	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/internal/admin/retention"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // Retry chooses between another attempt, after a delay, and a dead letter.
@@ -48,4 +54,12 @@ func (c Consumer) Services() []host.Factory {
 		services = append(services, c.retention)
 	}
 	return services
+}
+
+// LimitEvents returns a copy of registry whose limit on events follows from the
+// limit on bodies and from the limits of NATS. Conn may be nil.
+func LimitEvents(ctx context.Context, registry *engine.Registry, conn *nats.Conn, namespace wire.Namespace, maxBody int) *engine.Registry {
+	limited := *registry
+	limited.MaxEventBytes = broker.MaxEventBytes(ctx, conn, namespace, cmp.Or(maxBody, wire.DefaultMaxBody))
+	return &limited
 }

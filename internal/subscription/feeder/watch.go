@@ -9,23 +9,25 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/subscription"
-	"github.com/settle/settle/internal/wire"
 )
 
 const (
 	watchEvery      = 2 * time.Second
 	maxRebuildDelay = time.Minute
-	maxLoggedBytes  = 2 << 10
 )
 
 // watch keeps the gauges current, and starts a rebuild of each stale model. Every
 // replica does so: those of one build share the work.
 func (s *Service) watch(ctx context.Context, work *sync.WaitGroup) {
 	var rebuilding sync.Map
+	sometimes := rate.Sometimes{Interval: logEvery}
 	for ; ctx.Err() == nil; pause(ctx, watchEvery, nil) {
 		asking, cancel := context.WithTimeout(ctx, stepTimeout)
-		statuses, _ := s.store.List(asking) // the runner reports outages
+		statuses, err := s.store.List(asking)
 		cancel()
+		if err != nil && ctx.Err() == nil {
+			sometimes.Do(func() { s.host.Logger.Warn("cannot check whether read models are stale", "error", err) })
+		}
 		for _, status := range statuses {
 			if status.State == subscription.Undeclared {
 				continue
@@ -62,7 +64,7 @@ func (s *Service) rebuild(ctx context.Context, name string) {
 			sometimes.Do(func() { log.Warn("the read model is stale until the rollout ends", "error", err) })
 			pause(ctx, watchEvery/4, nil)
 		case ctx.Err() == nil:
-			log.Error("cannot rebuild the read model, which stays stale", "error", wire.Printable(err.Error(), maxLoggedBytes))
+			log.Error("cannot rebuild the read model, which stays stale; `projections list` has the whole error", "error", err)
 			pause(ctx, delays.NextBackOff(), nil)
 		}
 	}

@@ -5,6 +5,9 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/wire"
 )
 
 // Connect returns a connection that is fit for running unattended: it
@@ -25,4 +28,18 @@ func Connect(url, name string, options ...nats.Option) (*nats.Conn, error) {
 		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}),
 	}, options...)...)
 	return conn, Classify("connect to NATS", err)
+}
+
+// ServiceInbox returns the inbox prefix of the service's own connections. Commands
+// are delivered there, so it lies outside _INBOX, where producers subscribe.
+func ServiceInbox(namespace wire.Namespace) string { return string(namespace) + ".inbox" }
+
+// MayReadInbox reports whether the server lets conn subscribe to its own inbox.
+// If it does not, every request times out with no reason given.
+func MayReadInbox(conn *nats.Conn) (bool, error) {
+	sub, err := conn.SubscribeSync(conn.NewInbox() + ".*")
+	if err == nil {
+		err = errors.Join(sub.Unsubscribe(), conn.Flush())
+	}
+	return !errors.Is(conn.LastError(), nats.ErrPermissionViolation), Classify("subscribe to the inbox", err)
 }
