@@ -3,6 +3,7 @@ package console
 import (
 	"encoding/base64"
 	"net/http"
+	"net/url"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -33,6 +34,31 @@ func TestPlainCommandsGetTheirVerdicts(t *testing.T) {
 	r.post("/api/v1/commands", `{}`).is(400, "CloudEvent")
 	require.Equal(t, int64(9007199254740993), r.balance(id))
 	r.get("/api/v1/aggregates/account/a%2Fb%20c.%C3%A9%25/timeline").is(200, `"correlation_id":"order-7"`)
+}
+
+func TestAPathIsNeverReadAsAnotherID(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	for _, id := range []string{"carol/", "/carol", "a//b", "a/b", "a/../b", "./a", "a/.", "..", ""} {
+		r.post("/api/v1/commands/account/open/"+id, `{"owner":"o"}`).is(400, "%2F")
+	}
+	for _, path := range []string{"/api/v1/aggregates/account/a/", "/api/v1/aggregates/account//a", "/api/v1/aggregates/account/a/../b"} {
+		r.get(path).is(400, "%2F")
+	}
+	r.post("/api/v1//pause", "").is(400)
+	r.post("/api/v1/dead-letters/./discard", `{"filter":{"all":true}}`).is(400)
+
+	// net/http decodes every %2F of a path that also has a byte which should have been escaped.
+	halfEscaped := &http.Request{URL: &url.URL{Scheme: "http", Host: r.config.Listener.Addr().String(), Opaque: "/api/v1/aggregates/account/é%2Ftimeline"}}
+	response, err := r.browser.Do(halfEscaped)
+	require.NoError(t, err)
+	require.NoError(t, response.Body.Close())
+	require.Equal(t, 400, response.StatusCode)
+	r.get("/api/v1/status").is(200, `"paused":false`, `"received":0`)
+
+	for spelling, id := range map[string]string{"carol%2F": "carol/", "a%2F%2Fb": "a//b", "%2E%2E": "..", "%2F": "/"} {
+		require.Equal(t, id, as[client.Verdict](r.post("/api/v1/commands/account/open/"+spelling+"?wait=60s", `{"owner":"o"}`).is(200)).AggregateID)
+	}
 }
 
 func TestCloudEventsInBothModesAreOneCommand(t *testing.T) {

@@ -86,7 +86,7 @@ func New(config Config) (*Console, error) {
 	}
 	c := &Console{
 		config: config, js: js, commands: commands, jobs: newJobs(),
-		guard: guard.Guard{Token: config.Token, Namespace: string(config.Namespace), Loopback: guard.IsLoopback(addr)},
+		guard: guard.Guard{Token: config.Token, Namespace: string(config.Namespace), Loopback: guard.IsLoopback(addr), DB: config.Pool},
 		letters: deadletter.New(deadletter.Config{
 			Namespace: config.Namespace, Pool: config.Pool, Registry: config.Registry, NATS: config.NATS,
 			HandlerTimeout: config.HandlerTimeout, MaxBody: config.MaxBody,

@@ -3,6 +3,7 @@ package console
 import (
 	"encoding/base64"
 	"net/http"
+	"net/url"
 	"strings"
 	"testing"
 
@@ -91,6 +92,65 @@ func TestTheTokenGuardsEverythingButTheSignIn(t *testing.T) {
 	require.Equal(t, "/dead-letters?code=invalid", page.path)
 	r.submit("/pause").is(http.StatusOK, "by Ada (console, 127.0.0.1)")
 	r.submit("/sign-out").is(http.StatusUnauthorized)
+}
+
+// signIn returns the Cookie header of a new session.
+func (r *rig) signIn() string {
+	r.submit("/sign-in", "token", token, "name", "Ada").is(http.StatusOK)
+	address, err := url.Parse(r.url)
+	require.NoError(r.t, err)
+	return r.browser.Jar.Cookies(address)[0].String()
+}
+
+func TestSigningOutEndsTheSessionOnEveryReplica(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t)
+	first, second := newConsole(t, env, withToken), newConsole(t, env, withToken)
+	const command = "/api/v1/commands/account/open/a?wait=0"
+	otherBrowser, cookie := first.signIn(), first.signIn()
+	second.post(command, `{"owner":"o"}`, "Cookie", cookie).is(http.StatusAccepted)
+
+	first.submit("/sign-out").is(http.StatusUnauthorized)
+	for _, replica := range []*rig{first, second, newConsole(t, env, withToken)} {
+		replica.post(command, `{"owner":"o"}`, "Cookie", cookie).is(http.StatusUnauthorized)
+		replica.get("/", "Cookie", cookie).is(http.StatusUnauthorized)
+		replica.get("/", "Cookie", otherBrowser).is(http.StatusOK)
+	}
+	second.get("/", "Cookie", first.signIn()).is(http.StatusOK)
+}
+
+func TestASessionThatCannotBeCheckedSeesOnlyTheOverview(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t)
+	r := newConsole(t, env, withToken)
+	r.signIn()
+	_, err := env.Pool.Exec(t.Context(), env.Schema.SQL(`DROP TABLE settle.ended_sessions`))
+	require.NoError(t, err)
+
+	const command = "/api/v1/commands/account/open/a?wait=0"
+	r.post(command, `{"owner":"o"}`).is(http.StatusServiceUnavailable, "check the session")
+	r.submit("/sign-out").is(http.StatusServiceUnavailable, "still signed in")
+	r.get("/").is(http.StatusOK, "Sign out")
+	r.post(command, `{"owner":"o"}`, "Authorization", "Bearer "+token).is(http.StatusAccepted)
+}
+
+func TestWhatARequestDoesNotTakeIsRefused(t *testing.T) {
+	t.Parallel()
+	r := newConsole(t, testenv.New(t))
+	for _, path := range []string{"/api/v1/pause", "/api/v1/resume"} {
+		r.post(path, `{"dry_run":true}`).is(400, "dry_run")
+		r.post(path, `dry_run=true`, "Content-Type", "application/x-www-form-urlencoded").is(400)
+	}
+	for _, path := range changing[:5] {
+		r.post(path+"?dry_run=true", `{}`).is(400, "query")
+	}
+	r.post("/api/v1/commands/account/open/a?wait=0&wait=1s", `{}`).is(400, "more than once")
+	r.post("/api/v1/commands/account/open/a?wait=0;dry_run=true", `{}`).is(400, "semicolon")
+	r.post("/api/v1/dead-letters/discard", `{"filter":{"all":true},"dry_run":true,"dry_run":false}`).is(400, "dry_run", "more than once")
+	r.post("/api/v1/dead-letters/discard", `{"filter":{"code":"invalid","Code":"other"}}`).is(400, "Code", "more than once")
+	r.do(http.MethodGet, "/api/v1/dead-letters", `{"code":"invalid"}`).is(400, "no body")
+	r.get("/api/v1/status").is(200, `"paused":false`, `"received":0`)
+	r.post("/api/v1/pause", `{}`).is(200, `"paused":true`)
 }
 
 func TestASignInLeadsOnlyToThisSite(t *testing.T) {

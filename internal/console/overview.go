@@ -46,7 +46,8 @@ func (c *Console) resume(r *http.Request) (holdChange, error) {
 }
 
 func (c *Console) held(r *http.Request, change holdChange) holdChange {
-	if c.summary.forget(); change.Changed {
+	c.summary.forget()
+	if change.Changed {
 		c.config.Logger.Info("an operator has paused or resumed the service", "paused", change.Paused, "actor", actorOf(r))
 	}
 	return change

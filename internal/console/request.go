@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -33,6 +34,28 @@ func unreadable(err error) error {
 
 func parseForm(r *http.Request) error { return unreadable(r.ParseForm()) }
 
+var errAmbiguousPath = errors.Invalid(
+	`the path has an empty, "." or ".." part, or a slash inside an id: percent-encode the whole id, with %%2F for a slash and %%2E for a dot`)
+
+// checkPath refuses a path that net/http would redirect or split anew, since
+// the result could name another aggregate.
+func checkPath(u *url.URL) error {
+	routed := u.EscapedPath() // it turns %2F into a slash if the path has a byte that should have been escaped
+	if routed != path.Clean(routed) || u.RawPath != "" && strings.Count(u.RawPath, "/") != strings.Count(routed, "/") {
+		return errAmbiguousPath
+	}
+	return nil
+}
+
+// checkEscapedID refuses a command whose id spans several parts of the path.
+// The route cannot do that with {id}, which does not match the id "/".
+func checkEscapedID(r *http.Request) error {
+	if strings.Count(r.URL.EscapedPath(), "/") > strings.Count(r.Pattern, "/") {
+		return errAmbiguousPath
+	}
+	return nil
+}
+
 // checkQuery refuses what would otherwise be ignored: a misspelt filter would list
 // more than was meant, and a dry_run in the query of a POST would be no dry run.
 func checkQuery(r *http.Request, keys []string) error {
@@ -55,11 +78,39 @@ func checkQuery(r *http.Request, keys []string) error {
 // unknown key, since a misspelt filter or dry_run would change more than was meant.
 func decode[T any](r *http.Request) (value T, err error) {
 	data, err := io.ReadAll(r.Body)
-	if data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF"))); err != nil || len(data) == 0 {
+	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\uFEFF")))
+	if err != nil || len(data) == 0 {
 		return value, unreadable(err)
 	}
-	err = decodeStrictly(data, &value)
-	return value, unreadable(err)
+	if err := decodeStrictly(data, &value); err != nil {
+		return value, unreadable(err)
+	}
+	return value, checkRepeats(json.NewDecoder(bytes.NewReader(data)))
+}
+
+// checkRepeats refuses an object, at any depth of the next value, that has a key
+// twice in any letter case. Package json would ignore the first.
+func checkRepeats(decoder *json.Decoder) error {
+	opening, err := decoder.Token()
+	if _, nested := opening.(json.Delim); !nested {
+		return unreadable(err)
+	}
+	seen := map[string]bool{}
+	for decoder.More() {
+		if opening == json.Delim('{') {
+			token, _ := decoder.Token() // the text has been decoded once, so this is a key
+			key, _ := token.(string)
+			if seen[strings.ToLower(key)] {
+				return errors.Invalid("the body has the key %.40q more than once", key)
+			}
+			seen[strings.ToLower(key)] = true
+		}
+		if err := checkRepeats(decoder); err != nil {
+			return err
+		}
+	}
+	_, err = decoder.Token() // the closing bracket
+	return unreadable(err)
 }
 
 func decodeStrictly[T any](data []byte, into *T) error {

@@ -29,14 +29,14 @@ func (c *Console) routes() *http.ServeMux {
 	searchKeys := []string{"cause", "code", "stage", "aggregate", "aggregate_id", "command", "command_id", "status", "since", "until", "limit"}
 	private := http.NewServeMux()
 	for pattern, handler := range map[string]http.Handler{
-		"POST /api/v1/commands":                               c.commands,
-		"POST /api/v1/commands/{aggregate}/{command}":         c.commands,
-		"POST /api/v1/commands/{aggregate}/{command}/{id...}": c.commands,
+		"POST /api/v1/commands":                               http.HandlerFunc(c.postCommand),
+		"POST /api/v1/commands/{aggregate}/{command}":         http.HandlerFunc(c.postCommand),
+		"POST /api/v1/commands/{aggregate}/{command}/{id...}": http.HandlerFunc(c.postCommand),
 
 		"GET /api/v1/status":  endpoint(c, c.getStatus),
 		"GET /api/v1/traffic": endpoint(c, c.getTraffic),
-		"POST /api/v1/pause":  endpoint(c, c.pause),
-		"POST /api/v1/resume": endpoint(c, c.resume),
+		"POST /api/v1/pause":  endpoint(c, withoutOptions(c.pause)),
+		"POST /api/v1/resume": endpoint(c, withoutOptions(c.resume)),
 
 		"GET /api/v1/dead-letters":                   endpoint(c, c.getLetters, append(searchKeys, "cursor")...),
 		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses, searchKeys...),
@@ -83,7 +83,7 @@ func (c *Console) routes() *http.ServeMux {
 
 // ServeHTTP screens every request, whatever its path.
 func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if err := c.guard.Screen(w, r); err != nil {
+	if err := cmp.Or(c.guard.Screen(w, r), checkPath(r.URL)); err != nil {
 		c.fail(w, r, err)
 		return
 	}
@@ -98,8 +98,13 @@ func actorOf(r *http.Request) string { return r.Context().Value(actorKey{}).(str
 // admit lets in the requests that have the token, if there is one.
 func (c *Console) admit(private *http.ServeMux) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		name, ok := c.guard.Identify(r)
-		if !ok {
+		name, ok, err := c.guard.Identify(r)
+		switch {
+		case err != nil && r.URL.Path == "/": // the overview changes nothing, and is most needed while PostgreSQL is down
+		case err != nil:
+			c.fail(w, r, err)
+			return
+		case !ok:
 			c.challenge(w, r)
 			return
 		}
@@ -147,16 +152,42 @@ func unrouted(mux *http.ServeMux, w http.ResponseWriter, r *http.Request) error 
 	return respond.Problemf(http.StatusNotFound, "there is nothing at %.200s", r.URL.Path)
 }
 
+// postCommand hands a command to package ingress, which has its own limits.
+func (c *Console) postCommand(w http.ResponseWriter, r *http.Request) {
+	if err := cmp.Or(checkQuery(r, []string{"wait"}), checkEscapedID(r)); err != nil {
+		c.fail(w, r, err)
+		return
+	}
+	c.commands.ServeHTTP(w, r)
+}
+
+// withoutOptions serves an API request that takes no options, and refuses any that it is given.
+func withoutOptions[T any](handle func(*http.Request) (T, error)) func(*http.Request) (T, error) {
+	return func(r *http.Request) (answer T, err error) {
+		if _, err := decode[struct{}](r); err != nil {
+			return answer, err
+		}
+		return handle(r)
+	}
+}
+
 // endpoint serves a request of the API whose query may have these keys.
 func endpoint[T any](c *Console, handle func(*http.Request) (T, error), keys ...string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		if err := checkQuery(r, keys); err != nil {
+		answer, err := limited(c, w, r, func(r *http.Request) (none T, err error) {
+			if r.Method != http.MethodPost && r.ContentLength != 0 {
+				return none, errors.Invalid("a GET takes no body; it takes any options in its query")
+			}
+			if err := checkQuery(r, keys); err != nil {
+				return none, err
+			}
+			return handle(r)
+		})
+		if err != nil {
 			c.fail(w, r, err)
-		} else if answer, err := limited(c, w, r, handle); err != nil {
-			c.fail(w, r, err)
-		} else {
-			respond.JSON(w, http.StatusOK, answer)
+			return
 		}
+		respond.JSON(w, http.StatusOK, answer)
 	}
 }
 

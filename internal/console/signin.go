@@ -32,7 +32,10 @@ func (c *Console) signIn(w http.ResponseWriter, r *http.Request) {
 }
 
 func (c *Console) signOut(w http.ResponseWriter, r *http.Request) {
-	c.guard.SignOut(w, r)
+	if err := c.guard.SignOut(w, r); err != nil {
+		c.fail(w, r, err)
+		return
+	}
 	c.render(w, r, view{redirect: "/"})
 }
 

@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // policy lets a page use this server's own files and nothing else, not even inline.
@@ -24,6 +25,8 @@ type Guard struct {
 	Token     string // empty for none
 	Namespace string // keeps apart the cookies of services on one host
 	Loopback  bool   // the server listens on loopback alone
+
+	DB postgres.Querier // holds the sessions that were ended by signing out
 }
 
 // Screen sets the headers that every answer needs, and checks where a request

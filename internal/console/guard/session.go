@@ -1,7 +1,9 @@
 package guard
 
 import (
+	"context"
 	"crypto/hmac"
+	"crypto/rand"
 	"crypto/sha256"
 	"encoding/base64"
 	"net/http"
@@ -9,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -21,27 +25,42 @@ const (
 
 	sessionLife = 12 * time.Hour
 	maxName     = 64
+
+	// queryTimeout is short, so that the overview still opens while PostgreSQL hangs.
+	queryTimeout = 2 * time.Second
 )
 
-// Identify reports whether a request has the token or a session, or needs
-// neither. The name is the caller's own claim, and may be empty.
-func (g Guard) Identify(r *http.Request) (name string, ok bool) {
+// A session is what a signed cookie says.
+type session struct {
+	id, name string
+	expires  time.Time
+}
+
+// Identify reports whether a request has the token or a live session, or needs
+// neither. The name is the caller's own claim, and may be empty. An error means
+// that the cookie is genuine, but PostgreSQL could not say if its session has ended.
+func (g Guard) Identify(r *http.Request) (name string, ok bool, err error) {
 	name = wire.Printable(r.Header.Get(HeaderActor), maxName)
 	if g.Token == "" {
-		return name, true
+		return name, true, nil
 	}
 	if scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
-		return name, g.isToken(strings.TrimSpace(token))
+		return name, g.isToken(strings.TrimSpace(token)), nil
 	}
 	if _, password, ok := r.BasicAuth(); ok && g.isToken(password) { // for senders that can be given only a URL
-		return name, true
+		return name, true, nil
 	}
-	for _, cookie := range r.CookiesNamed(g.cookieName()) {
-		if name, ok := g.open(cookie.Value); ok {
-			return name, true
-		}
+	s, ok := g.sessionOf(r)
+	if !ok {
+		return "", false, nil
 	}
-	return "", false
+	ctx, cancel := context.WithTimeout(r.Context(), queryTimeout)
+	defer cancel()
+	var ended bool
+	if err := g.DB.QueryRow(ctx, g.sql(`SELECT EXISTS (SELECT FROM settle.ended_sessions WHERE id = $1::text)`), s.id).Scan(&ended); err != nil {
+		return "", false, respond.Problemf(http.StatusServiceUnavailable, "PostgreSQL is needed to check the session, and did not answer: try again")
+	}
+	return s.name, !ended, nil
 }
 
 // SignIn gives the browser a session if token is right. The session is signed,
@@ -50,14 +69,30 @@ func (g Guard) SignIn(w http.ResponseWriter, r *http.Request, name, token string
 	if g.Token == "" || !g.isToken(token) {
 		return false
 	}
-	claim := strconv.FormatInt(time.Now().Add(sessionLife).Unix(), 10) + "." +
-		base64.RawURLEncoding.EncodeToString([]byte(wire.Printable(name, maxName)))
-	g.setCookie(w, r, g.sign(claim)+"."+claim, int(sessionLife.Seconds()))
+	s := session{id: rand.Text(), name: wire.Printable(name, maxName), expires: time.Now().Add(sessionLife)}
+	g.setCookie(w, r, g.seal(s), int(sessionLife.Seconds()))
 	return true
 }
 
-// SignOut makes the browser forget its session.
-func (g Guard) SignOut(w http.ResponseWriter, r *http.Request) { g.setCookie(w, r, "", -1) }
+// SignOut ends the request's session on every replica. If that fails, the
+// browser keeps its cookie, so that the operator can try again.
+func (g Guard) SignOut(w http.ResponseWriter, r *http.Request) error {
+	if s, ok := g.sessionOf(r); ok {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), queryTimeout)
+		defer cancel()
+		// A row outlives its session by a day, for replicas whose clocks are behind.
+		_, err := g.DB.Exec(ctx, g.sql(`
+			WITH expired AS (DELETE FROM settle.ended_sessions WHERE expires_at < now() - interval '1 day')
+			INSERT INTO settle.ended_sessions VALUES ($1::text, $2::timestamptz) ON CONFLICT DO NOTHING`), s.id, s.expires)
+		if err != nil {
+			return respond.Problemf(http.StatusServiceUnavailable, "you are still signed in, since PostgreSQL could not record the sign-out: try again")
+		}
+	}
+	g.setCookie(w, r, "", -1)
+	return nil
+}
+
+func (g Guard) sql(statement string) string { return postgres.Schema(g.Namespace).SQL(statement) }
 
 // setCookie uses SameSite=Lax, so that a link in an alert opens signed in.
 func (g Guard) setCookie(w http.ResponseWriter, r *http.Request, value string, maxAge int) {
@@ -67,18 +102,33 @@ func (g Guard) setCookie(w http.ResponseWriter, r *http.Request, value string, m
 	})
 }
 
-func (g Guard) open(session string) (name string, ok bool) {
-	signature, claim, _ := strings.Cut(session, ".")
-	if !hmac.Equal([]byte(signature), []byte(g.sign(claim))) {
-		return "", false
+// sessionOf returns the session of the request's first genuine, unexpired cookie.
+func (g Guard) sessionOf(r *http.Request) (session, bool) {
+	for _, cookie := range r.CookiesNamed(g.cookieName()) {
+		if s, ok := g.open(cookie.Value); ok && g.Token != "" {
+			return s, true
+		}
 	}
-	expiry, encoded, _ := strings.Cut(claim, ".")
-	seconds, err := strconv.ParseInt(expiry, 10, 64)
-	if err != nil || time.Now().Unix() >= seconds {
-		return "", false
+	return session{}, false
+}
+
+// seal writes a session as SIGNATURE.EXPIRY.ID.NAME.
+func (g Guard) seal(s session) string {
+	claim := strconv.FormatInt(s.expires.Unix(), 10) + "." + s.id + "." + base64.RawURLEncoding.EncodeToString([]byte(s.name))
+	return g.sign(claim) + "." + claim
+}
+
+// open is the inverse of [Guard.seal]. It refuses a forged or expired cookie.
+func (g Guard) open(cookie string) (session, bool) {
+	signature, claim, _ := strings.Cut(cookie, ".")
+	parts := strings.Split(claim, ".")
+	if !hmac.Equal([]byte(signature), []byte(g.sign(claim))) || len(parts) != 3 {
+		return session{}, false
 	}
-	decoded, err := base64.RawURLEncoding.DecodeString(encoded)
-	return string(decoded), err == nil
+	seconds, expiryErr := strconv.ParseInt(parts[0], 10, 64)
+	name, nameErr := base64.RawURLEncoding.DecodeString(parts[2])
+	s := session{id: parts[1], name: string(name), expires: time.Unix(seconds, 0)}
+	return s, expiryErr == nil && nameErr == nil && time.Now().Before(s.expires)
 }
 
 func (g Guard) sign(claim string) string {

@@ -1,7 +1,6 @@
 package guard
 
 import (
-	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -21,12 +20,12 @@ func TestASessionHoldsOnlyWhileItsTokenAndTimeDo(t *testing.T) {
 	require.True(t, cookie.HttpOnly && cookie.Secure)
 	require.NotContains(t, cookie.Value, g.Token)
 
-	name, ok := g.open(cookie.Value)
+	s, ok := g.open(cookie.Value)
 	require.True(t, ok)
-	require.Equal(t, `Ada\n`, name)
+	require.Equal(t, `Ada\n`, s.name)
 
-	expired := fmt.Sprint(time.Now().Unix()-1, ".")
-	for _, session := range []string{"", "..", cookie.Value + "AAAA", cookie.Value[1:], g.sign(expired) + "." + expired} {
+	expired := g.seal(session{id: "id", expires: time.Now().Add(-time.Second)})
+	for _, session := range []string{"", "..", cookie.Value + "AAAA", cookie.Value[1:], expired} {
 		_, ok := g.open(session)
 		require.False(t, ok, session)
 	}
