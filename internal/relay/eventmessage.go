@@ -19,12 +19,13 @@ const maxHeaderValue = 1024
 func describeEvent(m *message.Message, source string, e *event.Record) {
 	m.UUID, m.Payload = e.ID.String(), message.Payload(e.Data)
 	h := m.Metadata
-	h["ce-specversion"] = "1.0"
+	h[wire.HeaderCESpecVersion] = wire.CESpecVersion
 	h[wire.HeaderCEID] = m.UUID
 	h[wire.HeaderCESource] = source
-	h["ce-type"] = e.Stream.Aggregate + "." + e.Type
-	h["ce-subject"] = percentEncode(e.Stream.ID)
+	h[wire.HeaderCEType] = e.Stream.Aggregate + "." + e.Type
+	h[wire.HeaderCESubject] = wire.EscapeAttribute(e.Stream.ID)
 	h["ce-time"] = e.Time.UTC().Format(time.RFC3339Nano)
+	h["ce-datacontenttype"] = "application/json"
 	h["content-type"] = "application/json"
 	h[wire.HeaderAggregateVersion] = strconv.FormatInt(e.Version, 10)
 	if e.SchemaVersion > 1 {
@@ -47,21 +48,4 @@ func setText(h message.Metadata, name, text string) {
 	if text != "" {
 		h[name] = text
 	}
-}
-
-// percentEncode escapes what a header would lose or mangle, and the escape itself.
-func percentEncode(id string) string {
-	unsafe := func(r rune) bool { return r <= ' ' || r == 0x7f || r == '%' }
-	if !strings.ContainsFunc(id, unsafe) {
-		return id
-	}
-	var out strings.Builder
-	for _, r := range id {
-		if unsafe(r) {
-			out.WriteString(wire.EscapeID(string(r)))
-		} else {
-			out.WriteRune(r)
-		}
-	}
-	return out.String()
 }

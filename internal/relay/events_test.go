@@ -43,8 +43,9 @@ func TestEventsHaveTheContractsHeaders(t *testing.T) {
 	delete(got, jetstream.ExpectedLastSeqHeader) // some servers keep it
 	want := map[string]string{
 		"ce-specversion": "1.0", "ce-id": id, "ce-source": "/" + string(r.Namespace), "ce-type": "account.deposited",
-		"ce-subject": "zoë.b%0D%0AX:%201", "ce-time": "2030-01-02T03:04:05.000006Z", "content-type": "application/json",
-		"Nats-Msg-Id": id, "_watermill_message_uuid": id, "Settle-Aggregate-Version": "1", "Settle-Event-Version": "2",
+		"ce-subject": "zo%C3%AB.b%0D%0AX:%201", "ce-time": "2030-01-02T03:04:05.000006Z", "content-type": "application/json",
+		"ce-datacontenttype": "application/json",
+		"Nats-Msg-Id":        id, "_watermill_message_uuid": id, "Settle-Aggregate-Version": "1", "Settle-Event-Version": "2",
 		"Settle-Command-Id": `c\n1`, "Settle-Correlation-Id": "order 7", "Settle-Causation-Id": "cause", "traceparent": "00-1-2-01",
 	}
 	if !maps.Equal(got, want) {

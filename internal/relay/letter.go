@@ -3,7 +3,6 @@ package relay
 import (
 	"context"
 	"strconv"
-	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
@@ -82,13 +81,9 @@ func (l *letter) toMessage(ctx context.Context, namespace wire.Namespace, room i
 	setText(h, wire.HeaderErrorCode, l.code)
 	setText(h, wire.HeaderErrorClass, l.class)
 	setText(h, wire.HeaderErrorStage, l.stage)
-	for line := range strings.Lines(string(l.headers)) {
-		name, value, _ := strings.Cut(line, ":")
-		for _, carried := range []string{wire.HeaderCorrelationID, wire.HeaderCausationID, wire.HeaderTraceparent} {
-			if strings.EqualFold(name, carried) && h[carried] == "" {
-				setText(h, carried, strings.TrimSpace(value))
-			}
-		}
+	carried := wire.ReadEnvelope(wire.DecodeHeaders(l.headers), nil).Carried
+	for _, name := range []string{wire.HeaderCorrelationID, wire.HeaderCausationID, wire.HeaderTraceparent} {
+		setText(h, name, carried[name])
 	}
 
 	room -= chainHeaderRoom

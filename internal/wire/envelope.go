@@ -2,8 +2,6 @@ package wire
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/hex"
 	"regexp"
 	"strings"
 	"unicode/utf8"
@@ -38,35 +36,29 @@ func ReadEnvelope(headers map[string][]string, allowed []string) Envelope {
 	if len(headers) == 0 {
 		return e
 	}
-	// A command has few headers, so searching a slice beats ranging over the map.
 	var room [8]field
-	h := fields(room[:0])
-	for name, values := range headers {
-		for _, value := range values {
-			if value != "" {
-				h = append(h, field{name, value})
-			}
-		}
-	}
+	h := appendFields(room[:0], headers)
 	e.CommandID, e.IDProblem = h.commandID()
 	e.ReplyTo, _ = h.get(HeaderReplyTo)
 	e.Redrive, _ = h.get(HeaderRedrive)
 	e.Subject, _ = h.get(HeaderSubject)
 	// The W3C's rule for a broken traceparent is to start a new trace.
-	if value, err := h.get(HeaderTraceparent); err == nil && value != "" && traceparentPattern.MatchString(value) {
+	if value, err := h.getOrAttribute(HeaderTraceparent, HeaderCETraceparent); err == nil && value != "" && traceparentPattern.MatchString(value) {
 		e.Carried = map[string]string{HeaderTraceparent: value}
 	}
-	for _, name := range [...]string{HeaderExpectedVersion, HeaderCorrelationID, HeaderCausationID} {
-		e.carry(h, name, MaxIDBytes)
-	}
+	e.carry(h, HeaderExpectedVersion, HeaderCEExpectedVersion, MaxIDBytes)
+	e.carry(h, HeaderCorrelationID, HeaderCECorrelationID, MaxIDBytes)
+	e.carry(h, HeaderCausationID, HeaderCECausationID, MaxIDBytes)
 	for _, name := range allowed {
-		e.carry(h, name, maxCarriedBytes)
+		e.carry(h, name, "", maxCarriedBytes)
 	}
 	return e
 }
 
-func (e *Envelope) carry(h fields, name string, limit int) {
-	value, err := h.get(name)
+// carry adds a header to Carried, or notes why it cannot. The CloudEvents
+// extension, if one is named, stands in for a missing header.
+func (e *Envelope) carry(h fields, name, extension string, limit int) {
+	value, err := h.getOrAttribute(name, extension)
 	switch {
 	case value == "":
 		return
@@ -90,6 +82,31 @@ type (
 	field  struct{ name, value string }
 	fields []field
 )
+
+// appendFields lists the headers that have a value. A command has few, so
+// searching a slice is faster than ranging over the map.
+func appendFields(h fields, headers map[string][]string) fields {
+	for name, values := range headers {
+		for _, value := range values {
+			if value != "" {
+				h = append(h, field{name, value})
+			}
+		}
+	}
+	return h
+}
+
+func (h fields) has(name string) bool {
+	value, _ := h.get(name)
+	return value != ""
+}
+
+func (h fields) getOrAttribute(name, extension string) (string, error) {
+	if value, err := h.get(name); value != "" || extension == "" {
+		return value, err
+	}
+	return h.attribute(extension)
+}
 
 // get returns a header's value. If it has several that differ, get returns the
 // least, so that every reading agrees, with an error.
@@ -121,20 +138,6 @@ func (h fields) commandID() (string, error) {
 		return id, err
 	}
 	return id, CheckID("command id", id)
-}
-
-func (h fields) cloudEventID() (string, error) {
-	source, sourceErr := h.get(HeaderCESource)
-	id, idErr := h.get(HeaderCEID)
-	if source == "" || id == "" {
-		return "", nil
-	}
-	pair := source + " " + id // a source is a URI, so it has no space
-	if len(pair) > MaxIDBytes {
-		sum := sha256.Sum256([]byte(pair))
-		pair = "ce-" + hex.EncodeToString(sum[:16])
-	}
-	return pair, cmp.Or(sourceErr, idErr)
 }
 
 // MayReplyTo reports whether subject is a plain subject under the inbox prefix.

@@ -32,12 +32,26 @@ const (
 	HeaderTruncated    = "Settle-Truncated"
 )
 
-// Headers that NATS, Watermill and CloudEvents define.
+// Headers that NATS, Watermill and HTTP define.
 const (
 	HeaderMsgID         = "Nats-Msg-Id"
 	HeaderWatermillUUID = "_watermill_message_uuid"
+	HeaderContentType   = "Content-Type"
+)
+
+// Headers of CloudEvents in binary mode.
+const (
+	HeaderCESpecVersion = "ce-specversion"
 	HeaderCEID          = "ce-id"
 	HeaderCESource      = "ce-source"
+	HeaderCEType        = "ce-type"
+	HeaderCESubject     = "ce-subject"
+
+	// These extensions stand in for Settle's headers of the same meaning.
+	HeaderCEExpectedVersion = "ce-expectedversion"
+	HeaderCECorrelationID   = "ce-correlationid"
+	HeaderCECausationID     = "ce-causationid"
+	HeaderCETraceparent     = "ce-traceparent"
 )
 
 // HeaderRoom is the part of the server's max_payload that Settle keeps free for

@@ -57,20 +57,21 @@ func badIdentity(format string, args ...any) error {
 	return newerr.Repository(errors.CodeInvalidIdentity, "", fmt.Errorf(format, args...))
 }
 
-func needsEscape(c byte) bool {
-	return c <= ' ' || c == 0x7f || c == '.' || c == '*' || c == '>' || c == '%'
-}
-
 // EscapeID gives an aggregate id its one canonical spelling in a subject.
 func EscapeID(id string) string {
+	return percentEncode(id, func(c byte) bool { return c <= ' ' || c == 0x7f || c == '.' || c == '*' || c == '>' || c == '%' })
+}
+
+// percentEncode writes the bytes that need it as %XX. It allocates only if there are any.
+func percentEncode(text string, needsEscape func(byte) bool) string {
 	const hex = "0123456789ABCDEF"
 	var out []byte
-	for i := range len(id) {
-		c := id[i]
+	for i := range len(text) {
+		c := text[i]
 		switch {
 		case needsEscape(c):
 			if out == nil {
-				out = append(make([]byte, 0, len(id)+8), id[:i]...)
+				out = append(make([]byte, 0, len(text)+8), text[:i]...)
 			}
 			out = append(out, '%', hex[c>>4], hex[c&15])
 		case out != nil:
@@ -78,7 +79,7 @@ func EscapeID(id string) string {
 		}
 	}
 	if out == nil {
-		return id
+		return text
 	}
 	return string(out)
 }

@@ -42,6 +42,9 @@ func (n Namespace) DeadLetterStream() string { return n.stream("DEAD_LETTERS") }
 
 func (n Namespace) stream(kind string) string { return strings.ToUpper(string(n)) + "_" + kind }
 
+// Source returns the ce-source of the namespace's events and verdicts.
+func (n Namespace) Source() string { return "/" + string(n) }
+
 // CommandSubject returns the canonical subject of a command.
 func (n Namespace) CommandSubject(aggregate, command, id string) string {
 	return string(n) + ".cmd." + aggregate + "." + command + "." + EscapeID(id)

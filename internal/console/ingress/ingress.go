@@ -112,15 +112,15 @@ func (h *Handler) serve(w http.ResponseWriter, r *http.Request) error {
 	} else if err != nil {
 		return errors.Invalid("read the body: %w", err)
 	}
-	event, err := readCloudEvent(r.Header, data)
+	m, event, err := readCloudEvent(r.Header, data)
 	if err != nil {
 		return err
 	}
-	if event != nil && event.kind == verdictType { // a broker has sent our own answer back
+	if event != nil && event.Type == verdictType { // a broker has sent our own answer back
 		w.WriteHeader(http.StatusNoContent)
 		return nil
 	}
-	command, err := h.command(r, event, data)
+	command, err := h.command(r, m, event)
 	if err != nil {
 		return err
 	}
@@ -183,14 +183,14 @@ func waitOf(r *http.Request) (time.Duration, error) {
 
 // command reads headers as the consumer does, so a CloudEvent has the same id
 // whether it came over HTTP or NATS. Only those that a handler can see are passed on.
-func (h *Handler) command(r *http.Request, event *cloudEvent, data []byte) (client.Command, error) {
-	command := client.Command{Aggregate: r.PathValue("aggregate"), Name: r.PathValue("command"), AggregateID: r.PathValue("id"), Body: data}
-	header := r.Header.Clone()
+func (h *Handler) command(r *http.Request, m wire.Message, event *wire.CloudEvent) (client.Command, error) {
+	command := client.Command{Aggregate: r.PathValue("aggregate"), Name: r.PathValue("command"), AggregateID: r.PathValue("id"), Body: m.Body}
+	header := http.Header(m.Headers).Clone()
 	for _, key := range header.Values(headerIdempotencyKey) {
 		header.Add(wire.HeaderCommandID, key)
 	}
 	if event != nil {
-		if err := event.fill(&command, header); err != nil {
+		if err := fillAddress(&command, event); err != nil {
 			return command, err
 		}
 	}
