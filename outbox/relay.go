@@ -3,6 +3,7 @@ package outbox
 import (
 	"context"
 	"log/slog"
+	"maps"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -55,14 +56,26 @@ func NewRelay(pool *pgxpool.Pool, conn *nats.Conn, options RelayOptions) (*Relay
 	if err != nil {
 		return nil, err
 	}
-	r, err := relay.New(pool, conn, relay.Config{
-		Namespace: namespace, Build: options.Build, Logger: options.Logger, Metrics: options.Metrics,
-		Publisher: options.Publisher, EventTopic: options.EventTopic,
-	})
+	config := relay.Config{Namespace: namespace, Build: options.Build, Logger: options.Logger, Metrics: options.Metrics, EventTopic: options.EventTopic}
+	if publisher := options.Publisher; publisher != nil {
+		config.Publisher = func(ctx context.Context, m relay.Message) error {
+			return publisher.Publish(m.Topic, toWatermill(ctx, m))
+		}
+	}
+	r, err := relay.New(pool, conn, config)
 	if err != nil {
 		return nil, err
 	}
 	return &Relay{r}, nil
+}
+
+// toWatermill copies the headers, since the user's publisher may keep or change them.
+func toWatermill(ctx context.Context, m relay.Message) *message.Message {
+	out := message.NewMessage(m.ID, m.Body)
+	out.SetContext(ctx)
+	maps.Copy(out.Metadata, m.Headers)
+	out.Metadata[KeyMetadata] = m.Key
+	return out
 }
 
 // Run works until ctx ends, hands over to a standby, and returns nil. It waits

@@ -21,25 +21,27 @@ const (
 	auditConsumerLife = time.Minute
 )
 
-// An audit reads the headers of the whole dead-letter stream, a page at a step.
-// It removes each copy that is not of an unresolved letter as that is now, and
-// in the end queues the letters that have no copy.
+// An audit reads the headers of the whole dead-letter stream, one page in each step.
+// It removes each copy that does not match an unresolved dead letter's current state,
+// and at the end queues the dead letters that have no copy.
 type audit struct {
 	consumer jetstream.Consumer
-	current  []int64 // letters with a good copy, at eight bytes each
+	current  []int64 // dead letters with a good copy, at eight bytes each
 	removed  int
 }
 
 // A streamCopy is one message of the dead-letter stream.
 type streamCopy struct {
-	letter           int64
+	deadLetter       int64
 	sequence         uint64
 	subject, version string
 }
 
-func (d *deadLetterLane) startAudit() { d.audit, d.audited = &audit{current: []int64{}}, time.Time{} }
+func (d *deadLetterPublisher) startAudit() {
+	d.audit, d.audited = &audit{current: []int64{}}, time.Time{}
+}
 
-func (d *deadLetterLane) continueAudit(ctx context.Context) error {
+func (d *deadLetterPublisher) continueAudit(ctx context.Context) error {
 	a := d.audit
 	page, err := a.nextPage(ctx, d.target)
 	if err != nil {
@@ -66,7 +68,7 @@ func (d *deadLetterLane) continueAudit(ctx context.Context) error {
 		d.metrics.repairs.WithLabelValues(kindDeadLetter).Inc()
 	}
 	// Whatever reached the stream after the audit began shows at the next check.
-	d.audit, d.audited, d.chain.last, d.counted = nil, d.target.CachedInfo().Created, lastSequence(d.target), -1
+	d.audit, d.audited, d.appender.last, d.counted = nil, d.target.CachedInfo().Created, lastSequence(d.target), -1
 	d.checked = time.Now()
 	return nil
 }
@@ -98,24 +100,24 @@ func (a *audit) nextPage(ctx context.Context, stream jetstream.Stream) (page []s
 			return nil, err
 		}
 		subject := m.Subject()
-		id, _ := strconv.ParseInt(subject[strings.LastIndexByte(subject, '.')+1:], 10, 64) // no letter has the id 0
+		id, _ := strconv.ParseInt(subject[strings.LastIndexByte(subject, '.')+1:], 10, 64) // no dead letter has the id 0
 		page = append(page, streamCopy{id, meta.Sequence.Stream, subject, m.Headers().Get(wire.HeaderWatermillUUID)})
 	}
 	if err := fetched.Error(); err != nil || len(page) > 0 {
 		return page, err
 	}
-	// Deleting it also shows that the server was there to answer the fetch.
+	// Deleting the consumer also shows that the server was there to answer the fetch.
 	return nil, stream.DeleteConsumer(ctx, a.consumer.CachedInfo().Name)
 }
 
-func (d *deadLetterLane) auditPage(ctx context.Context, page []streamCopy) error {
+func (d *deadLetterPublisher) auditPage(ctx context.Context, page []streamCopy) error {
 	versions := make(map[string]string, len(page)) // by subject
 	err := d.read(ctx, "read dead letters", func(b *pgx.Batch) {
-		b.Queue(d.schema.SQL(`SELECT id, code, `+unresolved+`, `+letterRevision+` FROM settle.dead_letters l WHERE id = ANY ($1::bigint[])`),
-			postgres.Column(page, func(c *streamCopy) int64 { return c.letter }),
+		b.Queue(d.schema.SQL(`SELECT id, code, `+unresolved+`, `+deadLetterRevision+` FROM settle.dead_letters l WHERE id = ANY ($1::bigint[])`),
+			postgres.Column(page, func(c *streamCopy) int64 { return c.deadLetter }),
 		).Query(func(rows pgx.Rows) error {
 			var (
-				l      letter
+				l      deadLetter
 				wanted bool
 			)
 			_, err := pgx.ForEachRow(rows, []any{&l.id, &l.code, &wanted, &l.version}, func() error {
@@ -133,7 +135,7 @@ func (d *deadLetterLane) auditPage(ctx context.Context, page []streamCopy) error
 	var stale []uint64
 	for _, c := range page {
 		if version, wanted := versions[c.subject]; wanted && version == c.version {
-			d.audit.current = append(d.audit.current, c.letter)
+			d.audit.current = append(d.audit.current, c.deadLetter)
 		} else {
 			stale = append(stale, c.sequence)
 		}

@@ -8,6 +8,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -33,7 +34,7 @@ type Queue struct {
 }
 
 // ReadBacklog measures a namespace's backlog. It needs no running relay. Js may
-// be nil, and trouble with NATS is no error: see Backlog.StreamUnknown.
+// be nil, and a failure of NATS is no error: see Backlog.StreamUnknown.
 func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Backlog, error) {
 	published, known := publishedPosition(ctx, js, namespace)
 	backlog := Backlog{StreamUnknown: !known}
@@ -53,7 +54,7 @@ func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStrea
 	var positioned Queue
 	if known {
 		b.Queue(schema.SQL(`
-			SELECT greatest((`+selectLogEnd+`) - $1::bigint, 0), `+secondsSince(`(SELECT recorded_at FROM (`+selectEvents+`) first)`)),
+			SELECT greatest((`+eventlog.SelectEnd+`) - $1::bigint, 0), `+secondsSince(`(SELECT recorded_at FROM (`+eventlog.SelectEvents+`) first)`)),
 			published, published+1,
 		).QueryRow(scanInto(&positioned.Count, &positioned.OldestSeconds))
 	}
@@ -70,11 +71,11 @@ func secondsSince(instant string) string {
 }
 
 func publishedPosition(ctx context.Context, js jetstream.JetStream, namespace wire.Namespace) (position int64, known bool) {
-	const patience = 2 * time.Second // leaves time, within a scrape, for PostgreSQL
+	const timeout = 2 * time.Second // leaves time, within a scrape, for PostgreSQL
 	if js == nil || !js.Conn().IsConnected() {
 		return 0, false
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	stream, err := js.Stream(ctx, namespace.EventStream())
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -32,12 +33,12 @@ func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStr
 	if err != nil {
 		return broker.Classify("look up stream "+namespace.EventStream(), err)
 	}
-	_, err = streamCheck{db: db, schema: postgres.Schema(namespace), conn: js.Conn(), stream: stream}.whole(ctx)
+	_, err = streamCheck{db: db, schema: postgres.Schema(namespace), conn: js.Conn(), stream: stream}.checkEnd(ctx)
 	return err
 }
 
-// A streamCheck compares the event stream, as it was when it was looked up,
-// with the log as it is afterwards. In that order the log is never the shorter.
+// A streamCheck compares the event stream, as it was when it was looked up, with
+// the log as it is afterwards. Read in that order, a sound log is at least as long as the stream.
 type streamCheck struct {
 	db     postgres.Querier
 	schema postgres.Schema
@@ -45,11 +46,11 @@ type streamCheck struct {
 	stream jetstream.Stream
 }
 
-// whole checks the stream's length and its last message, and returns the log's end.
-func (c streamCheck) whole(ctx context.Context) (end int64, err error) {
+// checkEnd checks the stream's length and its last message, and returns the log's end.
+func (c streamCheck) checkEnd(ctx context.Context) (end int64, err error) {
 	var displaced int64
 	b := &pgx.Batch{}
-	b.Queue(c.schema.SQL(`SELECT (` + selectLogEnd + `), displaced FROM settle.relay_state`)).QueryRow(scanInto(&end, &displaced))
+	b.Queue(c.schema.SQL(`SELECT (` + eventlog.SelectEnd + `), displaced FROM settle.relay_state`)).QueryRow(scanInto(&end, &displaced))
 	if err := send(ctx, c.db, "read the event log", b); err != nil {
 		return 0, err
 	}
@@ -60,7 +61,7 @@ func (c streamCheck) whole(ctx context.Context) (end int64, err error) {
 	}
 	for _, position := range []int64{last, displaced} {
 		if 0 < position && position <= last {
-			if _, err := c.span(ctx, position-1, position); err != nil {
+			if _, err := c.checkRange(ctx, position-1, position); err != nil {
 				return 0, err
 			}
 		}
@@ -68,20 +69,21 @@ func (c streamCheck) whole(ctx context.Context) (end int64, err error) {
 	return end, nil
 }
 
-// span checks those messages with after < sequence <= through that the stream
-// still has. If one is not the log's event, it returns its position too.
-func (c streamCheck) span(ctx context.Context, after, through int64) (displaced int64, err error) {
-	reader := logReader{db: c.db, schema: c.schema}
+// checkRange checks those messages with after < sequence <= through that the stream
+// still has. If a message is not the log's event, displaced is its position.
+func (c streamCheck) checkRange(ctx context.Context, after, through int64) (displaced int64, err error) {
+	reader := eventlog.Reader{DB: c.db, Schema: c.schema}
 	for after < through {
-		events, err := reader.read(ctx, after, through, nil)
+		events, err := readEvents(ctx, &reader, after, through, nil)
 		if err != nil {
 			return 0, err
 		}
 		for i := range events {
 			after++
-			if err := c.compare(ctx, after, &events[i]); isHalt(err) {
+			switch err := c.compare(ctx, after, &events[i]); {
+			case isHalt(err):
 				return after, err
-			} else if err != nil {
+			case err != nil:
 				return 0, err
 			}
 		}

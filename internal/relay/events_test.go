@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/test/testenv"
@@ -62,12 +63,12 @@ func TestAppendsOfAnySizeKeepTheirOrder(t *testing.T) {
 	for i := range large {
 		large[i].Data = json.RawMessage(`"` + strings.Repeat("x", 500<<10) + `"`)
 	}
-	parts := [][]event.Record{r.append(1), r.store(r.Pool, large), r.append(2*maxEventsPerBatch + 1), r.append(2)}
+	parts := [][]event.Record{r.append(1), r.store(r.Pool, large), r.append(2*eventlog.MaxBatch + 1), r.append(2)}
 	r.start()
 	r.wantEvents(parts...)
 
-	reader := logReader{db: r.Pool, schema: r.Schema}
-	batch, err := reader.read(t.Context(), 1, 100, nil)
+	reader := eventlog.Reader{DB: r.Pool, Schema: r.Schema}
+	batch, err := reader.Read(t.Context(), 1, 100, nil)
 	if err != nil || len(batch) != 9 {
 		t.Errorf("a batch took %d events of 500 KiB (%v), want the 9 that reach the limit", len(batch), err)
 	}
@@ -85,16 +86,16 @@ func TestLowerIDThatCommitsLateIsPublished(t *testing.T) {
 	r.wantEvents(early)
 	r.wantBodies("MAIL", "early")
 
-	// Give the floors every chance to pass the open transaction's rows.
+	// Give the watermarks every chance to pass the open transaction's rows.
 	term := relay.term.Load()
-	for _, live := range []*floor{term.eventFloor, term.messageFloor} {
-		f := &floor{table: live.table, lowest: live.lowest}
+	for _, live := range []*watermark{term.eventWatermark, term.messageWatermark} {
+		f := &watermark{table: live.table, lowest: live.lowest}
 		f.saw(2)
 		for range 3 {
 			r.must(term.raise(t.Context(), f))
 		}
 		if f.get() > 1 {
-			t.Fatalf("the floor of %s rose to %d past an uncommitted row", f.table, f.get())
+			t.Fatalf("the watermark of %s rose to %d past an uncommitted row", f.table, f.get())
 		}
 	}
 	r.must(slow.Commit(t.Context()))
@@ -342,7 +343,7 @@ func TestWakeUpSendsAnEventWithoutPolling(t *testing.T) {
 	wg.Go(func() {
 		relay.keeper.Run(ctx, func(ctx context.Context, l lease.Lease) {
 			term := newTerm(relay, l)
-			term.poller.step = func(context.Context) (pace, error) { return idle, nil }
+			term.poller.step = func(context.Context) (progress, error) { return idle, nil }
 			_ = term.run(ctx)
 		})
 	})

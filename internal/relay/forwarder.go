@@ -5,26 +5,27 @@ import (
 	"slices"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/internal/store/eventlog"
 )
 
-// saveInterval spaces out the updates of the forwarder's cursor. A relay that
-// is killed has its successor repeat the events of about that long.
+// saveInterval spaces out the updates of the forwarder's cursor. If a relay
+// is killed, its successor repeats the events of about the last interval.
 const saveInterval = time.Second
 
 // A forwarder copies the log's events to the user's Publisher: at least once,
 // in order for each aggregate.
 type forwarder struct {
 	*term
-	reader  *logReader // nil until the cursor is loaded
-	taken   int64      // the position up to which events are sent or in unsent
-	unsent  []*parcel
+	reader  *eventlog.Reader // nil until the cursor is loaded
+	taken   int64            // the position up to which events are sent or in unsent
+	unsent  []*delivery
 	saved   int64
 	savedAt time.Time
 }
 
-func (f *forwarder) step(ctx context.Context) (pace, error) {
+func (f *forwarder) step(ctx context.Context) (progress, error) {
 	if f.reader == nil {
 		err := f.read(ctx, "read the relay's state", func(b *pgx.Batch) {
 			b.Queue(f.schema.SQL(`SELECT forwarded FROM settle.relay_state`)).QueryRow(scanInto(&f.saved))
@@ -32,7 +33,7 @@ func (f *forwarder) step(ctx context.Context) (pace, error) {
 		if err != nil {
 			return idle, err
 		}
-		f.taken, f.reader = f.saved, &logReader{db: f.pool, schema: f.schema}
+		f.taken, f.reader = f.saved, &eventlog.Reader{DB: f.pool, Schema: f.schema}
 	}
 	if time.Since(f.savedAt) >= saveInterval {
 		if err := f.save(ctx); err != nil {
@@ -51,17 +52,16 @@ func (f *forwarder) step(ctx context.Context) (pace, error) {
 }
 
 func (f *forwarder) take(ctx context.Context) error {
-	events, err := f.reader.read(ctx, f.taken, f.logEnd.Load(), nil)
+	events, err := readEvents(ctx, f.reader, f.taken, f.logEnd.Load(), nil)
 	for _, e := range events {
 		f.taken++
 		topic := f.config.EventTopic(e)
 		if topic == "" {
 			continue
 		}
-		m := message.NewMessage("", nil)
-		describeEvent(m, eventSource(f.config.Namespace), &e)
-		m.Metadata[KeyMetadata] = e.Stream.String()
-		f.unsent = append(f.unsent, &parcel{id: f.taken, key: e.Stream.String(), topic: topic, message: m, via: f.foreign})
+		m := eventMessage(&e, f.config.Namespace.Source(), topic, map[string]string{})
+		m.Key = e.Stream.String()
+		f.unsent = append(f.unsent, &delivery{Message: m, id: f.taken, publish: f.external})
 	}
 	return err
 }
@@ -69,7 +69,7 @@ func (f *forwarder) take(ctx context.Context) error {
 func (f *forwarder) send(ctx context.Context) (refusal error) {
 	dispatch(ctx, f.unsent)
 	before := len(f.unsent)
-	f.unsent = slices.DeleteFunc(f.unsent, func(p *parcel) bool { return p.sent })
+	f.unsent = slices.DeleteFunc(f.unsent, func(p *delivery) bool { return p.sent })
 	f.metrics.forwarded.Add(float64(before - len(f.unsent)))
 	for _, p := range f.unsent {
 		if p.refusal != nil {
@@ -96,7 +96,7 @@ func (f *forwarder) save(ctx context.Context) error {
 	return err
 }
 
-// close spares the successor some repeats, if it can.
+// close tries to save the cursor, so that the next relay repeats fewer events.
 func (f *forwarder) close(ctx context.Context) {
 	if f.reader != nil {
 		_ = f.save(ctx)

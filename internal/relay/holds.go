@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -15,43 +16,43 @@ import (
 const (
 	firstHoldDelay = 100 * time.Millisecond
 	lastHoldDelay  = 5 * time.Second
-	holdDoublings  = 8 // enough to get from one to the other
+	holdDoublings  = 8 // enough to get from firstHoldDelay to lastHoldDelay
 
-	// futileRoundGap spaces out rounds in which every key is refused again.
-	futileRoundGap = 250 * time.Millisecond
+	// failedRoundGap spaces out rounds in which every key is refused again.
+	failedRoundGap = 250 * time.Millisecond
 
 	maxErrorBytes     = 2048
 	maxSetAsideLogged = 10 // for one batch
 )
 
-// heldRows finds the rows under the hold h. It is spelled so that only the
+// heldRows finds the rows under the hold h. It is written so that only the
 // index by key can serve it.
 const heldRows = `FROM settle.outbox o WHERE o.held AND (o.key, o.id) >= (h.key, h.outbox_id) AND o.key <= h.key ORDER BY o.key, o.id`
 
-// A key that was just refused gets one message tried. One that is moving gets its share of a batch.
+// selectHeld reads one message of a key that was just refused, and $3 messages of any other.
 var selectHeld = selectRows(`
 	SELECT o.*, false AS waits FROM settle.outbox_holds h
 	CROSS JOIN LATERAL (SELECT * ` + heldRows + ` LIMIT CASE WHEN h.attempts > 0 THEN 1 ELSE $3::integer END) o
 	WHERE h.key = ANY ($2::text[])`)
 
-// A review is news about one held key.
-type review struct {
+// A holdUpdate is the outcome of an attempt at one held key.
+type holdUpdate struct {
 	key      string
 	first    int64 // the row that the hold had at its head
-	attempts int   // and that row's refusals
-	refused  *parcel
+	attempts int   // how often that row has been refused
+	refused  *delivery
 }
 
-func firstRefusals(refused []*parcel) []review {
-	return postgres.Column(refused, func(p **parcel) review { return review{key: (*p).key, refused: *p} })
+func newHolds(refused []*delivery) []holdUpdate {
+	return postgres.Column(refused, func(p **delivery) holdUpdate { return holdUpdate{key: (*p).Key, refused: *p} })
 }
 
-func (m *messageLanes) sendHeld(ctx context.Context) (pace, error) {
+func (m *outboxPublisher) sendHeld(ctx context.Context) (progress, error) {
 	due, batch, err := m.readDue(ctx)
 	if err != nil || len(due) == 0 {
 		return idle, err
 	}
-	result, err := m.deliver(ctx, batch.parcels)
+	result, err := m.deliver(ctx, batch.deliveries)
 	if err != nil {
 		return idle, err
 	}
@@ -62,19 +63,19 @@ func (m *messageLanes) sendHeld(ctx context.Context) (pace, error) {
 		return behind, nil
 	}
 	if len(due) == maxMessagesPerBatch {
-		pause(ctx, futileRoundGap, nil)
+		wait.Sleep(ctx, failedRoundGap, nil)
 		m.holds.wake()
 	}
 	return idle, nil
 }
 
-func (m *messageLanes) readDue(ctx context.Context) (due []review, batch rowBatch, err error) {
+func (m *outboxPublisher) readDue(ctx context.Context) (due []holdUpdate, batch rowBatch, err error) {
 	err = m.read(ctx, "read held keys", func(b *pgx.Batch) {
 		b.Queue(m.schema.SQL(`
 			SELECT key, outbox_id, attempts FROM settle.outbox_holds WHERE retry_at <= now() ORDER BY retry_at LIMIT $1::integer`),
 			maxMessagesPerBatch,
 		).Query(func(rows pgx.Rows) (err error) {
-			due, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (r review, err error) {
+			due, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (r holdUpdate, err error) {
 				err = row.Scan(&r.key, &r.first, &r.attempts)
 				return r, err
 			})
@@ -85,28 +86,28 @@ func (m *messageLanes) readDue(ctx context.Context) (due []review, batch rowBatc
 		return nil, batch, err
 	}
 	err = m.read(ctx, "read held messages", func(b *pgx.Batch) {
-		keys := postgres.Column(due, func(r *review) string { return r.key })
+		keys := postgres.Column(due, func(r *holdUpdate) string { return r.key })
 		b.Queue(m.schema.SQL(selectHeld), maxBatchBytes, keys, maxMessagesPerBatch/len(due)).Query(m.collect(&batch))
 	})
 	return due, batch, err
 }
 
-func (m *messageLanes) recordHeld(ctx context.Context, due []review, result delivery) error {
-	refused := make(map[string]*parcel, len(result.refused))
+func (m *outboxPublisher) recordHeld(ctx context.Context, due []holdUpdate, result batchResult) error {
+	refused := make(map[string]*delivery, len(result.refused))
 	for _, p := range result.refused {
-		refused[p.key] = p
+		refused[p.Key] = p
 	}
 	for i := range due {
 		due[i].refused = refused[due[i].key]
 	}
 	m.holding.Lock()
 	defer m.holding.Unlock()
-	ctx, cancel := lingering(ctx)
+	ctx, cancel := withGrace(ctx)
 	defer cancel()
 	err := m.write(ctx, "record published messages", func(b *pgx.Batch) {
 		m.takeTurn(b, "outbox_holds")
 		m.queueDelete(b, true, result.sent)
-		m.queueReview(b, due)
+		m.queueHoldUpdates(b, due)
 	})
 	if err == nil {
 		m.report(result.refused)
@@ -116,26 +117,26 @@ func (m *messageLanes) recordHeld(ctx context.Context, due []review, result deli
 
 // queueHold puts fresh rows under their keys' holds, creating those that are
 // missing. A row that committed late may become the head of its hold.
-func (m *messageLanes) queueHold(b *pgx.Batch, rows []*parcel) {
+func (m *outboxPublisher) queueHold(b *pgx.Batch, rows []*delivery) {
 	b.Queue(m.schema.SQL(`
 		WITH moved AS (UPDATE settle.outbox SET held = true WHERE NOT held AND id = ANY ($1::bigint[]) RETURNING key, id)
 		INSERT INTO settle.outbox_holds AS h (key, outbox_id, attempts, error, retry_at)
 		SELECT key, min(id), 0, '', now() FROM moved GROUP BY key
 		ON CONFLICT (key) DO UPDATE SET (outbox_id, attempts, retry_at) = (excluded.outbox_id, 0, now())
 		WHERE excluded.outbox_id < h.outbox_id`),
-		postgres.Column(rows, func(p **parcel) int64 { return (*p).id }))
+		postgres.Column(rows, func(p **delivery) int64 { return (*p).id }))
 }
 
-// queueReview lifts the holds that have no rows left, and points the others at
-// their first rows. One whose first row was refused waits; any other is due.
-func (m *messageLanes) queueReview(b *pgx.Batch, reviews []review) {
-	n := len(reviews)
+// queueHoldUpdates lifts the holds that have no rows left, and points the others at
+// their first rows. A hold whose first row was refused backs off; any other is due now.
+func (m *outboxPublisher) queueHoldUpdates(b *pgx.Batch, updates []holdUpdate) {
+	n := len(updates)
 	if n == 0 {
 		return
 	}
 	keys, reasons := make([]string, n), make([]string, n)
 	refused, attempts, delays := make([]int64, n), make([]int64, n), make([]int64, n)
-	for i, r := range reviews {
+	for i, r := range updates {
 		keys[i] = r.key
 		if r.refused == nil {
 			continue
@@ -164,27 +165,28 @@ func (m *messageLanes) queueReview(b *pgx.Batch, reviews []review) {
 }
 
 func holdDelay(attempts int64) (delay time.Duration) {
-	delays := newBackOff(firstHoldDelay, lastHoldDelay)
+	delays := wait.Backoff(firstHoldDelay, lastHoldDelay)
 	for range min(attempts, holdDoublings) {
 		delay = delays.NextBackOff()
 	}
 	return delay
 }
 
-// report logs refusals that have been recorded. The caller has m.holding if there are any.
-func (m *messageLanes) report(refused []*parcel) {
+// report logs refusals that have been recorded. If there are any, the caller must have locked m.holding.
+func (m *outboxPublisher) report(refused []*delivery) {
 	setAside := 0
 	for _, p := range refused {
 		retryable := errors.IsRetryable(p.refusal)
 		m.metrics.refusals.WithLabelValues(string(errors.Describe(p.refusal).Class)).Inc()
-		log := m.log.With("outbox_id", p.id, "topic", wire.Printable(p.topic, maxHeaderValue), "key", wire.Printable(p.key, maxHeaderValue),
+		log := m.log.With("outbox_id", p.id, "topic", wire.Printable(p.Topic, maxHeaderValue), "key", wire.Printable(p.Key, maxHeaderValue),
 			"error", wire.Printable(p.refusal.Error(), maxErrorBytes))
 		if retryable && time.Since(m.warned) >= reminderInterval {
 			m.warned = time.Now()
 			log.Warn("a message was refused; its key waits, and it will be tried again", "see", m.schema.SQL("settle.outbox_holds"))
 		}
 		if !retryable {
-			if setAside++; setAside <= maxSetAsideLogged {
+			setAside++
+			if setAside <= maxSetAsideLogged {
 				log.Error("a message can never be published, and is set aside; its key waits",
 					"next", m.schema.SQL(fmt.Sprintf("SELECT settle.outbox_retry(%d) or settle.outbox_drop(%[1]d)", p.id)))
 			}

@@ -6,6 +6,8 @@ import (
 
 	"github.com/cenkalti/backoff/v4"
 	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/internal/base/wait"
 )
 
 const (
@@ -21,15 +23,15 @@ type poller struct {
 	waits *backoff.ExponentialBackOff
 }
 
-func newPoller(t *term) *poller { return &poller{t, newBackOff(busyPollWait, idlePollWait)} }
+func newPoller(t *term) *poller { return &poller{t, wait.Backoff(busyPollWait, idlePollWait)} }
 
-func (p *poller) step(ctx context.Context) (pace, error) {
-	pause(ctx, minPollGap, nil)
-	if pause(ctx, p.waits.NextBackOff(), p.poller.woken) {
+func (p *poller) step(ctx context.Context) (progress, error) {
+	wait.Sleep(ctx, minPollGap, nil)
+	if wait.Sleep(ctx, p.waits.NextBackOff(), p.poller.woken) {
 		p.waits.Reset()
 	}
-	lanes := [...]*lane{p.sequencer, p.deadLetters, p.messages, p.schedule, p.holds}
-	var has [len(lanes)]bool
+	workers := [...]*worker{p.sequencer, p.deadLetters, p.messages, p.schedule, p.holds}
+	var has [len(workers)]bool
 	// min() takes one step into an index. EXISTS may get a bitmap of all of it.
 	err := p.read(ctx, "poll the outbox", func(b *pgx.Batch) {
 		b.Queue(p.schema.SQL(`
@@ -38,13 +40,13 @@ func (p *poller) step(ctx context.Context) (pace, error) {
 			       (SELECT min(id) FROM settle.outbox WHERE NOT held AND id >= $3::bigint) IS NOT NULL,
 			       (SELECT min(due_at) FROM settle.outbox_schedule WHERE due_at BETWEEN to_timestamp($4::bigint) AND now()) IS NOT NULL,
 			       (SELECT min(retry_at) FROM settle.outbox_holds WHERE retry_at <= now()) IS NOT NULL`),
-			p.eventFloor.get(), p.letterFloor.get(), p.messageFloor.get(), p.scheduleFloor.get(),
+			p.eventWatermark.get(), p.deadLetterWatermark.get(), p.messageWatermark.get(), p.scheduleWatermark.get(),
 		).QueryRow(scanInto(&has[0], &has[1], &has[2], &has[3], &has[4]))
 	})
-	for i, l := range lanes {
+	for i, w := range workers {
 		if has[i] {
-			l.wake()
+			w.wake()
 		}
 	}
-	return behind, err // it does its own waiting
+	return behind, err // the poller sleeps at the start of its step
 }

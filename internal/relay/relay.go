@@ -1,8 +1,8 @@
 // Package relay publishes what transactions have left in the outbox.
 //
-// One relay holds the lease and the others stand by. For as long as it holds
-// it, a term, it runs one loop, a lane, for each job, so that trouble with one
-// kind of message never holds up another:
+// One relay holds the lease and the others stand by. A term is the time for which
+// a relay holds it. During a term the relay runs one worker for each job, so that
+// a failure with one kind of message never holds up another:
 //
 //	sequencer      gives events their positions
 //	events         publishes events at those positions
@@ -11,8 +11,8 @@
 //	messages       publishes everything else, and holds a key that is refused
 //	holds          tries held keys again
 //	schedule       moves due messages to the outbox
-//	poller         wakes the lanes that have work
-//	floors         keeps scans away from deleted rows
+//	poller         wakes the workers that have work
+//	watermarks     keeps scans away from deleted rows
 package relay
 
 import (
@@ -23,7 +23,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -45,7 +44,7 @@ type Config struct {
 	Build         string
 	Logger        *slog.Logger
 	Metrics       prometheus.Registerer
-	Publisher     message.Publisher
+	Publisher     Publisher
 	EventTopic    func(event.Record) string
 	EnsureStreams func(context.Context) error
 
@@ -57,16 +56,16 @@ const defaultCheckInterval = 2 * time.Second
 
 // A Relay publishes one namespace's outbox whenever it holds the lease.
 type Relay struct {
-	config  Config
-	tracer  *telemetry.Tracer
-	pool    *pgxpool.Pool
-	schema  postgres.Schema
-	conn    *nats.Conn          // nil without NATS
-	js      jetstream.JetStream // nil without NATS
-	log     *slog.Logger
-	keeper  *lease.Keeper
-	metrics *metrics
-	foreign *foreignPublisher // nil without Config.Publisher
+	config   Config
+	tracer   *telemetry.Tracer
+	pool     *pgxpool.Pool
+	schema   postgres.Schema
+	conn     *nats.Conn          // nil without NATS
+	js       jetstream.JetStream // nil without NATS
+	log      *slog.Logger
+	keeper   *lease.Keeper
+	metrics  *metrics
+	external Publisher // nil without Config.Publisher
 
 	running atomic.Bool
 	term    atomic.Pointer[term] // nil while standing by
@@ -89,18 +88,20 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 	}
 	var err error
 	if conn != nil {
-		if r.js, err = jetstream.New(conn); err != nil {
+		r.js, err = jetstream.New(conn)
+		if err != nil {
 			return nil, broker.Classify("use JetStream", err)
 		}
 	}
 	if config.Publisher != nil {
-		r.foreign = newForeignPublisher(config.Publisher)
+		r.external = isolate(config.Publisher)
 	}
 	r.keeper = lease.NewKeeper(pool, r.schema, lease.Config{
 		Role: lease.RoleRelay, Slots: 1, Build: config.Build, Logger: r.log, TTL: config.LeaseTTL,
 		Able: func() bool { return r.connected() == nil },
 	})
-	if r.metrics, err = newMetrics(r); err != nil {
+	r.metrics, err = newMetrics(r)
+	if err != nil {
 		return nil, fmt.Errorf("register the relay's metrics: %w", err)
 	}
 	return r, nil
@@ -153,7 +154,7 @@ func (r *Relay) Ready() error {
 		return err
 	}
 	if t := r.term.Load(); t != nil {
-		return t.troubles.any()
+		return t.health.err()
 	}
 	return nil
 }
@@ -176,7 +177,8 @@ func (r *Relay) stream(ctx context.Context, name string) (jetstream.Stream, erro
 	stream, err := r.js.Stream(ctx, name)
 	if errors.Is(err, jetstream.ErrStreamNotFound) && r.config.EnsureStreams != nil {
 		r.log.Warn("creating a missing stream", "stream", name)
-		if err = r.config.EnsureStreams(ctx); err == nil {
+		err = r.config.EnsureStreams(ctx)
+		if err == nil {
 			stream, err = r.js.Stream(ctx, name)
 		}
 	}

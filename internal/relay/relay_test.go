@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -126,11 +125,11 @@ func TestOutagesAreWaitedOut(t *testing.T) {
 	}
 }
 
-func TestStuckLaneIsNotAlive(t *testing.T) {
+func TestStuckWorkerIsNotAlive(t *testing.T) {
 	var term term
 	now := time.Now()
-	term.addLane("resting", 0, nil)
-	term.addLane("working", 0, nil).stepping.Store(&now)
+	term.addWorker("resting", 0, nil)
+	term.addWorker("working", 0, nil).stepping.Store(&now)
 	if early, late := term.stuck(now.Add(time.Minute)), term.stuck(now.Add(time.Hour)); early != nil || !strings.Contains(text(late), "working") {
 		t.Errorf("after a minute: %v; after an hour: %v", early, late)
 	}
@@ -180,7 +179,7 @@ func TestEveryQueryModeThatAPoolerNeeds(t *testing.T) {
 			r.eventually("a hold", func() bool { return r.backlog().HeldKeys == 1 })
 			r.createStream("MAIL")
 			r.wantBodies("MAIL", "now", "")
-			r.eventually("a floor", func() bool { t := relay.term.Load(); return t != nil && t.eventFloor.get() > 0 })
+			r.eventually("a watermark", func() bool { t := relay.term.Load(); return t != nil && t.eventWatermark.get() > 0 })
 			_, err = ReadBacklog(t.Context(), pool, r.JS, r.Namespace)
 			r.must(err)
 		})
@@ -189,24 +188,20 @@ func TestEveryQueryModeThatAPoolerNeeds(t *testing.T) {
 
 // A recorder is a destination that keeps "topic key body", unless fail objects.
 type recorder struct {
-	fail func(*message.Message) error
+	fail func(Message) error
 	mu   sync.Mutex
 	got  []string
 }
 
-func (*recorder) Close() error { return nil }
-
-func (p *recorder) Publish(topic string, messages ...*message.Message) error {
+func (p *recorder) publish(_ context.Context, m Message) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, m := range messages {
-		if p.fail != nil {
-			if err := p.fail(m); err != nil {
-				return err
-			}
+	if p.fail != nil {
+		if err := p.fail(m); err != nil {
+			return err
 		}
-		p.got = append(p.got, topic+" "+m.Metadata.Get(KeyMetadata)+" "+m.Metadata.Get("Settle-Aggregate-Version")+string(m.Payload))
 	}
+	p.got = append(p.got, m.Topic+" "+m.Key+" "+m.Headers["Settle-Aggregate-Version"]+string(m.Body))
 	return nil
 }
 
@@ -227,21 +222,23 @@ func (r *rig) wantRecorded(p *recorder, want ...string) {
 func TestOtherDestinationWithoutNATS(t *testing.T) {
 	r := newRig(t)
 	tries := 0
-	p := &recorder{fail: func(m *message.Message) error {
-		switch string(m.Payload) {
+	p := &recorder{fail: func(m Message) error {
+		switch string(m.Body) {
 		case "never":
 			return errors.Transport(errors.Permanent, "", errors.New("no"))
 		case "2":
-			if tries++; tries == 1 {
+			tries++
+			switch tries {
+			case 1:
 				panic("a bug")
-			} else if tries == 2 {
+			case 2:
 				return errors.New("later")
 			}
 		}
 		return nil
 	}}
 	r.enqueue(r.Pool, mail("t", "k", "1"), mail("t", "bad", "never"), mail("t", "k", "2"), mail("u", "k", "3"))
-	r.startOn(r.Pool, nil, Config{Publisher: p})
+	r.startOn(r.Pool, nil, Config{Publisher: p.publish})
 	r.wantRecorded(p, "t k 1", "t k 2", "u k 3")
 	r.eventually("one to be set aside", func() bool { return r.backlog().SetAside == 1 })
 }
@@ -249,14 +246,14 @@ func TestOtherDestinationWithoutNATS(t *testing.T) {
 func TestOwnSubjectsStayWithNATSAndEventsGoToBoth(t *testing.T) {
 	r := newRig(t)
 	refused := false
-	p := &recorder{fail: func(m *message.Message) error {
-		if m.Metadata.Get("Settle-Aggregate-Version") == "2" && !refused {
+	p := &recorder{fail: func(m Message) error {
+		if m.Headers["Settle-Aggregate-Version"] == "2" && !refused {
 			refused = true
 			return errors.New("later")
 		}
 		return nil
 	}}
-	config := Config{Publisher: p, EventTopic: func(e event.Record) string {
+	config := Config{Publisher: p.publish, EventTopic: func(e event.Record) string {
 		if e.Stream.ID == "private" {
 			return ""
 		}
@@ -273,7 +270,7 @@ func TestOwnSubjectsStayWithNATSAndEventsGoToBoth(t *testing.T) {
 	relay.stop()
 
 	successor := &recorder{}
-	config.Publisher = successor
+	config.Publisher = successor.publish
 	r.startOn(r.Pool, nil, config)
 	r.store(r.Pool, r.records(1, "a"))
 	r.wantRecorded(successor, "events account/a 4"+data)
@@ -285,11 +282,11 @@ func TestHangingPublisherDoesNotBlockShutdown(t *testing.T) {
 	hang, release := context.WithCancel(t.Context())
 	defer release()
 	r.enqueue(r.Pool, mail("t", "k", "1"))
-	relay := r.startOn(r.Pool, nil, Config{Publisher: &recorder{fail: func(*message.Message) error {
+	relay := r.startOn(r.Pool, nil, Config{Publisher: func(context.Context, Message) error {
 		called <- struct{}{}
 		<-hang.Done()
 		return nil
-	}}})
+	}})
 	testenv.Receive(t, "the call", called)
 	relay.stop()
 	if got := r.backlog().Messages.Count; got != 1 {

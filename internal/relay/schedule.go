@@ -6,7 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
-// A timer that another transaction is replacing or withdrawing is left for a later look.
+// moveDue skips a timer that another transaction is replacing or withdrawing, until a later poll.
 const moveDue = `
 	WITH due AS (
 		DELETE FROM settle.outbox_schedule WHERE id = ANY (ARRAY(
@@ -19,14 +19,14 @@ const moveDue = `
 	SELECT count(*) FROM due`
 
 // releaseDue moves scheduled messages to the outbox, by PostgreSQL's clock.
-func (t *term) releaseDue(ctx context.Context) (pace, error) {
+func (t *term) releaseDue(ctx context.Context) (progress, error) {
 	var moved int
 	err := t.write(ctx, "release scheduled messages", func(b *pgx.Batch) {
 		t.takeTurn(b, "outbox_schedule")
-		b.Queue(t.schema.SQL(moveDue), t.scheduleFloor.get(), maxMessagesPerBatch).QueryRow(scanInto(&moved))
+		b.Queue(t.schema.SQL(moveDue), t.scheduleWatermark.get(), maxMessagesPerBatch).QueryRow(scanInto(&moved))
 	})
 	if moved > 0 {
 		t.messages.wake()
 	}
-	return paceAfter(moved, moved == maxMessagesPerBatch), err
+	return progressAfter(moved, moved == maxMessagesPerBatch), err
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/lease"
 )
 
@@ -17,10 +18,8 @@ const (
 // errLogRewound ends a term, so that the next one compares the log with the stream.
 var errLogRewound = errors.New("the event log has become shorter")
 
-const selectLogEnd = `SELECT coalesce(max(last_position), 0) FROM settle.event_log`
-
 const claimEvents = `
-	WITH log (last) AS (` + selectLogEnd + `),
+	WITH log (last) AS (` + eventlog.SelectEnd + `),
 	claimed AS (
 		DELETE FROM settle.event_outbox WHERE (SELECT last FROM log) >= $2::bigint AND id = ANY (ARRAY(
 			SELECT id FROM (
@@ -36,7 +35,7 @@ const claimEvents = `
 
 // sequence commits the positions of the oldest appends. From then on every
 // relay maps those events to the same sequences of the stream.
-func (t *term) sequence(ctx context.Context) (pace, error) {
+func (t *term) sequence(ctx context.Context) (progress, error) {
 	if !t.reconciled.Load() {
 		return idle, nil
 	}
@@ -47,31 +46,32 @@ func (t *term) sequence(ctx context.Context) (pace, error) {
 	)
 	err := t.write(ctx, "give events their positions", func(b *pgx.Batch) {
 		t.takeTurn(b, "event_log")
-		if t.claimFailed { // its positions may be on the primary alone
+		if t.claimFailed { // the failed claim may have committed without reaching a synchronous standby
 			lease.Confirm(b, t.schema, t.lease)
 		}
-		b.Queue(t.schema.SQL(claimEvents), t.eventFloor.get(), known, maxAppendsPerClaim, maxEventsPerClaim).
+		b.Queue(t.schema.SQL(claimEvents), t.eventWatermark.get(), known, maxAppendsPerClaim, maxEventsPerClaim).
 			QueryRow(scanInto(&before, &appends, &events, &lastID))
 	})
-	if t.claimFailed = err != nil; err != nil {
+	t.claimFailed = err != nil
+	if err != nil {
 		return idle, err
 	}
 	if before < known {
 		return idle, errLogRewound
 	}
 	if appends > 0 {
-		t.eventFloor.saw(lastID)
+		t.eventWatermark.saw(lastID)
 	}
 	t.logReached(before + events)
-	return paceAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), nil
+	return progressAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), nil
 }
 
-// logReached tells the lanes that read the log about a committed position.
+// logReached tells the workers that read the log about a committed position.
 func (t *term) logReached(position int64) {
 	for known := t.logEnd.Load(); position > known; known = t.logEnd.Load() {
 		if t.logEnd.CompareAndSwap(known, position) {
-			t.events.tell()
-			t.forwarder.tell()
+			t.events.notify()
+			t.forwarder.notify()
 		}
 	}
 }

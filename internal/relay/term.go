@@ -19,7 +19,7 @@ import (
 const (
 	statementTimeout = 10 * time.Second // for each round trip to PostgreSQL
 	requestTimeout   = 5 * time.Second  // for each request to JetStream
-	partingTimeout   = time.Second      // for recording, as a term ends, what was published
+	graceTimeout     = time.Second      // for recording, as a term ends, what was published
 
 	// maxBatchBytes bounds the bodies in a batch, not counting its last one.
 	maxBatchBytes = 4 << 20
@@ -29,62 +29,62 @@ const (
 // outlives the epoch, so a new term starts from what the servers say.
 type term struct {
 	*Relay
-	lease    lease.Lease
-	troubles *troubles
+	lease  lease.Lease
+	health *health
 
-	// Lanes that the configuration has no use for are nil.
-	sequencer, events, forwarder, deadLetters, messages, holds, schedule, poller *lane
-	lanes                                                                        []*lane
+	// Workers that the configuration has no use for are nil.
+	sequencer, events, forwarder, deadLetters, messages, holds, schedule, poller *worker
+	workers                                                                      []*worker
 	closers                                                                      []func(context.Context)
 
-	eventFloor, letterFloor, messageFloor, scheduleFloor *floor
+	eventWatermark, deadLetterWatermark, messageWatermark, scheduleWatermark *watermark
 
 	// reconciled is set once the event stream is known not to be ahead of the
-	// log. Positions given out before then could hide that it was.
+	// log. Positions given out before then could hide a stream that is ahead.
 	reconciled atomic.Bool
 	logEnd     atomic.Int64 // the last position known to be given out
 
-	claimFailed bool // only the sequencer uses it
+	claimFailed bool // the sequencer's last write failed; no other worker uses this
 }
 
 func newTerm(r *Relay, l lease.Lease) *term {
 	t := &term{
-		Relay: r, lease: l, troubles: newTroubles(r.log),
-		eventFloor:    newIDFloor("event_outbox", "true"),
-		letterFloor:   newIDFloor("dead_letter_outbox", "true"),
-		messageFloor:  newIDFloor("outbox", "NOT held"),
-		scheduleFloor: newScheduleFloor(),
+		Relay: r, lease: l, health: newHealth(r.log),
+		eventWatermark:      newIDWatermark("event_outbox", "true"),
+		deadLetterWatermark: newIDWatermark("dead_letter_outbox", "true"),
+		messageWatermark:    newIDWatermark("outbox", "NOT held"),
+		scheduleWatermark:   newScheduleWatermark(),
 	}
-	t.sequencer = t.addLane("sequencer", 0, t.sequence)
+	t.sequencer = t.addWorker("sequencer", untilWoken, t.sequence)
 	if r.conn == nil {
 		t.reconciled.Store(true)
 	} else {
-		events, letters := newEventLane(t), newDeadLetterLane(t)
-		t.events = t.addLane("events", r.config.CheckInterval, events.step)
-		t.deadLetters = t.addLane("dead letters", r.config.CheckInterval, letters.step)
-		t.closers = append(t.closers, events.close, letters.close)
+		events, deadLetters := newEventPublisher(t), newDeadLetterPublisher(t)
+		t.events = t.addWorker("events", r.config.CheckInterval, events.step)
+		t.deadLetters = t.addWorker("dead letters", r.config.CheckInterval, deadLetters.step)
+		t.closers = append(t.closers, events.appender.close, deadLetters.appender.close)
 	}
 	if r.config.EventTopic != nil {
 		f := &forwarder{term: t}
-		t.forwarder = t.addLane("forwarder", saveInterval, f.step)
+		t.forwarder = t.addWorker("forwarder", saveInterval, f.step)
 		t.closers = append(t.closers, f.close)
 	}
-	m := newMessageLanes(t)
-	t.messages = t.addLane("messages", 0, m.sendFresh)
-	t.holds = t.addLane("holds", 0, m.sendHeld)
-	t.schedule = t.addLane("schedule", 0, t.releaseDue)
-	t.poller = t.addLane("poller", 0, newPoller(t).step)
-	t.addLane("floors", floorInterval, t.raiseFloors)
+	m := &outboxPublisher{term: t}
+	t.messages = t.addWorker("messages", untilWoken, m.sendFresh)
+	t.holds = t.addWorker("holds", untilWoken, m.sendHeld)
+	t.schedule = t.addWorker("schedule", untilWoken, t.releaseDue)
+	t.poller = t.addWorker("poller", untilWoken, newPoller(t).step)
+	t.addWorker("watermarks", watermarkInterval, t.raiseWatermarks)
 	return t
 }
 
-// run returns, once every lane has, the reason why the term ended.
+// run runs the workers until the term ends, waits for them, and returns why it ended.
 func (t *term) run(ctx context.Context) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	if t.conn != nil {
 		wakeUps, err := t.conn.Subscribe(outgoing.WakeSubject(t.config.Namespace), func(m *nats.Msg) {
-			t.sequencer.tell()
+			t.sequencer.notify()
 			if string(m.Data) != outgoing.WakeForEvents {
 				t.poller.wake()
 			}
@@ -95,15 +95,15 @@ func (t *term) run(ctx context.Context) error {
 		defer wakeUps.Unsubscribe() //nolint:errcheck // It fails only if the connection has closed.
 	}
 	var wg sync.WaitGroup
-	for _, l := range t.lanes {
-		wg.Go(func() { end(t.drive(ctx, l)) })
+	for _, w := range t.workers {
+		wg.Go(func() { end(t.runWorker(ctx, w)) })
 	}
 	wg.Wait()
 
-	parting, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), graceTimeout)
 	defer cancel()
-	for _, closeLane := range t.closers {
-		closeLane(parting)
+	for _, closeWorker := range t.closers {
+		closeWorker(closing)
 	}
 	return context.Cause(ctx)
 }
@@ -115,7 +115,8 @@ func (t *term) read(ctx context.Context, op string, queue func(*pgx.Batch)) erro
 	return send(ctx, t.pool, op, b)
 }
 
-// write is read for a transaction that commits only under this term's epoch.
+// write runs the statements that queue adds in one round trip, as a transaction
+// that commits only under this term's epoch.
 func (t *term) write(ctx context.Context, op string, queue func(*pgx.Batch)) error {
 	b := &pgx.Batch{}
 	// Each statement must see what committed while the one before it waited for
@@ -145,10 +146,10 @@ func scanInto(targets ...any) func(pgx.Row) error {
 	return func(row pgx.Row) error { return row.Scan(targets...) }
 }
 
-// lingering returns a context that ends partingTimeout after ctx does. What has
+// withGrace returns a context that ends graceTimeout after ctx does. What has
 // been published is worth recording even if the term is ending.
-func lingering(ctx context.Context) (context.Context, context.CancelFunc) {
+func withGrace(ctx context.Context) (context.Context, context.CancelFunc) {
 	late, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(partingTimeout, cancel) })
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(graceTimeout, cancel) })
 	return late, func() { stop(); cancel() }
 }

@@ -35,7 +35,7 @@ func (n Namespace) ParseAddress(subject string) Address {
 func (n Namespace) Subject(a Address) string { return string(n) + ".cmd." + a.Tail }
 
 // RedriveSubject returns where to send the redrive of a command. If no subject
-// could name its aggregate, that is a stray one.
+// could name the aggregate, it returns one that lands in the extra partition.
 func (n Namespace) RedriveSubject(aggregate, command, id string) string {
 	if CheckName("", aggregate) != nil || CheckID("", id) != nil {
 		return string(n) + ".cmd.redrive"

@@ -108,8 +108,8 @@ func (h fields) getOrAttribute(name, extension string) (string, error) {
 	return h.attribute(extension)
 }
 
-// get returns a header's value. If it has several that differ, get returns the
-// least, so that every reading agrees, with an error.
+// get returns a header's value. If it has several that differ, get returns an
+// error with the one that sorts first, so that every reading gives the same value.
 func (h fields) get(name string) (value string, err error) {
 	for _, f := range h {
 		switch {

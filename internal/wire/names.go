@@ -61,8 +61,8 @@ func (n Namespace) DeadLetterSubject(code string, id int64) string {
 }
 
 // PartitionFilter matches the stored subjects of one partition out of count.
-// The partition numbered count holds the strays: subjects with too few or too
-// many tokens, which the stream stores as they came.
+// The partition numbered count is the extra one, for subjects with too few or
+// too many tokens, which the stream stores as they came.
 func (n Namespace) PartitionFilter(partition, count int) string {
 	if partition == count {
 		// Not the stream's own subject: the server takes a consumer with that

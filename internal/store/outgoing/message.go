@@ -81,7 +81,8 @@ func check(namespace wire.Namespace, m Message, maxPayload int) error {
 	if maxPayload <= 0 {
 		maxPayload = DefaultMaxPayload
 	}
-	if size += len(m.Body); size > maxPayload-relayHeaderRoom {
+	size += len(m.Body)
+	if size > maxPayload-relayHeaderRoom {
 		return fmt.Errorf("body and headers are %d bytes, and the limit is %d", size, maxPayload-relayHeaderRoom)
 	}
 	return nil

@@ -4,7 +4,6 @@ import (
 	"context"
 	"strconv"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
@@ -14,19 +13,19 @@ import (
 const (
 	maxSubjectHeader = 4096
 
-	// chainHeaderRoom covers the header block's frame, Settle-Truncated, and what the chain adds.
-	chainHeaderRoom = 256
+	// appenderHeaderRoom covers the header block's frame, Settle-Truncated, and what the appender adds.
+	appenderHeaderRoom = 256
 )
 
-// letterRevision names one failure of the letter l. It is the Watermill UUID of
+// deadLetterRevision names one failure of the dead letter l. It is the message id of
 // its copy, by which an audit tells a current copy from a stale one.
-const letterRevision = `concat(l.id, '-', to_hex(hashtextextended(
+const deadLetterRevision = `concat(l.id, '-', to_hex(hashtextextended(
 	concat_ws(' ', l.code, l.class, l.stage, l.attempts, extract(epoch FROM l.failed_at), l.message), 0)))`
 
 const selectChanges = `
 	SELECT change, letter, old_code, id IS NOT NULL, through >= $3::bigint,
 	       coalesce(code, ''), coalesce(class, ''), coalesce(stage, ''), coalesce(message, ''), coalesce(attempts, 0), coalesce(command_id, ''),
-	       ` + letterRevision + `, subject, headers, substring(body FOR $4::integer), coalesce(octet_length(body), 0)
+	       ` + deadLetterRevision + `, subject, headers, substring(body FOR $4::integer), coalesce(octet_length(body), 0)
 	FROM (
 		SELECT c.id AS change, c.letter, c.old_code, d.*, sum(coalesce(d.size, 0)) OVER (ORDER BY c.id) AS through
 		FROM (SELECT * FROM settle.dead_letter_outbox WHERE id >= $1::bigint ORDER BY id LIMIT $2::integer) c
@@ -36,15 +35,15 @@ const selectChanges = `
 		) d ON true
 	) l WHERE through - coalesce(size, 0) < $3::bigint ORDER BY change`
 
-// A change is a row of dead_letter_outbox, with its letter as that is now.
+// A change is a row of dead_letter_outbox, with the current state of its dead letter.
 type change struct {
 	id         int64
 	oldCode    *string
 	unresolved bool
-	letter     letter // only the id, unless unresolved
+	deadLetter deadLetter // only the id, unless unresolved
 }
 
-type letter struct {
+type deadLetter struct {
 	id                                             int64
 	code, class, stage, reason, commandID, version string
 	attempts, bodySize                             int
@@ -52,11 +51,11 @@ type letter struct {
 }
 
 // readChanges reads the oldest changes, and at most room bytes of each body.
-func (d *deadLetterLane) readChanges(ctx context.Context, room int64) (changes []change, full bool, err error) {
+func (d *deadLetterPublisher) readChanges(ctx context.Context, room int64) (changes []change, full bool, err error) {
 	err = d.read(ctx, "read dead letters", func(b *pgx.Batch) {
-		b.Queue(d.schema.SQL(selectChanges), d.letterFloor.get(), maxLettersPerBatch, maxBatchBytes, room).Query(func(rows pgx.Rows) (err error) {
+		b.Queue(d.schema.SQL(selectChanges), d.deadLetterWatermark.get(), maxDeadLettersPerBatch, maxBatchBytes, room).Query(func(rows pgx.Rows) (err error) {
 			changes, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (c change, err error) {
-				l := &c.letter
+				l := &c.deadLetter
 				err = row.Scan(&c.id, &l.id, &c.oldCode, &c.unresolved, &full, &l.code, &l.class, &l.stage, &l.reason, &l.attempts,
 					&l.commandID, &l.version, &l.subject, &l.headers, &l.body, &l.bodySize)
 				return c, err
@@ -64,15 +63,14 @@ func (d *deadLetterLane) readChanges(ctx context.Context, room int64) (changes [
 			return err
 		})
 	})
-	return changes, full || len(changes) == maxLettersPerBatch, err
+	return changes, full || len(changes) == maxDeadLettersPerBatch, err
 }
 
-// toMessage returns the letter's copy for the stream, in at most room bytes. It
+// toMessage returns the dead letter's copy for the stream, in at most room bytes. It
 // has no Nats-Msg-Id, or a copy that was lost could not be published again.
-func (l *letter) toMessage(ctx context.Context, namespace wire.Namespace, room int) *message.Message {
-	m := message.NewMessage(l.version, l.body)
-	m.SetContext(ctx)
-	h := m.Metadata
+func (l *deadLetter) toMessage(namespace wire.Namespace, room int) Message {
+	h := map[string]string{}
+	m := Message{ID: l.version, Topic: namespace.DeadLetterSubject(subjectCode(l.code), l.id), Headers: h, Body: l.body}
 	h[wire.HeaderDeadLetterID] = strconv.FormatInt(l.id, 10)
 	h[wire.HeaderAttempts] = strconv.Itoa(l.attempts)
 	h[wire.HeaderSubject] = wire.Printable(string(l.subject), min(maxSubjectHeader, room/4))
@@ -86,14 +84,14 @@ func (l *letter) toMessage(ctx context.Context, namespace wire.Namespace, room i
 		setText(h, name, carried[name])
 	}
 
-	room -= chainHeaderRoom
+	room -= appenderHeaderRoom
 	for name, value := range h {
 		room -= len(name) + len(": \r\n") + len(value)
 	}
-	if room = max(room, 0); l.bodySize > room {
-		m.Payload, h[wire.HeaderTruncated] = l.body[:room], "true"
+	room = max(room, 0)
+	if l.bodySize > room {
+		m.Body, h[wire.HeaderTruncated] = l.body[:room], "true"
 	}
-	h[subjectKey] = namespace.DeadLetterSubject(subjectCode(l.code), l.id)
 	return m
 }
 

@@ -1,11 +1,10 @@
 package relay
 
 import (
+	"context"
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/wire"
@@ -14,13 +13,26 @@ import (
 // maxHeaderValue keeps an event's headers within wire.HeaderRoom.
 const maxHeaderValue = 1024
 
-// describeEvent gives m, whose metadata must be empty, the body and headers
-// that an event has at every destination.
-func describeEvent(m *message.Message, source string, e *event.Record) {
-	m.UUID, m.Payload = e.ID.String(), message.Payload(e.Data)
-	h := m.Metadata
+// A Message is what the relay sends to a destination.
+type Message struct {
+	ID      string // on NATS, the header _watermill_message_uuid
+	Topic   string
+	Key     string // messages with one key leave in order
+	Headers map[string]string
+	Body    []byte
+}
+
+// A Publisher sends one message, and returns nil once the destination has it
+// safe. It must not change the message's headers.
+type Publisher func(context.Context, Message) error
+
+// eventMessage returns an event with the headers that it has at every
+// destination. It clears h, and reuses it for them.
+func eventMessage(e *event.Record, source, topic string, h map[string]string) Message {
+	m := Message{ID: e.ID.String(), Topic: topic, Headers: h, Body: e.Data}
+	clear(h)
 	h[wire.HeaderCESpecVersion] = wire.CESpecVersion
-	h[wire.HeaderCEID] = m.UUID
+	h[wire.HeaderCEID] = m.ID
 	h[wire.HeaderCESource] = source
 	h[wire.HeaderCEType] = e.Stream.Aggregate + "." + e.Type
 	h[wire.HeaderCESubject] = wire.EscapeAttribute(e.Stream.ID)
@@ -35,13 +47,11 @@ func describeEvent(m *message.Message, source string, e *event.Record) {
 	setText(h, wire.HeaderCorrelationID, e.CorrelationID)
 	setText(h, wire.HeaderCausationID, e.CausationID)
 	setText(h, wire.HeaderTraceparent, e.Traceparent)
+	return m
 }
 
-// eventSource is the ce-source of a namespace's events.
-func eventSource(namespace wire.Namespace) string { return "/" + string(namespace) }
-
 // setText sets a header to a producer's text, unless that is empty.
-func setText(h message.Metadata, name, text string) {
+func setText(h map[string]string, name, text string) {
 	if len(text) > maxHeaderValue || strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' }) {
 		text = wire.Printable(text, maxHeaderValue)
 	}

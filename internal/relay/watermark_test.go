@@ -6,14 +6,15 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-func TestFloorWaitsForEarlierWritersOnly(t *testing.T) {
+func TestWatermarkWaitsForEarlierWritersOnly(t *testing.T) {
 	type probe struct {
 		next    int64
 		writers []string
-		safe    int64 // 0: the floor stays
+		safe    int64 // 0: the watermark stays
 	}
 	for name, probes := range map[string][]probe{
 		"no writers":          {{5, nil, 5}},
@@ -22,7 +23,7 @@ func TestFloorWaitsForEarlierWritersOnly(t *testing.T) {
 		"it is prepared":      {{5, []string{"a"}, 0}, {9, []string{preparedWriter}, 0}, {12, nil, 12}},
 		"it already had been": {{5, []string{preparedWriter}, 0}, {9, []string{preparedWriter}, 0}},
 	} {
-		var f floor
+		var f watermark
 		for i, p := range probes {
 			if safe, ok := f.observe(p.next, "one", p.writers); ok != (p.safe > 0) || ok && safe != p.safe {
 				t.Errorf("%s: probe %d gave %d, %v; want %d", name, i, safe, ok, p.safe)
@@ -31,11 +32,11 @@ func TestFloorWaitsForEarlierWritersOnly(t *testing.T) {
 	}
 }
 
-func TestFloorDropsWhenOldValuesMayReturn(t *testing.T) {
-	for name, f := range map[string]*floor{"failover": {incarnation: "old"}, "clock set back": {incarnation: "new", byClock: true}} {
+func TestWatermarkDropsWhenOldValuesMayReturn(t *testing.T) {
+	for name, f := range map[string]*watermark{"failover": {tableVersion: "old"}, "clock set back": {tableVersion: "new", byClock: true}} {
 		f.value.Store(100)
 		if _, ok := f.observe(50, "new", nil); ok || f.get() != 0 {
-			t.Errorf("%s: the floor is %d", name, f.get())
+			t.Errorf("%s: the watermark is %d", name, f.get())
 		}
 	}
 }
@@ -64,12 +65,12 @@ func (r *rig) pages(statement, types, args string) int {
 
 const batchOfTen = 10
 
-func (r *rig) claimPages(floor int64) int {
-	return r.pages(claimEvents, "bigint, bigint, integer, integer", fmt.Sprint(floor, ", 0, ", batchOfTen, ", 1000"))
+func (r *rig) claimPages(watermark int64) int {
+	return r.pages(claimEvents, "bigint, bigint, integer, integer", fmt.Sprint(watermark, ", 0, ", batchOfTen, ", 1000"))
 }
 
-func (r *rig) freshPages(floor int64) int {
-	return r.pages(selectFresh, "bigint, bigint, integer", fmt.Sprint("1000000, ", floor, ", ", batchOfTen))
+func (r *rig) freshPages(watermark int64) int {
+	return r.pages(selectFresh, "bigint, bigint, integer", fmt.Sprint("1000000, ", watermark, ", ", batchOfTen))
 }
 
 // fill adds the rows from..through to the queues of events and of messages.
@@ -93,17 +94,17 @@ func TestOpenTransactionNeitherStallsNorSlowsTheRelay(t *testing.T) {
 	r.wantEvents(r.append(1))
 	r.wantBodies("MAIL", "flows")
 	var term *term
-	r.eventually("the floors to pass the dead rows", func() bool {
+	r.eventually("the watermarks to pass the dead rows", func() bool {
 		term = relay.term.Load()
-		return term != nil && term.eventFloor.get() > dead && term.messageFloor.get() > dead
+		return term != nil && term.eventWatermark.get() > dead && term.messageWatermark.get() > dead
 	})
 	relay.stop()
 	for name, pages := range map[string][2]int{
-		"events":   {r.claimPages(term.eventFloor.get()), r.claimPages(0)},
-		"messages": {r.freshPages(term.messageFloor.get()), r.freshPages(0)},
+		"events":   {r.claimPages(term.eventWatermark.get()), r.claimPages(0)},
+		"messages": {r.freshPages(term.messageWatermark.get()), r.freshPages(0)},
 	} {
 		if pages[0] > 20 || pages[1] < 200 {
-			t.Errorf("%s: a scan touches %d pages from the floor, and %d without it", name, pages[0], pages[1])
+			t.Errorf("%s: a scan touches %d pages from the watermark, and %d without it", name, pages[0], pages[1])
 		}
 	}
 }
@@ -115,7 +116,7 @@ func TestWorkPerBatchDoesNotGrowWithTheBacklog(t *testing.T) {
 		r.exec(`INSERT INTO settle.event_log SELECT i, '{account/a}', ARRAY[i] FROM generate_series($1::bigint, $2) i`, from, through)
 		r.exec(`INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
 		        SELECT 'account/a', i, now(), gen_random_uuid(), 1, 'e', '{}' FROM generate_series($1::bigint, $2) i`, from, through)
-		return [3]int{r.claimPages(0), r.freshPages(0), r.pages(selectEvents, "bigint, bigint", fmt.Sprint("0, ", batchOfTen))}
+		return [3]int{r.claimPages(0), r.freshPages(0), r.pages(eventlog.SelectEvents, "bigint, bigint", fmt.Sprint("0, ", batchOfTen))}
 	}
 	small, large := measure(1, 500), measure(501, 50_000)
 	for i, name := range []string{"claiming events", "reading messages", "reading events"} {

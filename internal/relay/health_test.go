@@ -11,16 +11,16 @@ import (
 	"github.com/settle/settle/errors"
 )
 
-func TestALaneThatFailsOnAndOffDoesNotFloodTheLog(t *testing.T) {
+func TestAWorkerThatFailsOnAndOffDoesNotFloodTheLog(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var log bytes.Buffer
-		ts, l := newTroubles(slog.New(slog.NewTextHandler(&log, nil))), &lane{name: "events"}
+		ts, l := newHealth(slog.New(slog.NewTextHandler(&log, nil))), &worker{name: "events"}
 		for range 120 { // ten minutes on the bubble's clock
-			if !ts.add(l, errors.Unavailable("no permission")) {
+			if !ts.fail(l, errors.Unavailable("no permission")) {
 				t.Fatal("a failure after a success was not news")
 			}
 			time.Sleep(5 * time.Second)
-			ts.clear(l)
+			ts.succeed(l)
 		}
 		warnings, resumptions := strings.Count(log.String(), "is waiting"), strings.Count(log.String(), "has resumed")
 		if warnings < 10 || warnings > 15 || resumptions != warnings {

@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
@@ -38,38 +37,37 @@ var selectFresh = selectRows(`
 	SELECT *, coalesce((SELECT true FROM settle.outbox_holds h WHERE h.key = o.key), false) AS waits
 	FROM settle.outbox o WHERE NOT held AND id >= $2::bigint ORDER BY id LIMIT $3::integer`)
 
-// messageLanes publish the table outbox. One lane takes fresh rows, and hands
-// a key that is refused to the other, until that has emptied it.
-type messageLanes struct {
+// An outboxPublisher publishes the table outbox, with two workers. The messages
+// worker takes fresh rows. Once a key is refused, the holds worker takes over
+// that key until it has no rows left.
+type outboxPublisher struct {
 	*term
 
-	// holding makes the two take turns at outbox_holds, so that a hold is never
+	// holding makes the two workers take turns at outbox_holds, so that a hold is never
 	// lifted while a row is being put under it.
 	holding sync.Mutex
 	warned  time.Time // guarded by holding
 }
 
-func newMessageLanes(t *term) *messageLanes { return &messageLanes{term: t} }
-
 // A rowBatch is what selectRows found.
 type rowBatch struct {
-	parcels []*parcel
-	waiting []*parcel // rows whose key is held; they have only an id and a key
-	lastID  int64
-	full    bool // of bytes
+	deliveries []*delivery
+	waiting    []*delivery // rows whose key is held; they have only an id and a key
+	lastID     int64
+	full       bool // maxBatchBytes was reached
 }
 
-func (m *messageLanes) sendFresh(ctx context.Context) (pace, error) {
+func (m *outboxPublisher) sendFresh(ctx context.Context) (progress, error) {
 	var batch rowBatch
 	err := m.read(ctx, "read the outbox", func(b *pgx.Batch) {
-		b.Queue(m.schema.SQL(selectFresh), maxBatchBytes, m.messageFloor.get(), maxMessagesPerBatch).Query(m.collect(&batch))
+		b.Queue(m.schema.SQL(selectFresh), maxBatchBytes, m.messageWatermark.get(), maxMessagesPerBatch).Query(m.collect(&batch))
 	})
-	count := len(batch.parcels) + len(batch.waiting)
+	count := len(batch.deliveries) + len(batch.waiting)
 	if err != nil || count == 0 {
 		return idle, err
 	}
-	m.messageFloor.saw(batch.lastID)
-	result, err := m.deliver(ctx, batch.parcels)
+	m.messageWatermark.saw(batch.lastID)
+	result, err := m.deliver(ctx, batch.deliveries)
 	if err != nil {
 		return idle, err
 	}
@@ -78,53 +76,53 @@ func (m *messageLanes) sendFresh(ctx context.Context) (pace, error) {
 		m.holding.Lock()
 		defer m.holding.Unlock()
 	}
-	ctx, cancel := lingering(ctx)
+	ctx, cancel := withGrace(ctx)
 	defer cancel()
 	err = m.write(ctx, "record published messages", func(b *pgx.Batch) {
 		m.queueDelete(b, false, result.sent)
 		if len(toHold) > 0 {
 			m.takeTurn(b, "outbox_holds")
 			m.queueHold(b, toHold)
-			m.queueReview(b, firstRefusals(result.refused))
+			m.queueHoldUpdates(b, newHolds(result.refused))
 		}
 	})
 	if err != nil {
 		return idle, err
 	}
 	m.report(result.refused)
-	return paceAfter(count, batch.full || count == maxMessagesPerBatch || result.untried), nil
+	return progressAfter(count, batch.full || count == maxMessagesPerBatch || result.untried), nil
 }
 
-// A delivery is what became of a batch.
-type delivery struct {
+// A batchResult is what became of a batch.
+type batchResult struct {
 	sent    []int64
-	refused []*parcel // the first of each key that has one
-	blocked []*parcel // those, and the later ones of their keys
-	untried bool      // time ran out for others
+	refused []*delivery // the first refused delivery of each key
+	blocked []*delivery // the refused deliveries, and the later ones of their keys
+	untried bool        // time ran out before some deliveries were tried
 }
 
-// deliver publishes the parcels. It returns an error if there is nothing to
+// deliver publishes a batch. It returns an error if there is nothing to
 // record because NATS is away, which is no key's fault.
-func (m *messageLanes) deliver(ctx context.Context, parcels []*parcel) (delivery, error) {
-	var d delivery
+func (m *outboxPublisher) deliver(ctx context.Context, deliveries []*delivery) (batchResult, error) {
+	var d batchResult
 	if err := m.connected(); err != nil {
 		return d, err
 	}
-	dispatch(ctx, parcels)
+	dispatch(ctx, deliveries)
 	outage := m.connected()
 	stopped := map[string]bool{} // by key: true if it was refused, false if it was only cut short
-	for _, p := range parcels {
-		refused, stop := stopped[p.key]
+	for _, p := range deliveries {
+		refused, stop := stopped[p.Key]
 		switch {
 		case p.sent:
 			d.sent = append(d.sent, p.id)
 		case refused:
 			d.blocked = append(d.blocked, p)
 		case !stop && p.refusal != nil && outage == nil:
-			stopped[p.key] = true
+			stopped[p.Key] = true
 			d.refused, d.blocked = append(d.refused, p), append(d.blocked, p)
 		default:
-			stopped[p.key], d.untried = false, true
+			stopped[p.Key], d.untried = false, true
 		}
 	}
 	m.metrics.messages.Add(float64(len(d.sent)))
@@ -134,13 +132,13 @@ func (m *messageLanes) deliver(ctx context.Context, parcels []*parcel) (delivery
 	return d, nil
 }
 
-func (m *messageLanes) queueDelete(b *pgx.Batch, held bool, ids []int64) {
+func (m *outboxPublisher) queueDelete(b *pgx.Batch, held bool, ids []int64) {
 	if len(ids) > 0 {
 		b.Queue(m.schema.SQL(`DELETE FROM settle.outbox WHERE held = $1::boolean AND id = ANY ($2::bigint[])`), held, ids)
 	}
 }
 
-func (m *messageLanes) collect(batch *rowBatch) func(pgx.Rows) error {
+func (m *outboxPublisher) collect(batch *rowBatch) func(pgx.Rows) error {
 	return func(rows pgx.Rows) error {
 		var (
 			row     outgoing.Message
@@ -150,12 +148,12 @@ func (m *messageLanes) collect(batch *rowBatch) func(pgx.Rows) error {
 		)
 		targets := []any{&batch.lastID, &row.Key, &waits, &created, &row.ID, &row.Topic, &headers, &row.Body, &batch.full}
 		_, err := pgx.ForEachRow(rows, targets, func() error {
-			p := &parcel{id: batch.lastID, key: row.Key, topic: row.Topic}
+			p := &delivery{id: batch.lastID, Message: Message{ID: row.ID, Topic: row.Topic, Key: row.Key, Body: row.Body}}
 			if waits {
 				batch.waiting = append(batch.waiting, p)
 			} else {
-				p.refusal = m.pack(p, row, headers, created)
-				batch.parcels = append(batch.parcels, p)
+				p.refusal = m.prepare(p, row, headers, created)
+				batch.deliveries = append(batch.deliveries, p)
 			}
 			return nil
 		})
@@ -163,9 +161,9 @@ func (m *messageLanes) collect(batch *rowBatch) func(pgx.Rows) error {
 	}
 }
 
-// pack gives p its message and its destination. It checks the row again, since
+// prepare gives p its headers and its destination. It checks the row again, since
 // anyone may have written it, and some subjects make NATS hang up.
-func (m *messageLanes) pack(p *parcel, row outgoing.Message, headers []byte, created time.Time) error {
+func (m *outboxPublisher) prepare(p *delivery, row outgoing.Message, headers []byte, created time.Time) error {
 	if err := json.Unmarshal(headers, &row.Headers); err != nil {
 		return errors.Transport(errors.Permanent, "read headers", err)
 	}
@@ -173,23 +171,23 @@ func (m *messageLanes) pack(p *parcel, row outgoing.Message, headers []byte, cre
 	if err := outgoing.Check(namespace, row, math.MaxInt); err != nil {
 		return err
 	}
-	p.message = message.NewMessage(row.ID, row.Body)
-	metadata, identified := p.message.Metadata, false
+	p.Headers = make(map[string]string, len(row.Headers)+2)
+	identified := false
 	for name, value := range row.Headers {
-		// These are orders to the server, and one of them can wedge a stream.
+		// Nats-* headers instruct the server, and Nats-Expected-Last-Msg-Id can stop a stream for good.
 		if len(name) < len("Nats-") || !strings.EqualFold(name[:len("Nats-")], "Nats-") {
-			metadata[name] = value
+			p.Headers[name] = value
 		}
 		identified = identified || strings.EqualFold(name, wire.HeaderCommandID)
 	}
-	if !identified && strings.HasPrefix(p.topic, string(namespace)+".cmd.") {
-		metadata[wire.HeaderCommandID] = row.ID
+	if !identified && strings.HasPrefix(p.Topic, string(namespace)+".cmd.") {
+		p.Headers[wire.HeaderCommandID] = row.ID
 	}
-	if m.foreign != nil && (m.conn == nil || !strings.HasPrefix(p.topic, string(namespace)+".")) {
-		p.via, metadata[KeyMetadata] = m.foreign, p.key
+	if m.external != nil && (m.conn == nil || !strings.HasPrefix(p.Topic, string(namespace)+".")) {
+		p.publish = m.external
 		return nil
 	}
 	// JetStream should drop a repeat of this row, but not another row with the same id.
-	p.via, metadata[wire.HeaderMsgID] = streamPublisher{m.js}, fmt.Sprintf("%s@%d.%d", row.ID, created.UnixMicro(), p.id)
+	p.publish, p.Headers[wire.HeaderMsgID] = m.publishToStream, fmt.Sprintf("%s@%d.%d", row.ID, created.UnixMicro(), p.id)
 	return nil
 }

@@ -169,8 +169,8 @@ func TestScheduledMessages(t *testing.T) {
 	r.start()
 	r.wantBodies("MAIL", "now", "overdue", "new", "back")
 	r.must(undecided.Rollback(t.Context()))
-	r.enqueue(r.Pool, timer("", -24*time.Hour, "from before the floor"))
-	r.wantBodies("MAIL", "now", "overdue", "new", "back", "locked", "from before the floor")
+	r.enqueue(r.Pool, timer("", -24*time.Hour, "from before the watermark"))
+	r.wantBodies("MAIL", "now", "overdue", "new", "back", "locked", "from before the watermark")
 	if got := r.backlog().Scheduled; got != 1 {
 		t.Errorf("%d messages are still scheduled, want 1", got)
 	}

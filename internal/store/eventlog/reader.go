@@ -1,0 +1,58 @@
+package eventlog
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+const (
+	// MaxBatch is the most events that one [Reader.Read] returns.
+	MaxBatch = 1000
+
+	firstBatch    = 64      // before anything is known about the events' sizes
+	maxBatchBytes = 4 << 20 // of data, not counting a batch's last event
+)
+
+// SelectEvents is the SQL for the whole events with $1 < position <= $2, in order.
+const SelectEvents = selectColumns + `e.data FROM (` + string(Logged) + ` ORDER BY position)` + joinEvents
+
+// A Reader reads whole events in batches of bounded count and size. The server
+// cannot tell sizes without unpacking the events, so the Reader drops what does
+// not fit, and asks for fewer next time. It is not safe for concurrent use.
+type Reader struct {
+	DB     postgres.Querier
+	Schema postgres.Schema
+
+	limit int // of the next batch's count
+}
+
+// Read returns one or more events, at the positions after+1, after+2 and so on,
+// up to through, which must be above after and at most the log's [End]. It reuses buffer.
+func (r *Reader) Read(ctx context.Context, after, through int64, buffer []event.Record) ([]event.Record, error) {
+	r.limit = cmp.Or(r.limit, firstBatch)
+	events, size := buffer[:0], 0
+	b := postgres.NewPinnedBatch()
+	b.Queue(r.Schema.SQL(SelectEvents), after, min(through, after+int64(r.limit))).Query(scanEvents(func(position int64, e *event.Record) bool {
+		if position != after+int64(len(events))+1 {
+			return false
+		}
+		events, size = append(events, *e), size+len(e.Data)
+		return size < maxBatchBytes
+	}))
+	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
+		return nil, postgres.Classify("read events", err)
+	}
+	switch {
+	case len(events) == 0:
+		return nil, Deleted(fmt.Sprint("the event at position ", after+1))
+	case size >= maxBatchBytes:
+		r.limit = len(events)
+	case len(events) == r.limit && size < maxBatchBytes/2:
+		r.limit = min(2*r.limit, MaxBatch)
+	}
+	return events, nil
+}
