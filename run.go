@@ -14,8 +14,9 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/retention"
 	"github.com/settle/settle/internal/base/timespec"
+	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -88,30 +89,34 @@ type Options struct {
 // It serves no console. To redrive dead letters, replay or rebuild, give the same
 // App to [Main] in a second program.
 func Run(ctx context.Context, app *App, options Options) error {
-	config, err := options.host()
+	config, err := options.server()
 	if err != nil {
 		return fmt.Errorf("settle: %w", err)
 	}
-	registry, err := engine.NewRegistry(app)
+	process, err := options.consumer()
+	if err != nil {
+		return fmt.Errorf("settle: %w", err)
+	}
+	process.Registry, err = engine.NewRegistry(app)
 	if err != nil {
 		return err
 	}
-	return host.Serve(ctx, config, service.Consumer{
-		Registry: registry, Retry: options.Retry.forService(), Relay: options.Relay,
-		AutoRepair: options.AutoRepair, Retention: options.retention(),
-		MaxAttempts: options.MaxAttempts, BackoffInitial: options.BackoffInitial, BackoffMax: options.BackoffMax,
-		HandlerTimeout: options.HandlerTimeout, DrainTimeout: options.DrainTimeout,
-		MaxBody: options.MaxBody, CacheBytes: options.CacheBytes, RecordRejections: options.RecordRejections, InboxPrefix: options.InboxPrefix,
-	}.Services()...)
+	return server.Serve(ctx, config, process.Services()...)
 }
 
-func (o Options) retention() retention.Policy {
-	return retention.Policy{
+func (o Options) consumer() (service.Consumer, error) {
+	config, err := consumer.Config{
+		MaxAttempts: o.MaxAttempts, BackoffInitial: o.BackoffInitial, BackoffMax: o.BackoffMax, Retry: o.Retry.forService(),
+		HandlerTimeout: o.HandlerTimeout, DrainTimeout: o.DrainTimeout,
+		MaxBody: o.MaxBody, CacheBytes: o.CacheBytes, RecordRejections: o.RecordRejections, InboxPrefix: o.InboxPrefix,
+	}.Complete()
+	policy := retention.Policy{
 		Journal: timespec.Age(o.RetainJournal), Bodies: timespec.Age(o.RetainBodies), DeadLetters: timespec.Age(o.RetainDeadLetters),
 	}
+	return service.Consumer{Config: config, AutoRepair: o.AutoRepair, Retention: policy, Relay: o.Relay}, errors.Join(err, policy.Validate())
 }
 
-func (o Options) host() (host.Config, error) {
+func (o Options) server() (server.Config, error) {
 	namespace, err := wire.ParseNamespace(o.Namespace)
 	switch {
 	case err != nil:
@@ -121,20 +126,17 @@ func (o Options) host() (host.Config, error) {
 		err = errors.New("set one of Options.NATSURL and Options.NATS")
 	case o.Partitions < 0 || o.Partitions > broker.MaxPartitions:
 		err = fmt.Errorf("the count of partitions must be from 1 to %d", broker.MaxPartitions)
-	case min(o.Replicas, o.MaxAttempts, o.MaxBody) < 0 || o.CacheBytes < 0 ||
-		min(o.EventMaxAge, o.BackoffInitial, o.BackoffMax, o.HandlerTimeout, o.DrainTimeout) < 0:
-		err = errors.New("no option may be negative")
-	case o.InboxPrefix != "" && !service.IsInboxPrefix(o.InboxPrefix):
-		err = errors.New("the inbox prefix must be the start of a subject, such as _INBOX, with no wildcard")
+	case o.Replicas < 0 || o.EventMaxAge < 0:
+		err = errors.New("neither Options.Replicas nor Options.EventMaxAge may be negative")
 	default:
-		err = errors.Join(host.CheckBuildID(o.Build), o.retention().Validate())
+		err = server.CheckBuildID(o.Build)
 	}
 	if o.Build == "" {
-		o.Build = host.BuildID()
+		o.Build = server.BuildID()
 	}
-	return host.Config{
+	return server.Config{
 		Name: "settle", Build: o.Build, Logger: cmp.Or(o.Logger, slog.Default()),
-		Servers: host.Servers{DatabaseURL: o.DatabaseURL, Pool: o.Pool, NATS: host.NATS{URL: o.NATSURL}, Conn: o.NATS},
+		Servers: server.Servers{DatabaseURL: o.DatabaseURL, Pool: o.Pool, NATS: server.NATS{URL: o.NATSURL}, Conn: o.NATS},
 		Streams: broker.Streams{Namespace: namespace, Partitions: o.Partitions, Replicas: o.Replicas, EventMaxAge: o.EventMaxAge},
 		Migrate: !o.SkipMigrate, OpsAddr: o.OpsAddr, Metrics: o.Metrics, OnReady: o.OnReady,
 	}, err

@@ -105,9 +105,9 @@ func TestRunRefusesWhatTheFlagsRefuse(t *testing.T) {
 	for want, options := range map[string]settle.Options{
 		"at least 1h":      {RetainJournal: 6 * time.Minute},
 		"for less time":    {RetainJournal: time.Hour, RetainBodies: time.Hour},
-		"may be negative":  {HandlerTimeout: -1},
+		"above zero":       {HandlerTimeout: -1},
 		"with no wildcard": {InboxPrefix: "_INBOX.>"},
-		"is below the":     {BackoffInitial: time.Minute, BackoffMax: time.Second},
+		"is below":         {BackoffInitial: time.Minute, BackoffMax: time.Second},
 	} {
 		ctx, cancel := context.WithCancel(t.Context())
 		options.DatabaseURL, options.NATSURL, options.Namespace = env.DatabaseURL, env.NATSURL, string(env.Namespace)

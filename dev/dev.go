@@ -19,7 +19,7 @@ import (
 	"github.com/settle/settle/internal/cli"
 	"github.com/settle/settle/internal/devstack"
 	"github.com/settle/settle/internal/devstack/devlink"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 )
 
 const usualOpsAddr = "127.0.0.1:9090"
@@ -48,23 +48,23 @@ func (c *command) Run(ctx context.Context, env *cli.Env) (err error) {
 
 	// Secrets of servers that are not dev's own are the user's, and are not printed.
 	databaseURL, natsURL := env.Flags.DatabaseURL, env.Flags.NATSURL
-	shownDatabase, shownNATS := host.MaskURL(databaseURL), host.MaskURL(natsURL)
+	shownDatabase, shownNATS := server.MaskURL(databaseURL), server.MaskURL(natsURL)
 	var postgresEnded <-chan struct{}
 	if databaseURL == "" {
-		server, failure := devstack.StartPostgres(ctx, devstack.PostgresOptions{Dir: filepath.Join(claim.Dir, "postgres"), Port: int(c.PostgresPort), Logger: env.Logger})
+		database, failure := devstack.StartPostgres(ctx, devstack.PostgresOptions{Dir: filepath.Join(claim.Dir, "postgres"), Port: int(c.PostgresPort), Logger: env.Logger})
 		if failure != nil {
 			return cmp.Or(ctx.Err(), failure)
 		}
-		defer func() { err = errors.Join(err, server.Stop()) }()
-		databaseURL, shownDatabase, postgresEnded = server.URL(), server.URL(), server.Done()
+		defer func() { err = errors.Join(err, database.Stop()) }()
+		databaseURL, shownDatabase, postgresEnded = database.URL(), database.URL(), database.Done()
 	}
 	if natsURL == "" {
-		server, failure := devstack.StartNATS(ctx, devstack.NATSOptions{Dir: filepath.Join(claim.Dir, "nats"), Port: int(c.NATSPort)})
+		broker, failure := devstack.StartNATS(ctx, devstack.NATSOptions{Dir: filepath.Join(claim.Dir, "nats"), Port: int(c.NATSPort)})
 		if failure != nil {
 			return cmp.Or(ctx.Err(), failure)
 		}
-		defer func() { err = errors.Join(err, server.Stop()) }()
-		natsURL, shownNATS = server.URL(), server.URL()
+		defer func() { err = errors.Join(err, broker.Stop()) }()
+		natsURL, shownNATS = broker.URL(), broker.URL()
 	}
 	env.UseServers(databaseURL, natsURL)
 	if err := claim.Announce(devlink.Link{Namespace: string(env.Namespace()), DatabaseURL: databaseURL, NATSURL: natsURL}); err != nil {

@@ -15,7 +15,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/settle/settle/internal/cli/relaycli"
+	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/devstack"
 	"github.com/settle/settle/internal/test/testenv"
 )
@@ -23,7 +23,7 @@ import (
 func TestMain(m *testing.M) {
 	testscript.Main(testenv.Suite{M: m}, map[string]func(){
 		"consumer":     main,
-		"outbox-relay": func() { os.Exit(relaycli.Main()) },
+		"outbox-relay": func() { os.Exit(program.Relay()) },
 	})
 }
 

@@ -4,7 +4,7 @@ package main
 import (
 	"os"
 
-	"github.com/settle/settle/internal/cli/relaycli"
+	"github.com/settle/settle/internal/cli/program"
 )
 
-func main() { os.Exit(relaycli.Main()) }
+func main() { os.Exit(program.Relay()) }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/console"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/service"
 )
 
@@ -35,8 +35,8 @@ func (f AdminFlags) checkAdmin() error {
 	return console.CheckAccess(addr, f.AdminToken)
 }
 
-// listen insists on an address that was asked for. The default one only gives
-// way, since a busy port is no reason to leave commands undecided.
+// listen fails if an address from --admin-addr is taken. If the default address is
+// taken it uses a free port, since that is no reason to leave commands undecided.
 func (f AdminFlags) listen(ctx context.Context, usual string, logger *slog.Logger) (net.Listener, error) {
 	listener, err := console.Listen(ctx, cmp.Or(f.AdminAddr, usual), f.AdminToken)
 	if err != nil && f.AdminAddr == "" {
@@ -49,22 +49,22 @@ func (f AdminFlags) listen(ctx context.Context, usual string, logger *slog.Logge
 	return listener, nil
 }
 
-// console returns the console's service, unless it is off. It belongs last, so
-// that the runner still decides the commands that requests wait for at a stop.
-func (c *RunCmd) console(env *Env, dev *Dev) []host.Factory {
+// console returns the console's service, unless it is off. The console starts
+// last and so stops first, while the consumer still decides what requests wait for.
+func (c *RunCmd) console(env *Env, dev *Dev) []server.Factory {
 	if c.AdminAddr == adminOff {
 		return nil
 	}
-	return []host.Factory{func(ctx context.Context, h *host.Host) (host.Service, error) {
+	return []server.Factory{func(ctx context.Context, h *server.Host) (server.Service, error) {
 		listener, err := c.listen(ctx, usualAdminAddr, h.Logger)
 		if err != nil {
 			return nil, err
 		}
-		server, err := console.New(console.Config{
+		admin, err := console.New(console.Config{
 			Listener: listener, Token: c.AdminToken,
 			Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Build: h.Build, Logger: h.Logger,
-			Registry: service.LimitEvents(ctx, env.Registry, h.NATS, h.Namespace, c.MaxBody),
-			MaxBody:  c.MaxBody, InboxPrefix: c.InboxPrefix, HandlerTimeout: c.HandlerTimeout,
+			Registry: service.LimitEvents(ctx, env.Registry, h.NATS, h.Namespace, c.Consumer.MaxBody),
+			MaxBody:  c.Consumer.MaxBody, InboxPrefix: c.Consumer.InboxPrefix, HandlerTimeout: c.Consumer.HandlerTimeout,
 		})
 		if err != nil {
 			_ = listener.Close() // it has served nobody
@@ -72,8 +72,8 @@ func (c *RunCmd) console(env *Env, dev *Dev) []host.Factory {
 		}
 		h.Logger.Info("serving the console and /api/v1", "admin_addr", listener.Addr().String())
 		if dev != nil {
-			env.Notef("\nConsole: %s\n\n", server.URL())
+			env.Notef("\nConsole: %s\n\n", admin.URL())
 		}
-		return server, nil
+		return admin, nil
 	}}
 }

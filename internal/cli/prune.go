@@ -6,34 +6,19 @@ import (
 	"time"
 
 	"github.com/settle/settle/internal/admin/retention"
-	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/server/service"
 )
 
-// RetentionFlags are shared by run, which prunes in the background, and prune.
-type RetentionFlags struct {
-	RetainJournal     timespec.Age `group:"Retention" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
-	RetainBodies      timespec.Age `group:"Retention" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
-	RetainDeadLetters timespec.Age `group:"Retention" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
-}
-
-func (f RetentionFlags) policy() retention.Policy {
-	return retention.Policy{Journal: f.RetainJournal, Bodies: f.RetainBodies, DeadLetters: f.RetainDeadLetters}
-}
-
-// Validate implements kong's check of a parsed struct.
-func (f RetentionFlags) Validate() error { return f.policy().Validate() }
-
 type pruneCmd struct {
-	Retention RetentionFlags `embed:""`
+	Retention retention.Policy `embed:""`
 
 	DryRun bool `env:"-" help:"Count what would be pruned, and change nothing."`
 }
 
 // Run says what was done even if it is interrupted, since each batch is final.
 func (c *pruneCmd) Run(ctx context.Context, env *Env) error {
-	policy := c.Retention.policy()
+	policy := c.Retention
 	if policy.Off() {
 		return program.Usagef("say what to prune, with --retain-journal, --retain-bodies or --retain-dead-letters")
 	}
@@ -45,7 +30,7 @@ func (c *pruneCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return fmt.Errorf("prune must see which commands are still waiting in NATS: %w", err)
 	}
-	pruner, err := service.Consumer{Registry: env.Registry, Retention: policy}.Pruner(env.Namespace(), pool, conn)
+	pruner, err := service.Pruner(env.Registry, policy, env.Namespace(), pool, conn)
 	if err != nil {
 		return err
 	}

@@ -17,7 +17,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/server/service"
+	"github.com/settle/settle/internal/consumer"
 )
 
 // widestEncoding bounds the size of a file for each byte of its text as UTF-8.
@@ -53,8 +53,6 @@ func (c *sendCmd) Validate() error {
 	switch {
 	case c.Timeout <= 0 || c.MaxBody <= 0:
 		return errors.New("--timeout and --max-body must be above zero")
-	case !service.IsInboxPrefix(c.InboxPrefix):
-		return errors.New("--inbox-prefix must be the start of a subject, such as _INBOX, with no wildcard")
 	case c.File == "" && c.ID == "":
 		return errors.New("give AGGREGATE COMMAND ID [JSON], or --file FILE")
 	case c.File == "" && c.Batch != "":
@@ -70,7 +68,7 @@ func (c *sendCmd) Validate() error {
 		}
 		c.header.Add(name, strings.Trim(value, " "))
 	}
-	return nil
+	return consumer.CheckInboxPrefix(c.InboxPrefix)
 }
 
 func (c *sendCmd) Run(ctx context.Context, env *Env) error {
@@ -112,7 +110,7 @@ func (c *sendCmd) client(env *Env) (*client.Client, error) {
 	return client.New(conn, client.Options{Namespace: string(env.Namespace()), MaxBody: c.MaxBody, VerdictTimeout: c.Timeout})
 }
 
-// hintWhileWaiting explains a silence to someone who is watching it.
+// hintWhileWaiting tells a user at a terminal why no verdict has come yet.
 func (c *sendCmd) hintWhileWaiting(env *Env) (stop func()) {
 	const after = 3 * time.Second
 	if !c.Wait || !program.IsTerminal(env.Stderr) {

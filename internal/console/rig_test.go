@@ -21,8 +21,9 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/timeline"
+	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/test/testenv"
@@ -84,15 +85,15 @@ func newService(t *testing.T, adjust ...func(*Config)) *rig {
 func (r *rig) consume() {
 	c := r.config
 	require.NoError(r.t, subscription.Store{Pool: c.Pool, Schema: r.env.Schema, Registry: c.Registry}.Prepare(r.t.Context()))
-	h := &host.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger, Metrics: prometheus.NewRegistry()}
-	for _, factory := range (service.Consumer{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix, Relay: true}).Services() {
+	h := &server.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger, Metrics: prometheus.NewRegistry()}
+	for _, factory := range (service.Consumer{Config: consumer.Config{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix}, Relay: true}).Services() {
 		part, err := factory(r.t.Context(), h)
 		require.NoError(r.t, err)
 		serve(r.t, part)
 	}
 }
 
-func serve(t *testing.T, part host.Service) (stop func()) {
+func serve(t *testing.T, part server.Service) (stop func()) {
 	ctx, cancel := context.WithCancel(context.Background())
 	done := make(chan error, 1)
 	go func() { done <- part.Run(ctx) }()

@@ -16,11 +16,12 @@ const (
 	MinAge = time.Hour
 )
 
-// A Policy says at what age things go. Zero keeps them for good.
+// A Policy says at what age records are pruned. Zero keeps them for good. A
+// command's age counts from its last decision. The tags are the flags of `run` and `prune`.
 type Policy struct {
-	Journal     timespec.Age // since a command's last decision, when its rows are deleted
-	Bodies      timespec.Age // since a command's last decision, when its bodies are erased
-	DeadLetters timespec.Age // since a dead letter was resolved or discarded
+	Journal     timespec.Age `group:"Retention" name:"retain-journal" placeholder:"AGE" help:"Delete commands from the journal at this age, such as 90d. Sending one again then applies it again."`
+	Bodies      timespec.Age `group:"Retention" name:"retain-bodies" placeholder:"AGE" help:"Erase the bodies in the journal at this age. De-duplication goes on."`
+	DeadLetters timespec.Age `group:"Retention" name:"retain-dead-letters" placeholder:"AGE" help:"Delete dead letters this long after they were resolved or discarded."`
 }
 
 // Off reports whether everything is kept for good.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/devstack/devlink"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -44,7 +44,7 @@ func (p Program) newEnv(name string) (*Env, error) {
 	if _, err := wire.ParseNamespace(cmp.Or(flags.Namespace, p.Namespace)); err != nil {
 		return nil, usageError{err}
 	}
-	if err := host.CheckBuildID(cmp.Or(flags.Build, p.Build)); err != nil {
+	if err := server.CheckBuildID(cmp.Or(flags.Build, p.Build)); err != nil {
 		return nil, usageError{err}
 	}
 	var level slog.Level
@@ -64,7 +64,7 @@ func (e *Env) Build() string {
 	if id := cmp.Or(e.Flags.Build, e.program.Build); id != "" {
 		return id
 	}
-	return host.BuildID()
+	return server.BuildID()
 }
 
 // Namespace returns the namespace to work in.
@@ -115,12 +115,12 @@ func (e *Env) databaseURL() (string, error) {
 	return e.Flags.DatabaseURL, nil
 }
 
-func (e *Env) natsSettings() (host.NATS, error) {
+func (e *Env) natsSettings() (server.NATS, error) {
 	f := e.Flags
 	if e.locate(); f.NATSURL == "" {
-		return host.NATS{}, Usagef("NATS_URL is not set, and %w", e.noDev)
+		return server.NATS{}, Usagef("NATS_URL is not set, and %w", e.noDev)
 	}
-	return host.NATS{URL: f.NATSURL, Creds: f.NATSCreds, NKey: f.NATSNKey, Token: f.NATSToken, CA: f.NATSCA, Cert: f.NATSCert, Key: f.NATSKey}, nil
+	return server.NATS{URL: f.NATSURL, Creds: f.NATSCreds, NKey: f.NATSNKey, Token: f.NATSToken, CA: f.NATSCA, Cert: f.NATSCert, Key: f.NATSKey}, nil
 }
 
 // Pool returns PostgreSQL, once it has checked that this build can work with the schema.
@@ -140,11 +140,11 @@ func (e *Env) UncheckedPool(ctx context.Context) (*pgxpool.Pool, error) {
 		if err != nil {
 			return nil, err
 		}
-		if e.pool, err = host.OpenPool(ctx, url, e.Name); err != nil {
+		if e.pool, err = server.OpenPool(ctx, url, e.Name); err != nil {
 			return nil, err
 		}
 	}
-	return e.pool, host.Ping(ctx, e.pool)
+	return e.pool, server.Ping(ctx, e.pool)
 }
 
 // NATS returns a connection with the service's inbox. It does not wait for a
@@ -168,8 +168,8 @@ func (e *Env) ProducerNATS(inbox string) (*nats.Conn, error) {
 
 // HostConfig returns the configuration of a long-lived process, which makes
 // connections of its own and waits for them.
-func (e *Env) HostConfig(flags ServeFlags) (host.Config, error) {
-	config := host.Config{
+func (e *Env) HostConfig(flags ServeFlags) (server.Config, error) {
+	config := server.Config{
 		Name: e.Name, Build: e.Build(), Logger: e.Logger, Migrate: flags.Migrate, Pprof: flags.Pprof,
 		OpsAddr: cmp.Or(flags.OpsAddr, ":"+e.program.OpsPort),
 		Streams: broker.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: time.Duration(flags.Streams.EventMaxAge)},

@@ -12,7 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/timespec"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -45,7 +45,7 @@ type versionFlag bool
 
 // BeforeReset runs before the other flags are checked, so that it works whatever they hold.
 func (versionFlag) BeforeReset(k *kong.Kong, p *Program) error {
-	if _, err := fmt.Fprintln(k.Stdout, k.Model.Name, cmp.Or(os.Getenv("SETTLE_BUILD"), p.Build, host.BuildID())); err != nil {
+	if _, err := fmt.Fprintln(k.Stdout, k.Model.Name, cmp.Or(os.Getenv("SETTLE_BUILD"), p.Build, server.BuildID())); err != nil {
 		return err
 	}
 	k.Exit(exitOK)

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/migrations"
 )
 
@@ -46,7 +46,7 @@ func (c *MigrateCmd) Run(ctx context.Context, env *Env) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
-	if err := host.Migrate(ctx, config); err != nil {
+	if err := server.Migrate(ctx, config); err != nil {
 		return err
 	}
 	env.Notef("The schema and the streams of namespace %s are up to date.\n", env.Namespace())

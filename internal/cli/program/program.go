@@ -1,6 +1,7 @@
 // Package program is what the consumer's and the relay's command lines have in
 // common: parsing, the shared flags, signals, exit statuses, and the [Env] that
-// every subcommand works through.
+// every subcommand works through. It is apart from package cli so that
+// outbox-relay links neither the consumer nor the console.
 package program
 
 import (
@@ -19,8 +20,8 @@ import (
 	"github.com/alecthomas/kong"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/heaproom"
-	"github.com/settle/settle/internal/server/host"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -104,7 +105,7 @@ func (p Program) run(ctx context.Context, name string) error {
 	}
 	parsed, err := parser.Parse(os.Args[1:])
 	if err != nil {
-		return Usagef("%s", quotedURL.ReplaceAllStringFunc(err.Error(), host.MaskURL))
+		return Usagef("%s", quotedURL.ReplaceAllStringFunc(err.Error(), server.MaskURL))
 	}
 	env, err := p.newEnv(name)
 	if err != nil {

@@ -1,5 +1,6 @@
 // Package service says what a consumer process runs, whether `run`, `dev` or
-// settle.Run started it.
+// settle.Run started it. It is apart from package server so that outbox-relay
+// does not link the consumer.
 package service
 
 import (
@@ -7,11 +8,16 @@ import (
 	"context"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/retention"
+	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
+	"github.com/settle/settle/internal/subscription/feeder"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -19,47 +25,92 @@ import (
 // Retry chooses between another attempt, after a delay, and a dead letter.
 type Retry = func(err error, attempt int, proposed time.Duration) (delay time.Duration, retry bool)
 
-// Consumer holds a consumer's settings. Zero values give the defaults.
+// Consumer holds the settings of a consumer process. The tags make them flags,
+// and zero values give the defaults. The [server.Host] supplies the connections,
+// the namespace, the build, the logger and the metrics.
 type Consumer struct {
-	Registry *engine.Registry
-	Retry    Retry
+	consumer.Config `embed:""`
 
-	MaxAttempts      int
-	BackoffInitial   time.Duration
-	BackoffMax       time.Duration
-	HandlerTimeout   time.Duration
-	DrainTimeout     time.Duration
-	MaxBody          int
-	CacheBytes       int64
-	RecordRejections bool
-	InboxPrefix      string
-
-	AutoRepair bool
-	Retention  retention.Policy
-	Relay      bool // publish the outbox from this process too
+	AutoRepair bool             `group:"Commands" help:"Apply conservative repairs to new dead letters, without approval."`
+	Retention  retention.Policy `embed:""`
+	Relay      bool             `kong:"-"` // publish the outbox from this process too
 }
 
-// Services lists the process's background services. They stop last first, so
-// the relay is still there for what the runner commits while it drains.
-func (c Consumer) Services() []host.Factory {
-	var services []host.Factory
+// Services lists the process's background services. They stop in reverse order,
+// so the relay still publishes what the consumer commits while it drains.
+func (c Consumer) Services() []server.Factory {
+	var services []server.Factory
 	if c.Relay {
-		services = append(services, host.Relay)
+		services = append(services, server.Relay)
 	}
 	if len(c.Registry.Subscribers()) > 0 {
 		services = append(services, c.feeder)
 	}
-	services = append(services, c.runner, c.deadLetters)
+	services = append(services, c.consumer, c.deadLetters)
 	if !c.Retention.Off() {
 		services = append(services, c.retention)
 	}
 	return services
 }
 
+func (c Consumer) feeder(ctx context.Context, h *server.Host) (server.Service, error) {
+	return feeder.New(ctx, h, c.Registry)
+}
+
+func (c Consumer) consumer(_ context.Context, h *server.Host) (server.Service, error) {
+	config := c.Config
+	config.Namespace, config.Pool, config.NATS = h.Namespace, h.Pool, h.NATS
+	config.Build, config.Logger, config.Metrics = h.Build, h.Logger, h.Metrics
+	return consumer.New(config)
+}
+
+// deadLetters exports the repair counts, and repairs new letters if AutoRepair is set.
+func (c Consumer) deadLetters(ctx context.Context, h *server.Host) (server.Service, error) {
+	letters := deadletter.New(deadletter.Config{
+		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, HandlerTimeout: c.HandlerTimeout, MaxBody: c.MaxBody,
+		Registry: LimitEvents(ctx, c.Registry, h.NATS, h.Namespace, c.MaxBody),
+	})
+	work := background(func(ctx context.Context) { <-ctx.Done() })
+	if c.AutoRepair {
+		work = letters.NewAutoRepairer(h.Build, h.Logger).Run
+	}
+	return work, h.Metrics.Register(letters.Collector())
+}
+
+func (c Consumer) retention(_ context.Context, h *server.Host) (server.Service, error) {
+	pruner, err := Pruner(c.Registry, c.Retention, h.Namespace, h.Pool, h.NATS)
+	if err != nil {
+		return nil, err
+	}
+	return retention.NewService(pruner, h.Build, h.Logger, h.Metrics)
+}
+
+// Pruner returns a pruner that keeps whatever the registry's read models and
+// reactions have not received yet.
+func Pruner(registry *engine.Registry, policy retention.Policy, namespace wire.Namespace, pool *pgxpool.Pool, conn *nats.Conn) (retention.Pruner, error) {
+	js, err := jetstream.New(conn)
+	p := retention.Pruner{Pool: pool, JetStream: js, Namespace: namespace, Policy: policy}
+	for _, s := range registry.Subscribers() {
+		p.Subscriptions = append(p.Subscriptions, s.Name)
+	}
+	return p, err
+}
+
 // LimitEvents returns a copy of registry whose limit on events follows from the
-// limit on bodies and from the limits of NATS. Conn may be nil.
+// limit on bodies and from the limits of NATS. The connection may be nil.
 func LimitEvents(ctx context.Context, registry *engine.Registry, conn *nats.Conn, namespace wire.Namespace, maxBody int) *engine.Registry {
 	limited := *registry
 	limited.MaxEventBytes = broker.MaxEventBytes(ctx, conn, namespace, cmp.Or(maxBody, wire.DefaultMaxBody))
 	return &limited
 }
+
+// A background service is one that commands do not depend on, so it never fails a probe.
+type background func(context.Context)
+
+func (b background) Run(ctx context.Context) error {
+	b(ctx)
+	return nil
+}
+
+func (background) Alive() error { return nil }
+func (background) Ready() error { return nil }

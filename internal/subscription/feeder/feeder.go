@@ -14,7 +14,7 @@ import (
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
@@ -47,7 +47,7 @@ const (
 // once the one before is stored, and whatever a restarted or deposed feeder
 // repeats has an id that the journal already knows.
 type feeder struct {
-	host   *host.Host
+	host   *server.Host
 	store  subscription.Store
 	client *client.Client
 	js     jetstream.JetStream
@@ -55,7 +55,7 @@ type feeder struct {
 	pending map[string]int // by feed: no less than its share of the window
 }
 
-func newFeeder(h *host.Host, store subscription.Store) (*feeder, error) {
+func newFeeder(h *server.Host, store subscription.Store) (*feeder, error) {
 	js, err := jetstream.New(h.NATS)
 	if err != nil {
 		return nil, err

@@ -14,7 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server/host"
+	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
@@ -25,7 +25,7 @@ const role = "feeder"
 
 // A Service is one replica's part in that work.
 type Service struct {
-	host   *host.Host
+	host   *server.Host
 	store  subscription.Store
 	feeder *feeder // nil if every subscriber is an inline model
 
@@ -34,7 +34,7 @@ type Service struct {
 
 // New registers the application's read models and reactions, waiting out an
 // outage. If the host may not migrate, it only checks that this has been done.
-func New(ctx context.Context, h *host.Host, registry *engine.Registry) (*Service, error) {
+func New(ctx context.Context, h *server.Host, registry *engine.Registry) (*Service, error) {
 	metrics := promauto.With(h.Metrics)
 	s := &Service{
 		host: h, store: subscription.Store{Pool: h.Pool, Schema: postgres.Schema(h.Namespace), Registry: registry},
@@ -70,7 +70,7 @@ func New(ctx context.Context, h *host.Host, registry *engine.Registry) (*Service
 	return s, nil
 }
 
-// Run implements [host.Service].
+// Run implements [server.Service].
 func (s *Service) Run(ctx context.Context) error {
 	var work sync.WaitGroup
 	if s.feeder != nil {
@@ -85,10 +85,10 @@ func (s *Service) Run(ctx context.Context) error {
 	return nil
 }
 
-// Alive implements [host.Service]. Each step has a time limit, so none can stick.
+// Alive implements [server.Service]. Each step has a time limit, so none can stick.
 func (*Service) Alive() error { return nil }
 
-// Ready implements [host.Service]. The runner reports outages, and a stale model
+// Ready implements [server.Service]. The runner reports outages, and a stale model
 // must not make a replica unready, since its rebuild waits for the rollout to end.
 func (*Service) Ready() error { return nil }
 

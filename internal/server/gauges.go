@@ -1,4 +1,4 @@
-package host
+package server
 
 import (
 	"context"
@@ -10,7 +10,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/settle/settle/internal/admin/status"
-	"github.com/settle/settle/internal/server/ops"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
@@ -31,7 +30,7 @@ var (
 type gauges struct {
 	host       *Host
 	js         jetstream.JetStream
-	collectors []*ops.Cached
+	collectors []*cachedCollector
 }
 
 func newGauges(h *Host) (*gauges, error) {
@@ -40,9 +39,9 @@ func newGauges(h *Host) (*gauges, error) {
 		return nil, broker.Classify("use JetStream", err)
 	}
 	g := &gauges{host: h, js: js}
-	for _, collector := range []*ops.Cached{
-		ops.NewCached(g.readStream, waitingDesc, oldestDesc, partitionsDesc),
-		ops.NewCached(g.readDatabase, deadLettersDesc, membersDesc, leasesDesc),
+	for _, collector := range []*cachedCollector{
+		newCachedCollector(g.readStream, waitingDesc, oldestDesc, partitionsDesc),
+		newCachedCollector(g.readDatabase, deadLettersDesc, membersDesc, leasesDesc),
 	} {
 		if err := h.Metrics.Register(collector); err != nil {
 			g.close()

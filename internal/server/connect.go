@@ -1,4 +1,4 @@
-package host
+package server
 
 import (
 	"context"
@@ -52,8 +52,8 @@ func OpenPool(ctx context.Context, databaseURL, name string) (*pgxpool.Pool, err
 	if err == nil {
 		return pool, nil
 	}
-	// A parser that stumbled may quote any part of the text, so its words are
-	// passed on only for a URL that it can mask.
+	// A parse error may quote any part of the text, so it is returned only for a
+	// well-formed URL, in which pgx can find and mask the password.
 	if u, bad := url.Parse(databaseURL); bad != nil || u.Scheme != "postgres" && u.Scheme != "postgresql" || strings.Contains(u.Path+u.Fragment, "@") {
 		return nil, errors.New("DATABASE_URL is not like postgres://user:password@host:5432/database; " + escapeAdvice)
 	}

@@ -1,7 +1,7 @@
-// Package host runs a long-lived Settle process. It waits for both servers,
+// Package server runs a long-lived Settle process. It waits for both servers,
 // prepares the schema and the streams, answers probes, and runs the process's
 // services until it is told to stop.
-package host
+package server
 
 import (
 	"context"
@@ -17,7 +17,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/server/ops"
 	"github.com/settle/settle/internal/telemetry/otlp"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -71,7 +70,8 @@ type Service interface {
 type Factory func(ctx context.Context, h *Host) (Service, error)
 
 // Serve runs the services until ctx ends, which is no error, or one of them
-// fails. They stop one by one, last first, so each can rely on those before it.
+// fails. The services stop one by one in reverse order, so each can rely on
+// those before it.
 func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	config.Logger = withoutPayloads(config.Logger)
 	state := &health{}
@@ -83,16 +83,15 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	defer flushSpans()
 	if config.OpsAddr != "" {
 		gatherer, _ := metrics.(prometheus.Gatherer)
-		handler := ops.Handler(ops.Checks{Alive: state.alive, Ready: state.ready}, gatherer)
+		handler := opsHandler(state, gatherer)
 		if config.Pprof {
-			handler = ops.WithProfiles(handler)
+			handler = withProfiles(handler)
 		}
-		server, err := ops.Listen(ctx, config.OpsAddr, handler, config.Logger)
+		stop, err := serveOps(ctx, config.OpsAddr, handler, config.Logger)
 		if err != nil {
-			return fmt.Errorf("%w: choose another --ops-addr, where port 0 picks a free one", err)
+			return err
 		}
-		defer server.Close()
-		config.Logger.Info("serving /healthz, /readyz and /metrics", "ops_addr", server.Addr())
+		defer stop()
 	}
 
 	h := &Host{Namespace: config.Streams.Namespace, Build: config.Build, Logger: config.Logger, Metrics: metrics}
@@ -155,7 +154,7 @@ func (h *Host) run(ctx context.Context, services []Service, state *health, onRea
 			defer close(done)
 			switch err := service.Run(own); {
 			case own.Err() == nil && err == nil:
-				errs[i] = fmt.Errorf("%T stopped unasked", service)
+				errs[i] = fmt.Errorf("%T stopped before it was told to", service)
 			case own.Err() == nil || !errors.Is(err, context.Canceled):
 				errs[i] = err
 			}

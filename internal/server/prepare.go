@@ -1,4 +1,4 @@
-package host
+package server
 
 import (
 	"context"
@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/wire/broker"
 	"github.com/settle/settle/migrations"
 )
@@ -21,7 +22,7 @@ import (
 const (
 	firstProbe   = 100 * time.Millisecond
 	slowestProbe = 2 * time.Second
-	logEvery     = 30 * time.Second // between two lines about the same trouble
+	logEvery     = 30 * time.Second // between two lines about the same failure
 	flushTimeout = time.Second
 )
 
@@ -41,8 +42,8 @@ func Migrate(ctx context.Context, config Config) error {
 	return err
 }
 
-// prepare connects to both servers at once, so that one being down hides
-// nothing about the other. Call release whether or not it fails.
+// prepare connects to both servers at once, so that a mistake in one's
+// settings is reported even while the other is down. Call release whether or not it fails.
 func (h *Host) prepare(ctx context.Context, config Config, state *health) (release func(), err error) {
 	h.Pool, h.NATS = config.Servers.Pool, config.Servers.Conn
 	release = func() {
@@ -115,7 +116,6 @@ func (h *Host) waitFor(ctx context.Context, server string, state *health, try fu
 		sometimes = rate.Sometimes{Interval: logEvery}
 		start     = time.Now()
 	)
-	delays := backoff.NewExponentialBackOff(backoff.WithInitialInterval(firstProbe), backoff.WithMaxInterval(slowestProbe), backoff.WithMaxElapsedTime(0))
 	err := backoff.Retry(func() error {
 		err := try()
 		if err != nil && (!errors.IsRetryable(err) || ctx.Err() != nil) {
@@ -127,7 +127,7 @@ func (h *Host) waitFor(ctx context.Context, server string, state *health, try fu
 			sometimes.Do(func() { h.Logger.Warn("waiting for a server", "server", server, "error", oneLine(err)) })
 		}
 		return err
-	}, backoff.WithContext(delays, ctx))
+	}, backoff.WithContext(wait.Backoff(firstProbe, slowestProbe), ctx))
 	switch {
 	case err != nil && reason != nil && ctx.Err() != nil:
 		return fmt.Errorf("gave up waiting for %s: %w", server, reason)
@@ -137,9 +137,9 @@ func (h *Host) waitFor(ctx context.Context, server string, state *health, try fu
 	return err
 }
 
-// logConnection reports what happens to a connection behind its users' backs.
+// logConnection logs disconnects, reconnects and asynchronous errors, which no caller sees.
 func logConnection(logger *slog.Logger) []nats.Option {
-	lost, back, trouble := &rate.Sometimes{Interval: logEvery}, &rate.Sometimes{Interval: logEvery}, &rate.Sometimes{Interval: logEvery}
+	lost, back, failed := &rate.Sometimes{Interval: logEvery}, &rate.Sometimes{Interval: logEvery}, &rate.Sometimes{Interval: logEvery}
 	return []nats.Option{
 		nats.NoCallbacksAfterClientClose(),
 		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
@@ -149,7 +149,7 @@ func logConnection(logger *slog.Logger) []nats.Option {
 			back.Do(func() { logger.Info("reconnected to NATS", "server", conn.ConnectedAddr()) })
 		}),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) {
-			trouble.Do(func() { logger.Warn("NATS reports an error", "error", err) })
+			failed.Do(func() { logger.Warn("NATS reports an error", "error", err) })
 		}),
 	}
 }

@@ -1,4 +1,4 @@
-package ops
+package server
 
 import (
 	"fmt"
@@ -6,13 +6,15 @@ import (
 	"runtime/pprof"
 	"strconv"
 	"time"
+
+	"github.com/settle/settle/internal/base/wait"
 )
 
 const defaultProfileSeconds, maxProfileSeconds = 30, 600
 
-// WithProfiles adds what `go tool pprof` asks for under /debug/pprof/. Importing
+// withProfiles adds what `go tool pprof` asks for under /debug/pprof/. Importing
 // net/http/pprof would also put that on the default mux of every user's program.
-func WithProfiles(rest http.Handler) http.Handler {
+func withProfiles(rest http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", rest)
 	mux.HandleFunc("GET /debug/pprof/profile", profileCPU)
@@ -45,8 +47,5 @@ func profileCPU(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer pprof.StopCPUProfile()
-	select {
-	case <-time.After(length):
-	case <-r.Context().Done():
-	}
+	wait.Sleep(r.Context(), length, nil)
 }

@@ -1,4 +1,4 @@
-package ops
+package server
 
 import (
 	"context"
@@ -6,19 +6,21 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/internal/base/wait"
 )
 
 const (
-	freshFor       = 2 * time.Second  // a reading serves every scrape for this long
-	usableFor      = time.Minute      // and stands in for a slow successor for this long
-	scrapePatience = time.Second      // how long a scrape waits for a new reading
-	readTimeout    = 10 * time.Second // after which a reading has failed
+	freshFor    = 2 * time.Second  // how long one reading serves every scrape
+	usableFor   = time.Minute      // how long a reading is served while the next one is slow
+	scrapeWait  = time.Second      // how long a scrape waits for a new reading
+	readTimeout = 10 * time.Second // how long a reading may take before it fails
 )
 
-// Cached is a collector of figures that a server must be asked for. It asks only
-// when scraped, and has one question under way at most. A scrape never waits long,
-// and after a failed reading the figures are absent, since old ones would mislead.
-type Cached struct {
+// A cachedCollector collects figures that come from PostgreSQL or NATS. It reads
+// only when scraped, with at most one reading in flight. A scrape never waits long.
+// After a failed reading the figures are absent, since old ones would mislead.
+type cachedCollector struct {
 	descs []*prometheus.Desc
 	read  func(context.Context) ([]prometheus.Metric, error)
 
@@ -30,25 +32,22 @@ type Cached struct {
 	cancel  context.CancelFunc
 }
 
-// NewCached returns a collector of what read returns, which the caller must close.
-func NewCached(read func(context.Context) ([]prometheus.Metric, error), descs ...*prometheus.Desc) *Cached {
-	return &Cached{descs: descs, read: read}
+// newCachedCollector returns a collector of what read returns, which the caller must close.
+func newCachedCollector(read func(context.Context) ([]prometheus.Metric, error), descs ...*prometheus.Desc) *cachedCollector {
+	return &cachedCollector{descs: descs, read: read}
 }
 
 // Describe implements [prometheus.Collector].
-func (c *Cached) Describe(out chan<- *prometheus.Desc) {
+func (c *cachedCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range c.descs {
 		out <- desc
 	}
 }
 
 // Collect implements [prometheus.Collector].
-func (c *Cached) Collect(out chan<- prometheus.Metric) {
+func (c *cachedCollector) Collect(out chan<- prometheus.Metric) {
 	if reading := c.refresh(); reading != nil {
-		select {
-		case <-reading:
-		case <-time.After(scrapePatience):
-		}
+		wait.Sleep(context.Background(), scrapeWait, reading)
 	}
 	c.mu.Lock()
 	metrics, age := c.metrics, time.Since(c.readAt)
@@ -61,7 +60,7 @@ func (c *Cached) Collect(out chan<- prometheus.Metric) {
 	}
 }
 
-func (c *Cached) refresh() <-chan struct{} {
+func (c *cachedCollector) refresh() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed || c.reading != nil || time.Since(c.readAt) < freshFor {
@@ -85,7 +84,7 @@ func (c *Cached) refresh() <-chan struct{} {
 }
 
 // Close ends the reading under way, and starts no more.
-func (c *Cached) Close() {
+func (c *cachedCollector) Close() {
 	c.mu.Lock()
 	c.closed = true
 	reading, cancel := c.reading, c.cancel

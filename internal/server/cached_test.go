@@ -1,4 +1,4 @@
-package ops
+package server
 
 import (
 	"context"
@@ -16,7 +16,7 @@ func TestScrapesShareReadingsAndOutlastNoOutage(t *testing.T) {
 		desc := prometheus.NewDesc("figure", "", nil, nil)
 		var readings atomic.Int64
 		var hung atomic.Bool
-		cached := NewCached(func(ctx context.Context) ([]prometheus.Metric, error) {
+		cached := newCachedCollector(func(ctx context.Context) ([]prometheus.Metric, error) {
 			readings.Add(1)
 			if hung.Load() {
 				<-ctx.Done()
@@ -28,7 +28,7 @@ func TestScrapesShareReadingsAndOutlastNoOutage(t *testing.T) {
 			t.Helper()
 			out, began := make(chan prometheus.Metric, 1), time.Now()
 			cached.Collect(out)
-			if took := time.Since(began); len(out) != wantMetrics || readings.Load() != wantReadings || took > scrapePatience {
+			if took := time.Since(began); len(out) != wantMetrics || readings.Load() != wantReadings || took > scrapeWait {
 				t.Errorf("%s: %d metrics after %d readings, in %s", when, len(out), readings.Load(), took)
 			}
 		}

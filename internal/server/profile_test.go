@@ -1,4 +1,4 @@
-package ops
+package server
 
 import (
 	"net/http"
@@ -12,17 +12,17 @@ import (
 func TestProfilesAreServedOnlyOnRequest(t *testing.T) {
 	t.Parallel()
 	const gzipped = "\x1f\x8b"
-	plain := Handler(Checks{Alive: func() error { return nil }}, prometheus.NewRegistry())
+	plain := opsHandler(&health{}, prometheus.NewRegistry())
 	for _, c := range []struct {
 		handler      http.Handler
 		path, prefix string
 	}{
 		{plain, "/debug/pprof/heap", "404"},
-		{WithProfiles(plain), "/healthz", "ok"},
-		{WithProfiles(plain), "/debug/pprof/heap", gzipped},
-		{WithProfiles(plain), "/debug/pprof/profile?seconds=1", gzipped},
-		{WithProfiles(plain), "/debug/pprof/profile?seconds=601", "seconds must"},
-		{WithProfiles(plain), "/debug/pprof/other", "no such"},
+		{withProfiles(plain), "/healthz", "ok"},
+		{withProfiles(plain), "/debug/pprof/heap", gzipped},
+		{withProfiles(plain), "/debug/pprof/profile?seconds=1", gzipped},
+		{withProfiles(plain), "/debug/pprof/profile?seconds=601", "seconds must"},
+		{withProfiles(plain), "/debug/pprof/other", "no such"},
 	} {
 		w := httptest.NewRecorder()
 		c.handler.ServeHTTP(w, httptest.NewRequest(http.MethodGet, c.path, nil))
