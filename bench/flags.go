@@ -68,7 +68,8 @@ func parseFlags(args []string) (*options, error) {
 		return nil, err
 	}
 	o.workloads = slices.DeleteFunc(workload.All(o.scale), func(w workload.Workload) bool { return !slices.Contains(chosen, w.Name) })
-	if o.systems, err = choose("system", *systems, workload.Systems); err != nil {
+	o.systems, err = choose("system", *systems, workload.Systems)
+	if err != nil {
 		return nil, err
 	}
 	return o, o.validate()

@@ -51,7 +51,8 @@ func run(ctx context.Context, args []string, out, progress io.Writer) (err error
 		Peer: fmt.Sprintf("%d subscribers and %d forwarders, or one of each when ordered; under the steady load, one forwarder that polls every %s",
 			peer.Subscribers, peer.Forwarders, peer.Poll),
 	}
-	if setup.Machine, err = r.Machine(ctx); err != nil {
+	setup.Machine, err = r.Machine(ctx)
+	if err != nil {
 		return err
 	}
 	runs, err := o.earlierRuns(setup)

@@ -23,7 +23,7 @@ type Result struct {
 // be stored, or ctx ends, SendAll takes no more. A rejection does not stop it.
 //
 // Nothing is sent until the results are ranged over. Leaving that loop early
-// abandons the commands under way, which may be stored all the same.
+// abandons the commands in flight, which may be stored all the same.
 func (c *Client) SendAll(ctx context.Context, commands iter.Seq[Command]) iter.Seq[Result] {
 	return c.pipeline(ctx, commands, c.send)
 }
@@ -44,30 +44,30 @@ func (c *Client) PublishAll(ctx context.Context, commands iter.Seq[Command]) ite
 // A sender does the work for one command, and calls stored exactly once.
 type sender func(ctx context.Context, m *message, stored func(error)) (Verdict, error)
 
-// A flight is one command under way.
-type flight struct {
+// A request is one command in flight.
+type request struct {
 	Result
-	stream  event.StreamID
-	settled chan struct{} // closed once stored is set
-	stored  bool
+	stream    event.StreamID
+	published chan struct{} // closed once the publish has succeeded or failed
+	stored    bool
 }
 
-// A window holds the flights of one call. Only the caller's goroutine uses it.
+// A window holds the requests of one call. Only the caller's goroutine uses it.
 type window struct {
 	send     sender
-	underWay int
-	latest   map[event.StreamID]*flight
-	landed   chan *flight
+	inFlight int
+	latest   map[event.StreamID]*request
+	finished chan *request
 }
 
 func (c *Client) pipeline(ctx context.Context, commands iter.Seq[Command], send sender) iter.Seq[Result] {
 	return func(yield func(Result) bool) {
 		ctx, cancel := context.WithCancel(ctx)
-		w := &window{send: send, latest: map[event.StreamID]*flight{}, landed: make(chan *flight, c.options.Window)}
+		w := &window{send: send, latest: map[event.StreamID]*request{}, finished: make(chan *request, c.options.Window)}
 		defer func() {
 			cancel()
-			for w.underWay > 0 {
-				w.land()
+			for w.inFlight > 0 {
+				w.collect()
 			}
 		}()
 
@@ -81,12 +81,12 @@ func (c *Client) pipeline(ctx context.Context, commands iter.Seq[Command], send 
 				}
 				break
 			}
-			w.launch(ctx, index, m)
+			w.start(ctx, index, m)
 			index++
-			for w.underWay == c.options.Window || len(w.landed) > 0 {
-				f := w.land()
-				failed = failed || !f.stored
-				if !yield(f.Result) {
+			for w.inFlight == c.options.Window || len(w.finished) > 0 {
+				r := w.collect()
+				failed = failed || !r.stored
+				if !yield(r.Result) {
 					return
 				}
 			}
@@ -94,41 +94,42 @@ func (c *Client) pipeline(ctx context.Context, commands iter.Seq[Command], send 
 				break
 			}
 		}
-		for w.underWay > 0 {
-			if !yield(w.land().Result) {
+		for w.inFlight > 0 {
+			if !yield(w.collect().Result) {
 				return
 			}
 		}
 	}
 }
 
-func (w *window) launch(ctx context.Context, index int, m *message) {
-	f := &flight{Result: Result{Index: index}, stream: m.stream, settled: make(chan struct{})}
+func (w *window) start(ctx context.Context, index int, m *message) {
+	r := &request{Result: Result{Index: index}, stream: m.stream, published: make(chan struct{})}
 	before := w.latest[m.stream]
-	w.latest[m.stream] = f
-	w.underWay++
+	w.latest[m.stream] = r
+	w.inFlight++
 	go func() {
-		defer func() { w.landed <- f }()
+		defer func() { w.finished <- r }()
 		if before != nil {
-			<-before.settled
+			<-before.published
 			if !before.stored {
-				close(f.settled)
-				f.Verdict, f.Err = m.verdict(""), errors.Transport(errors.Retryable, "", ErrSkipped)
+				close(r.published)
+				r.Verdict, r.Err = m.verdict(""), errors.Transport(errors.Retryable, "", ErrSkipped)
 				return
 			}
 		}
-		f.Verdict, f.Err = w.send(ctx, m, func(err error) {
-			f.stored = err == nil
-			close(f.settled)
+		r.Verdict, r.Err = w.send(ctx, m, func(err error) {
+			r.stored = err == nil
+			close(r.published)
 		})
 	}()
 }
 
-func (w *window) land() *flight {
-	f := <-w.landed
-	w.underWay--
-	if w.latest[f.stream] == f {
-		delete(w.latest, f.stream)
+// collect waits for any request to finish, and removes it from the window.
+func (w *window) collect() *request {
+	r := <-w.finished
+	w.inFlight--
+	if w.latest[r.stream] == r {
+		delete(w.latest, r.stream)
 	}
-	return f
+	return r
 }

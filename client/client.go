@@ -22,6 +22,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -58,7 +59,7 @@ type Options struct {
 	// command again under the same id. It doubles up to 30 s. The default is 2 s.
 	ResendAfter time.Duration
 
-	// Window is how many commands one SendAll or PublishAll has under way. The
+	// Window is how many commands one SendAll or PublishAll has in flight. The
 	// default is 2048.
 	Window int
 }
@@ -157,7 +158,7 @@ func (c *Client) await(ctx context.Context, m *message, reply *reply) (Verdict, 
 		ctx, cancel = context.WithTimeout(ctx, c.options.VerdictTimeout)
 		defer cancel()
 	}
-	delays := doubling(c.options.ResendAfter, max(c.options.ResendAfter, slowestResend))
+	delays := wait.Backoff(c.options.ResendAfter, max(c.options.ResendAfter, slowestResend))
 	resend := time.NewTimer(delays.NextBackOff())
 	defer resend.Stop()
 	for {
@@ -205,7 +206,7 @@ func (c *Client) store(ctx context.Context, m *message) (err error) {
 			return backoff.Permanent(err)
 		}
 		return err
-	}, backoff.WithContext(doubling(firstRepublish, slowestRepublish), ctx))
+	}, backoff.WithContext(wait.Backoff(firstRepublish, slowestRepublish), ctx))
 	if err == nil || errors.Describe(err).Class == errors.Permanent {
 		return err
 	}
@@ -217,9 +218,4 @@ func (c *Client) publish(ctx context.Context, m *message) error {
 	defer cancel()
 	_, err := c.js.PublishMsg(ctx, &nats.Msg{Subject: m.subject, Header: m.header, Data: m.body}, jetstream.WithRetryAttempts(0))
 	return broker.Classify("", err)
-}
-
-func doubling(first, limit time.Duration) backoff.BackOff {
-	return backoff.NewExponentialBackOff(backoff.WithInitialInterval(first), backoff.WithMaxInterval(limit),
-		backoff.WithMultiplier(2), backoff.WithRandomizationFactor(0.25), backoff.WithMaxElapsedTime(0))
 }

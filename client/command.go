@@ -73,10 +73,12 @@ func (c *Client) encode(command Command) (*message, error) {
 	if err != nil {
 		return nil, err
 	}
-	if m.header, err = command.header(m.id); err != nil {
+	m.header, err = command.header(m.id)
+	if err != nil {
 		return nil, err
 	}
-	if m.body, err = encodeBody(command.Body); err != nil {
+	m.body, err = encodeBody(command.Body)
+	if err != nil {
 		return nil, err
 	}
 	if err := wire.CheckBodySize(m.body, c.options.MaxBody); err != nil {
@@ -142,8 +144,8 @@ func changesInHeader(value string) bool {
 	return value != strings.TrimSpace(value) || strings.ContainsFunc(value, unicode.IsControl)
 }
 
-// encodeBody copies raw bytes, since resends outlast the caller's hold on them
-// in SendAll.
+// encodeBody copies raw bytes, since a caller of SendAll may reuse them while
+// the command is still being resent.
 func encodeBody(body any) ([]byte, error) {
 	switch raw := body.(type) {
 	case nil:

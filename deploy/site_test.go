@@ -143,7 +143,8 @@ func (l *load) send(ctx context.Context, account int) error {
 	case n%2 == 1:
 		c.Name = "deposit"
 	}
-	if c.Body = fmt.Sprintf(`{"amount":%d}`, c.Amount); n == 0 {
+	c.Body = fmt.Sprintf(`{"amount":%d}`, c.Amount)
+	if n == 0 {
 		c.Body = `{"owner":"Test"}`
 	}
 	msg := &nats.Msg{Subject: "settle.cmd.account." + c.Name + "." + c.Account, Header: nats.Header{"Settle-Command-Id": {c.ID}}, Data: []byte(c.Body)}

@@ -146,7 +146,8 @@ func TestAMistakeInAWriteIsNamed(t *testing.T) {
 	r.Serve(app(m))
 	for text := range mistakes {
 		_, err := r.Client.Send(t.Context(), client.Command{Aggregate: "counter", Name: "count", AggregateID: "a", Body: count{Note: text}})
-		if expectError(t, err, text); errors.IsRetryable(err) {
+		expectError(t, err, text)
+		if errors.IsRetryable(err) {
 			t.Errorf("%v is retryable", err)
 		}
 	}

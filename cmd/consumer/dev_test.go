@@ -84,7 +84,8 @@ func TestDevKeepsItsDataAndLeavesNoProcess(t *testing.T) {
 	d.expect(false, "another dev", "dev")
 	elsewhere := desk{t, t.TempDir(), d.vars}
 	elsewhere.expect(true, "opened", "events", "account", "demo")
-	if dev.drain(); runs() {
+	dev.drain()
+	if runs() {
 		t.Error("PostgreSQL outlived SIGTERM")
 	}
 

@@ -118,7 +118,8 @@ func start(t testing.TB, dir string, vars []string, args ...string) *process {
 	cmd := exec.Command(args[0], args[1:]...)
 	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = dir, vars, p, p
 	var err error
-	if p.Process, err = devstack.StartProcess(cmd, syscall.SIGKILL); err != nil {
+	p.Process, err = devstack.StartProcess(cmd, syscall.SIGKILL)
+	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {

@@ -90,7 +90,8 @@ func (c *projectionsRebuildCmd) Run(ctx context.Context, env *Env) error {
 			total, bar = p.Total, env.Progress("Rebuilding "+c.Name, int(p.Total))
 		}
 		bar.Add(int(min(p.Done, total) - min(done, total)))
-		if done = p.Done; p.Waiting != nil {
+		done = p.Done
+		if p.Waiting != nil {
 			bar.Clear()
 			sometimes.Do(func() { env.Notef("Waiting: %v\n", p.Waiting) })
 		}

@@ -78,7 +78,8 @@ func (c *sendCmd) Run(ctx context.Context, env *Env) error {
 	body := []byte(cmp.Or(c.Body, "{}"))
 	if c.Body == "-" {
 		var err error
-		if body, err = readText(ctx, env, "-", c.MaxBody*widestEncoding); err != nil {
+		body, err = readText(ctx, env, "-", c.MaxBody*widestEncoding)
+		if err != nil {
 			return err
 		}
 	}

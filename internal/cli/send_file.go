@@ -134,7 +134,7 @@ func (c *sendCmd) checkRows(ctx context.Context, env *Env, sender *client.Client
 	return lines, nil
 }
 
-// A tally adds up what became of a file.
+// A tally counts the outcomes of a file's commands.
 type tally struct {
 	rows        int
 	outcomes    map[client.Outcome]int

@@ -107,7 +107,7 @@ func printMembers(env *Env, r *status.Report) error {
 // in it, and idle neighbours as a range.
 func describePartitions(partitions []status.Partition, owner string) string {
 	var names []string
-	first := "" // of the range that ends the list, if the next partition may join it
+	first := "" // the start of the last range in the list, if the next partition may extend it
 	for _, p := range partitions {
 		name := strconv.Itoa(p.Partition)
 		if p.Strays {

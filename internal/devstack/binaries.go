@@ -35,7 +35,7 @@ var usualPlaces = []string{
 // A finder locates PostgreSQL's programs.
 type finder struct {
 	account  *account
-	major    int // that the data directory needs, or 0 if there is none yet
+	major    int // the version that the data directory needs, or 0 if there is none yet
 	override string
 	places   []string
 	download func(ctx context.Context, major int) (bin string, err error)

@@ -129,7 +129,7 @@ const (
 )
 
 func (d dataDir) pidFile(line int) string {
-	text, _ := os.ReadFile(d.path(dataName, "postmaster.pid")) // no file has no lines
+	text, _ := os.ReadFile(d.path(dataName, "postmaster.pid")) // a missing file reads as empty
 	if lines := strings.Split(string(text), "\n"); line < len(lines) {
 		return strings.TrimSpace(lines[line])
 	}
@@ -138,7 +138,7 @@ func (d dataDir) pidFile(line int) string {
 
 // removeStalePID clears the pid file of a server that died, which PostgreSQL
 // would respect if another process had since taken the number. A server started
-// by hand holds no lock, and is told by its live process and open port.
+// by hand holds no lock, and is recognised by its live process and open port.
 func (d dataDir) removeStalePID(ctx context.Context) error {
 	pid, _ := strconv.Atoi(d.pidFile(pidLine)) // 0 is no process
 	if process, err := os.FindProcess(pid); pid > 0 && err == nil && !errors.Is(process.Signal(syscall.Signal(0)), os.ErrProcessDone) {

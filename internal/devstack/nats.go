@@ -44,7 +44,8 @@ type NATS struct {
 func StartNATS(ctx context.Context, options NATSOptions) (*NATS, error) {
 	var err error
 	n := &NATS{options: options}
-	if n.options.Dir, err = makeDir(options.Dir); err == nil {
+	n.options.Dir, err = makeDir(options.Dir)
+	if err == nil {
 		n.port, err = onFreePort(ctx, options.Port, func(port int) error { return n.launch(ctx, port) })
 	}
 	if err != nil {
@@ -70,7 +71,8 @@ func (n *NATS) launch(ctx context.Context, port int) error {
 	}
 	var halt func(os.Signal) error
 	config := filepath.Join(n.options.Dir, "nats.conf")
-	if err = os.WriteFile(config, fmt.Appendf(nil, "listen: %q\n%s\n", address(port), n.options.Config), 0o600); err == nil {
+	err = os.WriteFile(config, fmt.Appendf(nil, "listen: %q\n%s\n", address(port), n.options.Config), 0o600)
+	if err == nil {
 		halt, err = run(ctx, config, log)
 	}
 	if err != nil {

@@ -60,7 +60,8 @@ func StartPostgres(ctx context.Context, options PostgresOptions) (*Postgres, err
 }
 
 func (p *Postgres) start(ctx context.Context) (err error) {
-	if p.options.Dir, err = makeDir(p.options.Dir); err != nil {
+	p.options.Dir, err = makeDir(p.options.Dir)
+	if err != nil {
 		return err
 	}
 	dir, err := p.lock(ctx)
@@ -88,7 +89,8 @@ func (p *Postgres) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if p.password, err = dir.password(); err != nil {
+	p.password, err = dir.password()
+	if err != nil {
 		return err
 	}
 	p.port, err = onFreePort(ctx, p.options.Port, func(port int) error { return p.launch(ctx, dir, port) })

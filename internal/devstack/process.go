@@ -7,7 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"syscall"
-	"time"
+
+	"github.com/settle/settle/internal/base/wait"
 )
 
 // A Process is a child that cannot outlive this process. It is in a process
@@ -67,14 +68,12 @@ func (p *Process) Wait() error {
 // it kills the process and returns an error.
 func (p *Process) Stop(signal os.Signal) error {
 	p.Signal(signal)
-	select {
-	case <-p.done:
+	if wait.Sleep(context.Background(), stopTimeout, p.done) {
 		return nil
-	case <-time.After(stopTimeout):
-		p.Signal(os.Kill)
-		<-p.done
-		return fmt.Errorf("%s was killed, since it still ran %s after the signal %q", p.cmd.Path, stopTimeout, signal)
 	}
+	p.Signal(os.Kill)
+	<-p.done
+	return fmt.Errorf("%s was killed, since it still ran %s after the signal %q", p.cmd.Path, stopTimeout, signal)
 }
 
 // await waits until a server is ready. If it never is, the process is ended.

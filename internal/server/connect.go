@@ -184,7 +184,8 @@ func withoutPath(err error) error {
 
 func checkNATSURL(list string) error {
 	for server := range strings.SplitSeq(strings.Trim(list, ", "), ",") {
-		if server = strings.TrimSpace(server); !strings.Contains(server, "://") {
+		server = strings.TrimSpace(server)
+		if !strings.Contains(server, "://") {
 			server = "nats://" + server
 		}
 		u, err := url.Parse(server)

@@ -13,7 +13,7 @@ import (
 // while it drains, a process is alive and not ready.
 type health struct {
 	mu       sync.Mutex
-	waits    map[string]string // why each step of the start is held up
+	waits    map[string]string // for each server, why the start is waiting for it
 	started  bool
 	draining bool
 	services []Service

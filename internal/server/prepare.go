@@ -56,7 +56,8 @@ func (h *Host) prepare(ctx context.Context, config Config, state *health) (relea
 		}
 	}
 	if h.Pool == nil {
-		if h.Pool, err = OpenPool(context.WithoutCancel(ctx), config.Servers.DatabaseURL, config.Name); err != nil {
+		h.Pool, err = OpenPool(context.WithoutCancel(ctx), config.Servers.DatabaseURL, config.Name)
+		if err != nil {
 			return release, err
 		}
 	}

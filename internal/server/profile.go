@@ -34,7 +34,8 @@ func profileCPU(w http.ResponseWriter, r *http.Request) {
 	seconds := defaultProfileSeconds
 	if text := r.FormValue("seconds"); text != "" {
 		var err error
-		if seconds, err = strconv.Atoi(text); err != nil || seconds < 1 || seconds > maxProfileSeconds {
+		seconds, err = strconv.Atoi(text)
+		if err != nil || seconds < 1 || seconds > maxProfileSeconds {
 			http.Error(w, fmt.Sprintf("seconds must be from 1 to %d", maxProfileSeconds), http.StatusBadRequest)
 			return
 		}

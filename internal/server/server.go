@@ -113,7 +113,8 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	defer gauges.close()
 	services := make([]Service, len(factories))
 	for i, factory := range factories {
-		if services[i], err = factory(ctx, h); err != nil {
+		services[i], err = factory(ctx, h)
+		if err != nil {
 			return err
 		}
 	}

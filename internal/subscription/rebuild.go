@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/wire"
 )
@@ -67,8 +68,6 @@ func (s Store) Rebuild(ctx context.Context, name string, options RebuildOptions)
 	case r.model.Kind == engine.Reaction:
 		return refuse("%s is a reaction, and running it again would repeat its effects", name)
 	}
-	delays := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(50*time.Millisecond), backoff.WithMaxInterval(5*time.Second), backoff.WithMaxElapsedTime(0))
 	err := backoff.Retry(func() error {
 		err := r.run(ctx)
 		if errors.Is(err, errFinished) || !errors.IsRetryable(err) {
@@ -76,7 +75,7 @@ func (s Store) Rebuild(ctx context.Context, name string, options RebuildOptions)
 		}
 		r.report(err)
 		return err
-	}, backoff.WithContext(delays, ctx))
+	}, backoff.WithContext(wait.Backoff(50*time.Millisecond, 5*time.Second), ctx))
 	switch {
 	case errors.Is(err, errFinished):
 		return nil

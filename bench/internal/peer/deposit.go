@@ -68,7 +68,8 @@ func (s *service) deposit(m *message.Message) error {
 		}
 
 		e.Version, balance = e.Version+1, balance+command.Amount
-		if e.Data, err = json.Marshal(ledger.Deposited{Amount: command.Amount, Balance: balance}); err != nil {
+		e.Data, err = json.Marshal(ledger.Deposited{Amount: command.Amount, Balance: balance})
+		if err != nil {
 			return err
 		}
 		writes.Queue(s.updateAccount, stream, e.Version, balance)

@@ -34,7 +34,8 @@ func (r *run) startProfiles(ctx context.Context) (save func()) {
 			continue
 		}
 		conn, err := requestProfile(ctx, p, cpuProfile)
-		if note(p, err); err == nil {
+		note(p, err)
+		if err == nil {
 			conns[p] = conn
 		}
 	}

@@ -48,10 +48,12 @@ func New(ctx context.Context, options Options) (_ *Rig, err error) {
 		return nil, errors.New("the benchmark needs Linux, to read each process's CPU time and memory")
 	}
 	r := &Rig{options: options}
-	if r.bin, err = build(ctx); err != nil {
+	r.bin, err = build(ctx)
+	if err != nil {
 		return nil, err
 	}
-	if r.dir, err = os.MkdirTemp(options.Dir, "settle-bench-"); err != nil {
+	r.dir, err = os.MkdirTemp(options.Dir, "settle-bench-")
+	if err != nil {
 		return nil, err
 	}
 	if err := r.startPostgres(ctx); err != nil {
@@ -91,10 +93,12 @@ func (r *Rig) startPostgres(ctx context.Context) (err error) {
 	if err := os.Chmod(r.dir, 0o711); err != nil { //nolint:gosec // Under root, the server runs as another user.
 		return err
 	}
-	if r.postgres, err = devstack.StartPostgres(ctx, devstack.PostgresOptions{Dir: filepath.Join(r.dir, "postgres")}); err != nil {
+	r.postgres, err = devstack.StartPostgres(ctx, devstack.PostgresOptions{Dir: filepath.Join(r.dir, "postgres")})
+	if err != nil {
 		return err
 	}
-	if r.pool, err = postgres.Open(ctx, r.postgres.URL(), "bench"); err != nil {
+	r.pool, err = postgres.Open(ctx, r.postgres.URL(), "bench")
+	if err != nil {
 		return err
 	}
 	var durable bool

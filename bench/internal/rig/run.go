@@ -16,6 +16,7 @@ import (
 
 	"github.com/settle/settle/bench/internal/report"
 	"github.com/settle/settle/bench/internal/workload"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/devstack"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -106,11 +107,13 @@ func (r *run) startNATS(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if p.pid, err = strconv.Atoi(strings.TrimSpace(string(pid))); err != nil {
+	p.pid, err = strconv.Atoi(strings.TrimSpace(string(pid)))
+	if err != nil {
 		return err
 	}
 	r.processes, r.natsURL = append(r.processes, p), server.URL()
-	if r.conn, err = nats.Connect(r.natsURL); err != nil {
+	r.conn, err = nats.Connect(r.natsURL)
+	if err != nil {
 		return err
 	}
 	r.onExit(func() error { r.conn.Close(); return nil })
@@ -218,10 +221,6 @@ func (r *run) await(ctx context.Context, every time.Duration, what string, poll 
 }
 
 func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
+	wait.Sleep(ctx, d, nil)
+	return ctx.Err()
 }

@@ -131,7 +131,8 @@ func (r *run) spawn(ctx context.Context, name, binary string, env []string, args
 	defer log.Close()
 	cmd := r.command(ctx, binary, slices.Concat(env, []string{"SETTLE_OPS_ADDR=" + p.addr}), args...)
 	cmd.Stdout, cmd.Stderr = log, log
-	if p.child, err = devstack.StartProcess(cmd, syscall.SIGKILL); err != nil {
+	p.child, err = devstack.StartProcess(cmd, syscall.SIGKILL)
+	if err != nil {
 		return nil, err
 	}
 	r.onExit(func() error { return p.child.Stop(os.Kill) })

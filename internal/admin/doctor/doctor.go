@@ -44,7 +44,8 @@ type Target struct {
 	NATS      func() (*nats.Conn, error)
 }
 
-// An exam is one run. Each check sets what it has found usable, for later ones.
+// An exam is one run of the checks. A check that reaches a server or a stream
+// stores it here for the later checks.
 type exam struct {
 	Target
 	pool     *pgxpool.Pool
@@ -73,8 +74,8 @@ func Examine(ctx context.Context, target Target) []Finding {
 	return e.findings
 }
 
-// run makes a check, which returns what to say if it has found nothing, or why
-// it could not be made.
+// run runs one check. The check returns the message to report if it has made no
+// finding, or an error if it could not be carried out.
 func (e *exam) run(ctx context.Context, name string, possible bool, check func(context.Context) (string, error)) {
 	e.check = name
 	if !possible {

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	oldestNATS = "2.10.27" // that the tests have passed on
+	oldestNATS = "2.10.27" // the oldest version on which the tests have passed
 	nearlyFull = 0.8
 	quorumSize = 3
 )

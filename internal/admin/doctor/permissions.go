@@ -20,8 +20,8 @@ const (
 // rules are a user's permissions to publish, or to subscribe.
 type rules struct{ Allow, Deny []string }
 
-// permissions reads the user's own from the server, since trying each out would
-// have effects.
+// permissions asks the server for this user's permissions, since trying each
+// operation would have side effects.
 func (e *exam) permissions(ctx context.Context) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, userInfoTimeout)
 	defer cancel()

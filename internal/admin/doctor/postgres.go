@@ -24,7 +24,7 @@ func (e *exam) connectPostgres(ctx context.Context) (string, error) {
 		e.found(Problem, "Check DATABASE_URL, and that the server is up.", "%v", err)
 		return "", nil
 	}
-	// Behind a pooler, only this side knows whether its own link is encrypted.
+	// Behind a pooler, only the client knows whether its own connection is encrypted.
 	conn, err := pool.Acquire(ctx)
 	if err != nil {
 		return "", err
@@ -91,7 +91,7 @@ func (e *exam) postgresSettings(ctx context.Context) (string, error) {
 	return "commits are durable", e.pool.SendBatch(ctx, b).Close()
 }
 
-// foundIf makes a finding of a row that says true.
+// foundIf records a finding if the row holds true.
 func (e *exam) foundIf(level Level, fix, message string) func(pgx.Row) error {
 	return func(row pgx.Row) error {
 		var holds bool
@@ -113,7 +113,7 @@ func (e *exam) schema(ctx context.Context) (string, error) {
 	return "this build can work with it", err
 }
 
-// grants wants what deploy/grants.sql gives. It names tables by their oids,
+// grants checks the privileges of deploy/grants.sql. It names tables by their oids,
 // which works without access to the schema.
 func (e *exam) grants(ctx context.Context) (string, error) {
 	rows, _ := e.pool.Query(ctx, `

@@ -14,7 +14,7 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// The same as in the alert rules.
+// These thresholds are the same as in the alert rules.
 const (
 	oldOutbox  = 2 * time.Minute
 	oldCommand = 5 * time.Minute

@@ -18,11 +18,12 @@ const batchPages = 16
 // A period holds the times with from <= t < until.
 type period struct{ from, until time.Time }
 
-// A treatment is what becomes of a due command's rows, under the alias j.
+// A treatment deletes or erases the journal rows of a due command. Its SQL calls
+// the journal j.
 type treatment struct {
 	what    string
-	pending string // holds for a row that has not had it yet
-	change  string // joins with due
+	pending string // a condition that holds for a row that is not treated yet
+	change  string // the statement, which joins j with the due commands
 }
 
 var (
@@ -69,7 +70,7 @@ func (t treatment) statement(dryRun bool) string {
 // pruneJournal treats the commands whose last decision falls in a period, and
 // adds them and their rows to the counts.
 func (p Pruner) pruneJournal(ctx context.Context, t treatment, within period, commands, rows *int64) error {
-	// A row that moves after this is left to the next pass.
+	// A row that moves to another page from now on is left to the next pass.
 	found, _ := p.Pool.Query(ctx, p.schema().SQL(`
 		SELECT DISTINCT (j.ctid::text::point)[0]::bigint / $3::bigint AS run FROM settle.journal j
 		WHERE j.decided_at >= $1::timestamptz AND j.decided_at < $2::timestamptz AND `+t.pending+` ORDER BY run`),

@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/base/timespec"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -24,7 +25,7 @@ const (
 	// batchTimeout bounds one batch, and so how long it can hold its locks.
 	batchTimeout = time.Minute
 
-	// notableWait is how far back ages must be counted from for a report to say why.
+	// notableWait is how far in the past Report.AsOf must be for HeldBy to be set.
 	notableWait = time.Minute
 )
 
@@ -36,18 +37,18 @@ type Pruner struct {
 	Policy    Policy
 	DryRun    bool
 
-	// Subscriptions names this build's read models and reactions. One that only
-	// an earlier build had must not hold pruning back for good.
+	// Subscriptions names this build's read models and reactions. A subscription
+	// that only an earlier build had must not hold pruning back for good.
 	Subscriptions []string
 
-	// Begin and Step, if set, follow each kind of work and its batches.
+	// Begin, if set, is called before each kind of work, and Step after each batch.
 	Begin func(what string, batches int)
 	Step  func()
 
-	// Waiting, if set, is told when a pass must first wait for commands on their way.
+	// Waiting, if set, is told when a pass must first wait for commands in flight.
 	Waiting func(atMost time.Duration)
 
-	patience time.Duration // zero for the default
+	waitTimeout time.Duration // how long a pass waits for commands in flight; zero for the default
 }
 
 // A Report says what a pass did, or would do.
@@ -74,7 +75,8 @@ func (p Pruner) pruneSince(ctx context.Context, earlier time.Time) (report Repor
 	if err := p.Policy.Validate(); err != nil {
 		return report, err
 	}
-	if report.AsOf, report.HeldBy, err = p.horizon(ctx); err != nil {
+	report.AsOf, report.HeldBy, err = p.horizon(ctx)
+	if err != nil {
 		return report, err
 	}
 	if !p.DryRun {
@@ -109,7 +111,7 @@ func (p Pruner) pruneSince(ctx context.Context, earlier time.Time) (report Repor
 }
 
 // horizon returns the time to count ages from: now, or when the oldest message
-// that is still on its way was stored. That message may repeat a command whose
+// that is still in flight was stored. That message may repeat a command whose
 // ack was lost, and only the journal stops it from applying twice, however long
 // the service was down.
 func (p Pruner) horizon(ctx context.Context) (asOf time.Time, heldBy string, err error) {
@@ -151,7 +153,7 @@ func (p Pruner) begin(what string, batches int) {
 	}
 }
 
-// batch runs one statement in a transaction of its own, and then rests for as
+// batch runs one statement in a transaction of its own, and then sleeps for as
 // long as that took, which leaves the database at least half of its time.
 func (p Pruner) batch(ctx context.Context, op, statement string, args []any, into ...any) error {
 	began := time.Now()
@@ -172,17 +174,7 @@ func (p Pruner) batch(ctx context.Context, op, statement string, args []any, int
 		p.Step()
 	}
 	if !p.DryRun {
-		rest(ctx, time.Since(began))
+		wait.Sleep(ctx, time.Since(began), nil)
 	}
 	return nil
-}
-
-// rest reports whether it waited the whole time.
-func rest(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

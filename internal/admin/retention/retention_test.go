@@ -98,7 +98,8 @@ func (r *rig) prune(p Pruner, want Report) {
 		before := r.list(everything)
 		got, err := p.Prune(r.t.Context())
 		r.check(err)
-		if want.AsOf, want.DryRun = got.AsOf, p.DryRun; got != want || p.DryRun && r.list(everything) != before {
+		want.AsOf, want.DryRun = got.AsOf, p.DryRun
+		if got != want || p.DryRun && r.list(everything) != before {
 			r.t.Fatalf("got %+v, want %+v; rows went from %s to %s", got, want, before, r.list(everything))
 		}
 	}
@@ -197,7 +198,8 @@ func TestBatchesAreSmallAndTakeWholeCommands(t *testing.T) {
 		if halves > 0 || left-now > 1000 {
 			t.Errorf("a batch took %d commands, and left %d in part", left-now, halves)
 		}
-		if left = now; left < commands/2 {
+		left = now
+		if left < commands/2 {
 			interrupt()
 		}
 	}
@@ -213,12 +215,14 @@ func TestBatchesAreSmallAndTakeWholeCommands(t *testing.T) {
 	for range 2 {
 		rivals.Go(func() {
 			report, err := p.Prune(t.Context())
-			if deleted.Add(report.Decisions); err != nil {
+			deleted.Add(report.Decisions)
+			if err != nil {
 				t.Error(err)
 			}
 		})
 	}
-	if rivals.Wait(); deleted.Load() != int64(2*left) {
+	rivals.Wait()
+	if deleted.Load() != int64(2*left) {
 		t.Errorf("two pruners deleted %d of %d decisions", deleted.Load(), 2*left)
 	}
 }

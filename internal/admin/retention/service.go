@@ -8,6 +8,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/lease"
 )
 
@@ -17,8 +18,8 @@ const Role = "retention"
 const (
 	passEvery = 10 * time.Minute
 
-	// Most passes look only at what has become due since the last. A whole one
-	// also finds the commands that a dead letter has since let go of.
+	// Most passes look only at what has become due since the last. A whole pass
+	// also finds the commands that were kept for a dead letter that is now closed.
 	wholePassEvery = day
 )
 
@@ -68,7 +69,7 @@ func (s *Service) Run(ctx context.Context) error {
 	return nil
 }
 
-// Alive never fails: trouble with pruning is no reason to restart a consumer.
+// Alive never fails: a failure to prune is no reason to restart a consumer.
 func (*Service) Alive() error { return nil }
 
 // Ready never fails, for the same reason.
@@ -76,7 +77,7 @@ func (*Service) Ready() error { return nil }
 
 func (s *Service) serve(ctx context.Context, _ lease.Lease) {
 	var done, wholeAt time.Time
-	for again := true; again; again = rest(ctx, s.every) {
+	for ; ctx.Err() == nil; wait.Sleep(ctx, s.every, nil) {
 		if time.Since(wholeAt) > wholePassEvery {
 			done, wholeAt = time.Time{}, time.Now()
 		}

@@ -7,13 +7,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
-	// defaultPatience is well beyond the time that a command's attempts take by default.
-	defaultPatience = 10 * time.Minute
+	// defaultWaitTimeout is well beyond the time that a command's attempts take by default.
+	defaultWaitTimeout = 10 * time.Minute
 
 	pollEvery = 200 * time.Millisecond
 )
@@ -21,18 +22,19 @@ const (
 // A queue reports the numbers of its first and last command. It is empty if first > last.
 type queue func(context.Context) (first, last uint64, err error)
 
-// awaitCommands returns once every command that is on its way now has been dealt
-// with. The time of such a message proves nothing: after an outage, the relay or
-// a feeder may just have stored again a command that was decided long ago.
+// awaitCommands returns once every command that is in flight now has been dealt
+// with. Even a new message may repeat a command that was decided long ago, since
+// the relay or a feeder can store one again after an outage.
 func (p Pruner) awaitCommands(ctx context.Context) error {
-	patience := cmp.Or(p.patience, defaultPatience)
-	deadline := time.Now().Add(patience)
+	timeout := cmp.Or(p.waitTimeout, defaultWaitTimeout)
+	deadline := time.Now().Add(timeout)
 	announce := sync.OnceFunc(func() {
 		if p.Waiting != nil {
-			p.Waiting(patience)
+			p.Waiting(timeout)
 		}
 	})
-	// A command on another spelling of its subject takes all three steps.
+	// A command whose id is not in its canonical spelling is forwarded through the
+	// outbox, so it passes all three queues.
 	for _, step := range []struct {
 		where string
 		look  queue
@@ -41,10 +43,12 @@ func (p Pruner) awaitCommands(ctx context.Context) error {
 		for last := mark; err == nil && first <= min(last, mark); first, last, err = step.look(ctx) {
 			if time.Now().After(deadline) {
 				return fmt.Errorf("a command still waits in %s after %s, and may repeat an old one: "+
-					"check with `status` that the consumer and the relay are running", step.where, patience)
+					"check with `status` that the consumer and the relay are running", step.where, timeout)
 			}
-			if announce(); !rest(ctx, pollEvery) {
-				return ctx.Err()
+			announce()
+			wait.Sleep(ctx, pollEvery, nil)
+			if err := ctx.Err(); err != nil {
+				return err
 			}
 		}
 		if err != nil {

@@ -38,7 +38,7 @@ func TestAFreshCopyOfAnOldCommandKeepsItsVerdict(t *testing.T) {
 	p := r.pruner(Policy{Journal: month})
 	refused := func(p Pruner, where string) {
 		t.Helper()
-		p.patience = time.Millisecond
+		p.waitTimeout = time.Millisecond
 		if report, err := p.Prune(t.Context()); err == nil || !strings.Contains(err.Error(), "still waits in "+where) || report.Commands > 0 {
 			t.Fatalf("with a copy in %s: %+v, %v", where, report, err)
 		}
@@ -52,7 +52,8 @@ func TestAFreshCopyOfAnOldCommandKeepsItsVerdict(t *testing.T) {
 	looks := 0
 	p.JetStream = watched{r.JS, func() {
 		// At the third look it is forwarded. At the sixth it is acked, and a new command comes.
-		if looks++; looks == 3 || looks == 6 {
+		looks++
+		if looks == 3 || looks == 6 {
 			r.check(stream.Purge(t.Context()))
 			publish()
 		}

@@ -10,8 +10,8 @@ import (
 	"github.com/settle/settle/internal/wire/broker"
 )
 
-// natsPatience bounds the questions to NATS, so that its outage does not hide the rest.
-const natsPatience = 3 * time.Second
+// natsTimeout bounds the requests to NATS, so that a report is made during its outage.
+const natsTimeout = 3 * time.Second
 
 // Lag is the commands that are stored and have no verdict yet. The growth of
 // Settled between two reports is the service's throughput.
@@ -26,7 +26,7 @@ func (r *Report) readLag(ctx context.Context, js jetstream.JetStream) error {
 	if js == nil || !js.Conn().IsConnected() {
 		return errors.New("not connected to NATS")
 	}
-	ctx, cancel := context.WithTimeout(ctx, natsPatience)
+	ctx, cancel := context.WithTimeout(ctx, natsTimeout)
 	defer cancel()
 	stream, err := js.Stream(ctx, r.Namespace.CommandStream())
 	if err != nil {
@@ -34,7 +34,8 @@ func (r *Report) readLag(ctx context.Context, js jetstream.JetStream) error {
 	}
 	info := stream.CachedInfo()
 	lag := Lag{Waiting: int64(info.State.Msgs), Received: int64(info.State.LastSeq)}
-	if lag.Settled = lag.Received - lag.Waiting; lag.Waiting > 0 {
+	lag.Settled = lag.Received - lag.Waiting
+	if lag.Waiting > 0 {
 		lag.OldestSeconds = max(info.TimeStamp.Sub(info.State.FirstTime).Seconds(), 0)
 	}
 

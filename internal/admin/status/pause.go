@@ -22,7 +22,8 @@ const selectHold = `SELECT paused_at, coalesce(paused_by, '') FROM settle.servic
 func (h *Hold) scan(row pgx.Row) error {
 	var at *time.Time
 	err := row.Scan(&at, &h.PausedBy)
-	if h.Paused = at != nil; h.Paused {
+	h.Paused = at != nil
+	if h.Paused {
 		h.PausedAt = at.UTC()
 	}
 	return err

@@ -56,7 +56,7 @@ type DeadLetters struct {
 	OldestAt  time.Time `json:"oldest_at,omitzero"`
 }
 
-// Read reports on a namespace. Js may be nil, and trouble with NATS is no
+// Read reports on a namespace. A failure of NATS, or a nil js, is not an
 // error: see Report.NATSError.
 func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Report, error) {
 	r := Report{Namespace: namespace}
@@ -112,7 +112,7 @@ func (d *DeadLetters) scan(row pgx.Row) error {
 	return err
 }
 
-// CountDeadLetters reads that part of a [Report] alone.
+// CountDeadLetters reads only the DeadLetters of a [Report].
 func CountDeadLetters(ctx context.Context, db postgres.Querier, namespace wire.Namespace) (DeadLetters, error) {
 	var d DeadLetters
 	err := d.scan(db.QueryRow(ctx, postgres.Schema(namespace).SQL(selectDeadLetters)))

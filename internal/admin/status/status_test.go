@@ -58,7 +58,8 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 		t.Fatalf("resume: %v, %v", changed, err)
 	}
 	testenv.Eventually(t, "three verdicts", func() bool { return read().Lag.Settled == 3 })
-	if r = read(); r.Paused || r.DeadLetters.Open != 2 || r.Outbox.Events.Count != 1 || r.Members[0].Leases != env.Partitions+1 {
+	r = read()
+	if r.Paused || r.DeadLetters.Open != 2 || r.Outbox.Events.Count != 1 || r.Members[0].Leases != env.Partitions+1 {
 		t.Errorf("afterwards: %+v", r)
 	}
 

@@ -41,7 +41,8 @@ func Rows(text []byte, batch string) iter.Seq[Row] {
 				arrayLine = 0
 				continue
 			}
-			if c.skipBlanks(); len(c.rest) == 0 {
+			c.skipBlanks()
+			if len(c.rest) == 0 {
 				if arrayLine != 0 {
 					yield(Row{Line: c.line, Err: fmt.Errorf("the array that starts on line %d is not closed: is the file cut short?", arrayLine)})
 				}

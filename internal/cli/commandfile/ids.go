@@ -39,8 +39,8 @@ func (s *ids) derive(command client.Command) string {
 	return fmt.Sprintf("file-%x-%d", key[:], s.seen[key])
 }
 
-// canonical spells alike the values that saving a file again may make of one
-// another. Erring that way is safe: different commands under one id are refused
+// canonical gives one spelling to values that an editor may turn into each other,
+// such as 100 and 1e2. Merging too many is safe: different commands under one id are refused
 // as an id_conflict, whereas one command under two ids would apply twice.
 func canonical(value any) string {
 	switch value := value.(type) {

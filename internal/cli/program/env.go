@@ -109,7 +109,8 @@ func (e *Env) locate() {
 }
 
 func (e *Env) databaseURL() (string, error) {
-	if e.locate(); e.Flags.DatabaseURL == "" {
+	e.locate()
+	if e.Flags.DatabaseURL == "" {
 		return "", Usagef("DATABASE_URL is not set, and %w", e.noDev)
 	}
 	return e.Flags.DatabaseURL, nil
@@ -117,7 +118,8 @@ func (e *Env) databaseURL() (string, error) {
 
 func (e *Env) natsSettings() (server.NATS, error) {
 	f := e.Flags
-	if e.locate(); f.NATSURL == "" {
+	e.locate()
+	if f.NATSURL == "" {
 		return server.NATS{}, Usagef("NATS_URL is not set, and %w", e.noDev)
 	}
 	return server.NATS{URL: f.NATSURL, Creds: f.NATSCreds, NKey: f.NATSNKey, Token: f.NATSToken, CA: f.NATSCA, Cert: f.NATSCert, Key: f.NATSKey}, nil
@@ -140,7 +142,8 @@ func (e *Env) UncheckedPool(ctx context.Context) (*pgxpool.Pool, error) {
 		if err != nil {
 			return nil, err
 		}
-		if e.pool, err = server.OpenPool(ctx, url, e.Name); err != nil {
+		e.pool, err = server.OpenPool(ctx, url, e.Name)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -159,7 +162,8 @@ func (e *Env) ProducerNATS(inbox string) (*nats.Conn, error) {
 		if err != nil {
 			return nil, err
 		}
-		if e.conn, err = settings.Connect(e.Name, inbox); err != nil {
+		e.conn, err = settings.Connect(e.Name, inbox)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -178,7 +182,8 @@ func (e *Env) HostConfig(flags ServeFlags) (server.Config, error) {
 		config.Streams.Partitions = *flags.Streams.Partitions
 	}
 	var err error
-	if config.Servers.DatabaseURL, err = e.databaseURL(); err != nil {
+	config.Servers.DatabaseURL, err = e.databaseURL()
+	if err != nil {
 		return config, err
 	}
 	config.Servers.NATS, err = e.natsSettings()

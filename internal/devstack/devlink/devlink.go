@@ -29,8 +29,8 @@ const (
 	linkFile = "dev.json"
 
 	// A command that looks for a dev holds the lock for an instant.
-	lockPatience = time.Second
-	lockPoll     = 20 * time.Millisecond
+	lockTimeout = time.Second
+	lockPoll    = 20 * time.Millisecond
 )
 
 // A Link is what a running dev says about itself.
@@ -65,9 +65,9 @@ func Take(ctx context.Context, dir string) (*Claim, error) {
 		}
 	}
 	c := &Claim{Dir: dir, lock: flock.New(filepath.Join(dir, lockFile))}
-	patience, cancel := context.WithTimeout(ctx, lockPatience)
+	waiting, cancel := context.WithTimeout(ctx, lockTimeout)
 	defer cancel()
-	if _, err := c.lock.TryLockContext(patience, lockPoll); errors.Is(err, context.DeadlineExceeded) {
+	if _, err := c.lock.TryLockContext(waiting, lockPoll); errors.Is(err, context.DeadlineExceeded) {
 		holder := ""
 		if link, ok := running(dir); ok {
 			holder = fmt.Sprintf(" (process %d)", link.PID)
@@ -159,7 +159,7 @@ func Find(dir string) (Link, error) {
 
 func listed() []Link {
 	list := listDir()
-	entries, _ := os.ReadDir(list) // no list, no devs
+	entries, _ := os.ReadDir(list) // a missing list means that no dev has run
 	var links []Link
 	for _, entry := range entries {
 		if dir, err := os.ReadFile(filepath.Join(list, entry.Name())); err == nil {

@@ -27,18 +27,21 @@ func TestKeep(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(defaultPercent))
 
 	t.Setenv("GOGC", "100")
-	if Keep(); percent() != defaultPercent {
+	Keep()
+	if percent() != defaultPercent {
 		t.Fatalf("with GOGC set, the percentage became %d", percent())
 	}
 
 	t.Setenv("GOGC", "")
 	debug.SetGCPercent(70)
-	if Keep(); percent() != 70 {
+	Keep()
+	if percent() != 70 {
 		t.Fatalf("the application's own percentage became %d", percent())
 	}
 
 	debug.SetGCPercent(defaultPercent)
-	if Keep(); percent() <= defaultPercent {
+	Keep()
+	if percent() <= defaultPercent {
 		t.Fatalf("a small heap has the percentage %d", percent())
 	}
 	large := make([]byte, 2*room)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/lease"
@@ -77,7 +78,7 @@ func (f *feeder) run(ctx context.Context, l lease.Lease) {
 		defer func() { _ = wakeUps.Unsubscribe() }()
 	}
 	f.pending = map[string]int{}
-	polls, failures := newDelays(minPollGap, maxPollWait), newDelays(100*time.Millisecond, maxFailureDelay)
+	polls, failures := wait.Backoff(minPollGap, maxPollWait), wait.Backoff(100*time.Millisecond, maxFailureDelay)
 	sometimes := rate.Sometimes{Interval: logEvery}
 	for ctx.Err() == nil {
 		moved, err := f.round(ctx, l)
@@ -89,10 +90,10 @@ func (f *feeder) run(ctx context.Context, l lease.Lease) {
 		default:
 			failures.Reset()
 		}
-		pause(ctx, minPollGap, nil)
+		wait.Sleep(ctx, minPollGap, nil)
 		if err != nil && !moved {
-			pause(ctx, failures.NextBackOff(), nil)
-		} else if moved || pause(ctx, polls.NextBackOff(), woken) {
+			wait.Sleep(ctx, failures.NextBackOff(), nil)
+		} else if moved || wait.Sleep(ctx, polls.NextBackOff(), woken) {
 			polls.Reset()
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/lease"
@@ -55,7 +56,7 @@ func New(ctx context.Context, h *server.Host, registry *engine.Registry) (*Servi
 			return backoff.Permanent(err)
 		}
 		return err
-	}, backoff.WithContext(newDelays(100*time.Millisecond, maxFailureDelay), ctx), func(err error, _ time.Duration) {
+	}, backoff.WithContext(wait.Backoff(100*time.Millisecond, maxFailureDelay), ctx), func(err error, _ time.Duration) {
 		h.Logger.Warn("waiting to register read models and reactions", "error", err)
 	})
 	if err != nil && ctx.Err() == nil { // being told to stop while starting is no failure
@@ -91,18 +92,3 @@ func (*Service) Alive() error { return nil }
 // Ready implements [server.Service]. The runner reports outages, and a stale model
 // must not make a replica unready, since its rebuild waits for the rollout to end.
 func (*Service) Ready() error { return nil }
-
-func newDelays(first, longest time.Duration) *backoff.ExponentialBackOff {
-	return backoff.NewExponentialBackOff(backoff.WithInitialInterval(first), backoff.WithMaxInterval(longest), backoff.WithMaxElapsedTime(0))
-}
-
-// pause waits for a time, or for a signal, and reports whether it was the signal.
-func pause(ctx context.Context, d time.Duration, signal <-chan struct{}) bool {
-	select {
-	case <-signal:
-		return true
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-	return false
-}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/subscription"
 )
 
@@ -21,7 +22,7 @@ const (
 func (s *Service) watch(ctx context.Context, work *sync.WaitGroup) {
 	var rebuilding sync.Map
 	sometimes := rate.Sometimes{Interval: logEvery}
-	for ; ctx.Err() == nil; pause(ctx, watchEvery, nil) {
+	for ; ctx.Err() == nil; wait.Sleep(ctx, watchEvery, nil) {
 		asking, cancel := context.WithTimeout(ctx, stepTimeout)
 		statuses, err := s.store.List(asking)
 		cancel()
@@ -55,17 +56,17 @@ func (s *Service) rebuild(ctx context.Context, name string) {
 	options := subscription.RebuildOptions{Build: s.host.Build, IfStale: true, Progress: func(p subscription.Progress) {
 		sometimes.Do(func() { log.Info("rebuilding", "done", p.Done, "total", p.Total, "waiting", p.Waiting) })
 	}}
-	for delays := newDelays(time.Second, maxRebuildDelay); ctx.Err() == nil; {
+	for delays := wait.Backoff(time.Second, maxRebuildDelay); ctx.Err() == nil; {
 		switch err := s.store.Rebuild(ctx, name, options); {
 		case err == nil:
 			log.Info("the read model is up to date")
 			return
 		case errors.Is(err, subscription.ErrRollout):
 			sometimes.Do(func() { log.Warn("the read model is stale until the rollout ends", "error", err) })
-			pause(ctx, watchEvery/4, nil)
+			wait.Sleep(ctx, watchEvery/4, nil)
 		case ctx.Err() == nil:
 			log.Error("cannot rebuild the read model, which stays stale; `projections list` has the whole error", "error", err)
-			pause(ctx, delays.NextBackOff(), nil)
+			wait.Sleep(ctx, delays.NextBackOff(), nil)
 		}
 	}
 }

@@ -23,7 +23,7 @@ func Connect(url, name string, options ...nats.Option) (*nats.Conn, error) {
 		nats.PingInterval(2 * time.Second),
 		nats.MaxPingsOutstanding(2),
 		nats.FlusherTimeout(5 * time.Second),
-		// The default handler writes to standard error. Callers learn of trouble
+		// The default handler writes to standard error. Callers learn of a failure
 		// from the operation that fails, or pass a handler of their own.
 		nats.ErrorHandler(func(*nats.Conn, *nats.Subscription, error) {}),
 	}, options...)...)

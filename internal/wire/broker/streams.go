@@ -83,7 +83,7 @@ func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 			return Classify("create stream "+config.Name, err)
 		}
 	}
-	// A cluster can deny, for a moment, a stream that a rival is creating.
+	// While another process creates a stream, a cluster can briefly report it missing.
 	return s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
 }
 
