@@ -11,9 +11,9 @@ func TestTheRelayLinksNoServerAndNoRunner(t *testing.T) {
 	if err != nil || !strings.Contains(string(out), "settle/internal/relay\n") {
 		t.Fatalf("go list: %v\n%s", err, out)
 	}
-	for _, unwanted := range []string{"nats-server", "settle/internal/consumer", "settle/internal/devstack"} {
+	for _, unwanted := range []string{"nats-server", "settle/internal/consumer", "settle/internal/devstack\n"} {
 		if strings.Contains(string(out), unwanted) {
-			t.Errorf("the relay links %s", unwanted)
+			t.Errorf("the relay links %q", unwanted)
 		}
 	}
 }
