@@ -23,7 +23,9 @@
 //	}
 //
 // A command with a method Validate() error is also checked by that. Mistakes in
-// the wiring are reported together when the application starts.
+// the wiring are reported together when the application starts. One such mistake
+// is a field of a command or event that would not survive JSON, such as an
+// unexported one. The tag json:"-" says that a field is meant to be left out.
 package handlers
 
 import (

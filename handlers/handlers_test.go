@@ -115,18 +115,18 @@ func TestFollowUpsAndTimers(t *testing.T) {
 func TestMisuseFailsTheCommandForGood(t *testing.T) {
 	t.Parallel()
 	for want, do := range map[string]func(*handlers.Context){
-		"no command":      func(c *handlers.Context) { c.Send("note", "wrte", "2", write{}) },
-		"is required":     func(c *handlers.Context) { c.Send("note", "write", "2", nil) },
-		"id is empty":     func(c *handlers.Context) { c.Send("note", "write", "", write{}) },
-		"wildcard":        func(c *handlers.Context) { c.Publish("a.*", nil) },
-		"without spaces":  func(c *handlers.Context) { c.Publish("a b", nil) },
-		"limit is 524288": func(c *handlers.Context) { c.Publish("a", make([]byte, 512<<10+1)) },
-		"belongs to NATS": func(c *handlers.Context) { c.Publish("a", nil, handlers.WithHeader("nats-rollup", "all")) },
-		"one line":        func(c *handlers.Context) { c.Publish("a", nil, handlers.WithHeader("A", "b\r\nC: d")) },
-		"unsupported":     func(c *handlers.Context) { c.Publish("a", func() {}) },
-		"name is empty":   func(c *handlers.Context) { c.Cancel("") },
-		"AllowHeaders":    func(c *handlers.Context) { c.Header("Role") },
-		"not int":         func(c *handlers.Context) { _, _ = handlers.Load[int](c, "note", "2") },
+		"no command":              func(c *handlers.Context) { c.Send("note", "wrte", "2", write{}) },
+		"is required":             func(c *handlers.Context) { c.Send("note", "write", "2", nil) },
+		"id is empty":             func(c *handlers.Context) { c.Send("note", "write", "", write{}) },
+		"wildcard":                func(c *handlers.Context) { c.Publish("a.*", nil) },
+		"without spaces":          func(c *handlers.Context) { c.Publish("a b", nil) },
+		"limit is 524288":         func(c *handlers.Context) { c.Publish("a", make([]byte, 512<<10+1)) },
+		"belongs to NATS":         func(c *handlers.Context) { c.Publish("a", nil, handlers.WithHeader("nats-rollup", "all")) },
+		"one line":                func(c *handlers.Context) { c.Publish("a", nil, handlers.WithHeader("A", "b\r\nC: d")) },
+		"JSON cannot hold a func": func(c *handlers.Context) { c.Publish("a", func() {}) },
+		"name is empty":           func(c *handlers.Context) { c.Cancel("") },
+		"AllowHeaders":            func(c *handlers.Context) { c.Header("Role") },
+		"not int":                 func(c *handlers.Context) { _, _ = handlers.Load[int](c, "note", "2") },
 	} {
 		err := settletest.For(t, notes(func(c *handlers.Context) error { do(c); return nil })).When("note", "write", "1", write{}).Err()
 		if err == nil || errors.IsRetryable(err) || !strings.Contains(err.Error(), want) {

@@ -10,8 +10,8 @@ type Lookup[K, V any] struct {
 }
 
 // NewLookup declares a lookup. The name is stored with its answers, and must be
-// unique in the application. Keys and values must survive JSON. Fetch may run
-// more than once for one command, so it must only read.
+// unique in the application. A key or value that would not survive JSON fails the
+// command. Fetch may run more than once for one command, so it must only read.
 func NewLookup[K, V any](name string, fetch func(context.Context, K) (V, error)) *Lookup[K, V] {
 	return &Lookup[K, V]{name: name, fetch: fetch}
 }
@@ -26,6 +26,9 @@ func (l *Lookup[K, V]) Name() string { return l.name }
 // Go type. Tell errors apart with errors.CodeOf.
 func (l *Lookup[K, V]) Get(ctx *Context, key K) (V, error) {
 	var value V
-	err := ctx.run.Lookup(l.name, key, &value, func(ctx context.Context) (any, error) { return l.fetch(ctx, key) })
+	err := ctx.run.Lookup(l.name, key, &value, func(ctx context.Context) (any, error) {
+		fetched, err := l.fetch(ctx, key)
+		return &fetched, err
+	})
 	return value, err
 }

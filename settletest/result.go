@@ -89,10 +89,12 @@ func (r *Result) ThenSends(messages ...Message) *Result {
 		got = append(got, line)
 	}
 	for _, m := range messages {
-		line := describeMessage(engine.Message{
+		expected := engine.Message{
 			Stream: event.StreamID{Aggregate: m.Aggregate, ID: m.AggregateID}, Command: m.Command, Topic: m.Topic,
-			Body: r.scenario.bytes(m.Body), At: m.At, Timer: m.Timer, Cancel: m.Cancel,
-		})
+			At: m.At, Timer: m.Timer, Cancel: m.Cancel,
+		}
+		expected.Body = r.scenario.bytes(m.Body, expected.Encode)
+		line := describeMessage(expected)
 		if len(m.Headers) > 0 {
 			line += fmt.Sprint(" ", m.Headers)
 		}

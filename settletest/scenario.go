@@ -140,7 +140,7 @@ func Stub[K, V any](s *Scenario, lookup *handlers.Lookup[K, V], key K, value V, 
 	text, cause := engine.LookupKey(key)
 	answer := engine.Lookup{Name: lookup.Name(), Key: text, Failure: engine.FailureOf(err)}
 	if cause == nil && err == nil {
-		answer.Value, cause = json.Marshal(&value)
+		answer.Value, cause = engine.LookupValue(&value)
 	}
 	if cause != nil {
 		s.t.Fatalf("stub the lookup %s: %v", lookup.Name(), cause)
@@ -169,7 +169,7 @@ func (s *Scenario) When(aggregate, command, id string, body any) *Result {
 		Stream:    event.StreamID{Aggregate: aggregate, ID: id},
 		Command:   command,
 		CommandID: "command-" + strconv.Itoa(s.commands),
-		Body:      s.bytes(body),
+		Body:      s.bytes(body, engine.Payload),
 		Headers:   s.headers,
 		Time:      s.now,
 	}
@@ -190,12 +190,12 @@ func (s *Scenario) When(aggregate, command, id string, body any) *Result {
 	return r
 }
 
-func (s *Scenario) bytes(body any) []byte {
+func (s *Scenario) bytes(body any, encode func(any) ([]byte, error)) []byte {
 	s.t.Helper()
 	if text, ok := body.(string); ok {
 		return []byte(text)
 	}
-	data, err := engine.Payload(body)
+	data, err := encode(body)
 	if err != nil {
 		s.t.Fatalf("encode the body: %v", err)
 	}

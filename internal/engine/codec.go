@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // maxPooledBytes keeps one large event from pinning a large buffer.
@@ -47,8 +48,32 @@ func marshal(value any) ([]byte, error) {
 	return data, nil
 }
 
-// Payload takes bytes as they are, nil as {}, and anything else as JSON.
-func Payload(value any) ([]byte, error) {
+// encode is marshal for a value that must lose nothing. Its error names the field.
+func encode(value any, use lossless.Use) ([]byte, error) {
+	if value == nil {
+		return marshal(nil)
+	}
+	pointer := addressable(value)
+	plan, err := lossless.For(reflect.TypeOf(pointer).Elem(), use)
+	if err != nil {
+		return nil, err
+	}
+	return encodeWith(plan, pointer)
+}
+
+func encodeWith(plan *lossless.Plan, pointer any) ([]byte, error) {
+	data, err := marshal(pointer)
+	if err := plan.Check(pointer, data, err); err != nil {
+		return nil, err
+	}
+	return data, nil
+}
+
+// Payload returns the body of a command: bytes as they are, nil as {}, and
+// anything else as JSON, unless a part of the value would be lost.
+func Payload(value any) ([]byte, error) { return payload(value, lossless.Send) }
+
+func payload(value any, use lossless.Use) ([]byte, error) {
 	switch value := value.(type) {
 	case nil:
 		return []byte("{}"), nil
@@ -57,7 +82,7 @@ func Payload(value any) ([]byte, error) {
 	case json.RawMessage:
 		return bytes.Clone(value), nil
 	default:
-		return marshal(addressable(value))
+		return encode(value, use)
 	}
 }
 
@@ -65,7 +90,7 @@ func Payload(value any) ([]byte, error) {
 // marshalers with pointer receivers, such as big.Int's.
 func addressable(value any) any {
 	v := reflect.ValueOf(value)
-	if !v.IsValid() || v.Kind() == reflect.Pointer {
+	if v.Kind() == reflect.Pointer {
 		return value
 	}
 	p := reflect.New(v.Type())
@@ -224,7 +249,7 @@ func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, erro
 		cause := fmt.Errorf("%T is nil or not an event of %s; declare events with handlers.On", value, a.Name)
 		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", cause)
 	}
-	data, err := marshal(addressable(value))
+	data, err := encodeWith(e.plan, addressable(value))
 	if err != nil {
 		return event.Record{}, newerr.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -25,15 +26,25 @@ func LookupKey(key any) (string, error) {
 		}
 		return text, nil
 	}
-	data, err := marshal(addressable(key))
+	data, err := encode(key, lossless.Publish)
 	return string(data), err
 }
 
-// Lookup answers a lookup through the Env, and decodes the value into result. The
-// handler gets the value or the error only in its stored form, as it will in replay.
+// LookupValue gives the value of a lookup its stored form, unless a part would be lost.
+func LookupValue(pointer any) ([]byte, error) { return encode(pointer, lossless.Store) }
+
+// Lookup answers a lookup through the Env, and decodes the value into result.
+// Fetch returns a pointer of the same type as result. The handler gets the value
+// or the error only in its stored form, as it will in replay.
+//
+// A key or value that would not survive JSON fails the command, even if the
+// handler ignores the error.
 func (run *Run) Lookup(name string, key, result any, fetch func(context.Context) (any, error)) error {
 	if err := wire.CheckName("lookup name", name); err != nil {
 		return run.fail(err)
+	}
+	if _, err := lossless.For(reflect.TypeOf(result).Elem(), lossless.Store); err != nil {
+		return run.fail(newerr.Repository(errors.CodeEncoding, "encode the value of the lookup "+name, err))
 	}
 	text, err := LookupKey(key)
 	if err != nil {
@@ -46,8 +57,11 @@ func (run *Run) Lookup(name string, key, result any, fetch func(context.Context)
 	if err != nil {
 		return err
 	}
-	if answer.Failure != nil {
-		return answer.Failure.Err()
+	if failure := answer.Failure; failure != nil {
+		if failure.Code == errors.CodeEncoding {
+			return run.fail(failure.Err())
+		}
+		return failure.Err()
 	}
 	if err := unmarshalAny(answer.Value, result); err != nil {
 		return run.fail(newerr.Repository(errors.CodeEncoding, "decode the value of the lookup "+name, readable(err)))
@@ -85,7 +99,8 @@ func fetchJSON(ctx context.Context, name string, limit int, fetch func(context.C
 	if err != nil {
 		return nil, err
 	}
-	if data, err = marshal(addressable(value)); err != nil {
+	data, err = LookupValue(value)
+	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the value of the lookup "+name, err)
 	}
 	if len(data) > limit {

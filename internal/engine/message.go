@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -73,11 +74,20 @@ func (run *Run) queue(m Message) {
 // that it can be sent. A follow-up command must be one that this build would take.
 func (r *Registry) Prepare(m Message, value any) (Message, error) {
 	var err error
-	if m.Body, err = Payload(value); err != nil {
+	m.Body, err = m.Encode(value)
+	if err != nil {
 		return m, newerr.Repository(errors.CodeEncoding, m.operation(), readable(err))
 	}
 	m.At = m.At.UTC().Truncate(time.Microsecond)
 	return m, r.checkMessage(m)
+}
+
+// Encode is [Payload] for the body of m. Only another program reads a message to a topic.
+func (m Message) Encode(value any) ([]byte, error) {
+	if m.isCommand() {
+		return Payload(value)
+	}
+	return payload(value, lossless.Publish)
 }
 
 func (m Message) isCommand() bool { return m.Command != "" || m.Stream != event.StreamID{} }

@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // A Registry is an application's checked definitions. Goroutines may share it.
@@ -46,6 +47,7 @@ type command struct {
 type eventType struct {
 	EventDef
 	schema       *body.Schema
+	plan         *lossless.Plan
 	unmarshal    unmarshaler
 	unmarshalOld []unmarshaler // one for each upcaster
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -112,6 +113,7 @@ func (def *AggregateDef) addTo(w *wiring) {
 func (w *wiring) addCommand(a *aggregate, c *command, where string) {
 	enter(w, a.commands, c, c.Name, c.Aliases, where)
 	c.schema = w.schema(c.Type, where)
+	w.plan(c.Type, lossless.Receive, where)
 	if c.schema != nil && !slices.Contains([]body.Kind{body.Object, body.Map, body.Any}, c.schema.Kind) {
 		w.mistake("%s: a body is a JSON object, so its type must be a struct, not %s", where, c.Type)
 	}
@@ -125,7 +127,7 @@ func (w *wiring) addCommand(a *aggregate, c *command, where string) {
 
 func (w *wiring) addEvent(a *aggregate, e *eventType, where string) {
 	enter(w, a.events, e, e.Name, e.Aliases, where)
-	e.schema = w.schema(e.Type, where)
+	e.schema, e.plan = w.schema(e.Type, where), w.plan(e.Type, lossless.Store, where)
 	if other := a.eventOf[e.Type]; other != nil {
 		w.mistake("%s: %s is already the type of the event %q", where, e.Type, other.Name)
 	}
@@ -150,6 +152,7 @@ func (w *wiring) addEvent(a *aggregate, e *eventType, where string) {
 		case up.New != next:
 			w.mistake("%s: the upcaster from version %d returns %s, but version %d is %s", where, up.From, up.New, up.From+1, next)
 		}
+		w.plan(up.Old, lossless.Receive, fmt.Sprintf("%s: version %d", where, up.From))
 		e.unmarshalOld = append(e.unmarshalOld, unmarshalerFor(up.Old))
 	}
 }
@@ -162,6 +165,13 @@ func (w *wiring) schema(t reflect.Type, where string) *body.Schema {
 	schema, err := body.Of(t)
 	w.check(where, err)
 	return schema
+}
+
+// plan notes each part of a type that would not survive JSON.
+func (w *wiring) plan(t reflect.Type, use lossless.Use, where string) *lossless.Plan {
+	plan, err := lossless.For(t, use)
+	w.check(where, err)
+	return plan
 }
 
 // enter files a command or event under its name and its aliases.

@@ -111,13 +111,12 @@ func TestDecodeRefuses(t *testing.T) {
 
 func TestEveryMistakeInATypeIsReported(t *testing.T) {
 	_, err := body.For[struct {
-		A chan int
 		B int8 `max:"300"`
 		C bool `enum:"true"`
 		D int  `min:"2" max:"1"`
 		E int  `json:"d"`
 	}]()
-	for _, want := range []string{"cannot hold a chan", `"300" is not a valid int8`, "enum needs", "above max", "two fields"} {
+	for _, want := range []string{`"300" is not a valid int8`, "enum needs", "above max", "two fields"} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%v lacks %q", err, want)
 		}

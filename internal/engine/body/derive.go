@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 var (
@@ -23,8 +24,8 @@ var (
 // For derives the schema of T. See [Of].
 func For[T any]() (*Schema, error) { return Of(reflect.TypeFor[T]()) }
 
-// Of derives the schema of a type. Its error joins one error for each field
-// that JSON cannot fill and each tag that makes no sense.
+// Of derives the schema of a type. Its error joins one error for each tag that
+// makes no sense. Package lossless reports the fields that JSON cannot fill.
 func Of(t reflect.Type) (*Schema, error) {
 	d := deriver{known: map[reflect.Type]Schema{}}
 	s := d.schema(t, t.String())
@@ -93,7 +94,7 @@ func (d *deriver) derive(t reflect.Type, where string) Schema {
 		s.Kind, s.Nullable = Any, true
 	case kind == reflect.Slice && t.Elem().Kind() == reflect.Uint8 && !decodesItself(t.Elem()):
 		s.Kind, s.Format = String, Base64
-	case kind == reflect.Slice, kind == reflect.Array, kind == reflect.Map && isKey(t.Key()):
+	case kind == reflect.Slice, kind == reflect.Array, kind == reflect.Map:
 		s.Kind, s.Elem = Array, new(Schema)
 		if kind == reflect.Map {
 			s.Kind = Map
@@ -108,13 +109,12 @@ func (d *deriver) derive(t reflect.Type, where string) Schema {
 		s.Kind, s.Fields = Object, make([]Field, len(members))
 		d.known[t] = s
 		for i, m := range members {
-			at := where + "." + m.Name
-			s.Fields[i] = Field{Name: m.key, Schema: new(d.schema(m.Type, at)), index: m.Index}
+			at := where + "." + m.Path
+			s.Fields[i] = Field{Name: m.Key, Schema: new(d.schema(m.Type, at)), index: m.Index}
 			d.fields = append(d.fields, taggedField{&s.Fields[i], m.StructField, at})
 		}
 	default:
 		s.Kind = Any
-		d.note(where, fmt.Errorf("JSON cannot hold a %s", t))
 	}
 	return s
 }
@@ -124,67 +124,15 @@ func decodesItself(t reflect.Type) bool {
 	return p.Implements(jsonUnmarshaler) || p.Implements(textUnmarshaler)
 }
 
-func isKey(t reflect.Type) bool {
-	zero := reflect.Zero(t)
-	return t.Kind() == reflect.String || zero.CanInt() || zero.CanUint() || reflect.PointerTo(t).Implements(textUnmarshaler)
-}
-
-// A member is a struct field that JSON sees, with its whole index path.
-type member struct {
-	reflect.StructField
-	key string
-}
-
-// members flattens embedded structs. An outer field hides an inner one of the
-// same name. Any other clash is a mistake, where encoding/json would silently
-// drop both.
-func (d *deriver) members(t reflect.Type, where string) []member {
-	all := d.flatten(t, nil, []reflect.Type{t}, where)
-	var visible []member
-	for _, m := range all {
-		if slices.ContainsFunc(all, func(o member) bool { return o.key == m.key && len(o.Index) < len(m.Index) }) {
-			continue
-		}
-		if slices.ContainsFunc(visible, func(o member) bool { return strings.EqualFold(o.key, m.key) }) {
-			d.note(where, fmt.Errorf("two fields are named %q, in some letter case", m.key))
-		}
-		visible = append(visible, m)
-	}
-	if len(all) == 0 {
-		for f := range t.Fields() {
-			if !f.IsExported() && !f.Anonymous && f.Name != "_" && f.Tag.Get("json") != "-" {
-				d.note(where, fmt.Errorf("%s has no exported field, so JSON would lose %s", t, f.Name))
-				break
-			}
+// members lists the fields that JSON sees. A body may spell a key in any letter
+// case, so two names that differ only in case are a mistake.
+func (d *deriver) members(t reflect.Type, where string) []lossless.Field {
+	fields := lossless.Fields(t)
+	for i, f := range fields {
+		clashes := func(other lossless.Field) bool { return other.Key != f.Key && strings.EqualFold(other.Key, f.Key) }
+		if slices.ContainsFunc(fields[:i], clashes) {
+			d.note(where+"."+f.Path, fmt.Errorf("two fields are named %q, in some letter case", f.Key))
 		}
 	}
-	return visible
-}
-
-func (d *deriver) flatten(t reflect.Type, prefix []int, outer []reflect.Type, where string) []member {
-	var all []member
-	for f := range t.Fields() {
-		tag := f.Tag.Get("json")
-		key, _, _ := strings.Cut(tag, ",")
-		f.Index = slices.Concat(prefix, f.Index)
-		inner := f.Type
-		if inner.Kind() == reflect.Pointer {
-			inner = inner.Elem()
-		}
-		embedded := f.Anonymous && inner.Kind() == reflect.Struct
-		switch {
-		case tag == "-", !f.IsExported() && !embedded:
-		case !f.IsExported() && inner != f.Type:
-			d.note(where, fmt.Errorf("JSON cannot fill the embedded pointer to the unexported %s", inner))
-		case embedded && key == "":
-			if !slices.Contains(outer, inner) {
-				all = append(all, d.flatten(inner, f.Index, append(slices.Clip(outer), inner), where)...)
-			}
-		case key == "":
-			all = append(all, member{f, f.Name})
-		default:
-			all = append(all, member{f, key})
-		}
-	}
-	return all
+	return fields
 }
