@@ -61,7 +61,8 @@ func (t *givenText) Decode(ctx *kong.DecodeContext) error {
 	if err != nil {
 		return err
 	}
-	if *t = givenText(fmt.Sprint(token.Value)); *t == "" {
+	*t = givenText(fmt.Sprint(token.Value))
+	if *t == "" {
 		return errors.New("the value is empty")
 	}
 	return nil

@@ -60,10 +60,11 @@ func (c *dlqListCmd) listLetters(ctx context.Context, env *Env, service *deadlet
 		if err := printLetters(env, listing.Letters, page.After == 0); err != nil {
 			return err
 		}
-		if page.After = listing.Next; page.After == 0 {
+		page.After, limit = listing.Next, limit-len(listing.Letters)
+		if page.After == 0 {
 			return nil
 		}
-		if limit -= len(listing.Letters); limit == 0 {
+		if limit == 0 {
 			env.Notef("There are more: use --group to see their causes, or --limit 0 to list all.\n")
 			return nil
 		}

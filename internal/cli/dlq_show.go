@@ -49,6 +49,9 @@ func (c *dlqShowCmd) Run(ctx context.Context, env *Env) error {
 		env.Printf("\nState of %s at version %d: %s\n", state.Stream, state.Version, state.State)
 	}
 	env.Printf("\nNext: %s\n", d.NextStep.Text)
+	if d.Behind != 0 {
+		env.Printf("Dead letter %d of the same aggregate came earlier, and is still open. Deal with that one first.\n", d.Behind)
+	}
 	if verb := d.NextStep.Verb; verb == deadletter.Redrive && d.CanDryRun {
 		env.Printf("  %s dlq redrive %d --dry-run\n", env.Name, d.ID)
 	} else if verb != "" {

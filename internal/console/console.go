@@ -5,6 +5,7 @@
 //	server.go     listening and stopping
 //	overview.go   status, charts (chart.go), pause and resume
 //	letters.go    finding dead letters; letter.go works on one, bulk.go on many
+//	change.go     redrives, repairs and discards, for the API and the pages
 //	aggregates.go timelines and states
 //	replay.go     deciding again
 //

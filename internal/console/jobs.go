@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/console/respond"
 )
 
@@ -17,13 +18,12 @@ const (
 	jobResults = 20
 )
 
-// A job is an order that outlives the request that gave it. Only its progress
-// lives here: what it has changed is in PostgreSQL, and it can be given again.
+// A job is a bulk change that outlives the HTTP request that started it. Only its
+// progress lives here: what it has changed is in PostgreSQL.
 type job struct {
-	id    string
-	order order
-	tally *tally
-	work  func(context.Context) error
+	id        string
+	operation *deadletter.Operation
+	work      func(context.Context, *deadletter.Operation) error
 
 	stopped context.Context
 	stop    context.CancelFunc
@@ -49,9 +49,8 @@ type jobs struct {
 
 func newJobs() *jobs { return &jobs{queue: make(chan *job, maxQueued)} }
 
-func (s *jobs) start(o order, work func(context.Context, order, *tally) error) (*job, error) {
-	j := &job{id: rand.Text(), order: o, tally: newTally(jobResults), done: make(chan struct{})}
-	j.work = func(ctx context.Context) error { return work(ctx, o, j.tally) }
+func (s *jobs) start(operation *deadletter.Operation, work func(context.Context, *deadletter.Operation) error) (*job, error) {
+	j := &job{id: rand.Text(), operation: operation, work: work, done: make(chan struct{})}
 	j.stopped, j.stop = context.WithCancel(context.Background())
 	select {
 	case s.queue <- j:
@@ -88,7 +87,7 @@ func (s *jobs) run(ctx context.Context) {
 					return
 				case j := <-s.queue:
 					detach := context.AfterFunc(ctx, j.stop)
-					j.err = j.work(j.stopped)
+					j.err = j.work(j.stopped, j.operation)
 					detach()
 					close(j.done)
 				}

@@ -21,16 +21,17 @@ import (
 type letterPage struct {
 	deadletter.Detail
 	Key      journal.Key // of its latest failure
-	Seen     string      // tells a form that was filled in before a later failure
+	Seen     string      // the time of its latest failure, which exposes a form that was filled in before that
 	Editable bool
 	Draft    draft
 	Note     string
+	Overtake bool // the operator has agreed to run it ahead of Behind
 
-	Mode        repair.Mode
-	Proposal    *deadletter.Proposal
-	Fingerprint string // of the proposal's edit
-	Trial       *deadletter.Trial
-	Problem     error // with what was just asked
+	Mode       repair.Mode
+	Proposal   *deadletter.Proposal
+	Approval   string // of the proposal
+	Prediction *deadletter.Prediction
+	Problem    error // with what was just asked
 }
 
 // A draft is the editor's fields.
@@ -82,8 +83,8 @@ func (c *Console) letterPage(r *http.Request) (view, error) {
 	return c.showLetter(r.Context(), page), nil
 }
 
-// showLetter diagnoses unasked only where a repair is the likely cure. That
-// runs the handler, which for other letters may be the very thing that hangs or crashes.
+// showLetter diagnoses a letter unasked only where a repair is the likely cure.
+// A diagnosis runs the handler, and for other letters that may hang or crash.
 func (c *Console) showLetter(ctx context.Context, page *letterPage) view {
 	if page.Proposal == nil && page.Editable && page.NextStep.Verb == deadletter.Repair {
 		page.Problem = cmp.Or(page.Problem, c.diagnose(ctx, page))
@@ -95,11 +96,34 @@ func (c *Console) showLetter(ctx context.Context, page *letterPage) view {
 	return v
 }
 
+// filter matches the page's letter until it fails again.
+func (p *letterPage) filter() deadletter.Filter {
+	return deadletter.Filter{IDs: []int64{p.ID}, FailedBy: p.FailedAt}
+}
+
+// diagnose proposes a repair. If an earlier letter holds that back, the page says
+// so, and shows the repair that would run ahead of it.
 func (c *Console) diagnose(ctx context.Context, page *letterPage) error {
-	return c.letters.Propose(ctx, deadletter.Filter{IDs: []int64{page.ID}}, deadletter.RepairOptions{Mode: page.Mode}, func(p deadletter.Proposal) error {
-		page.Proposal, page.Fingerprint = &p, fingerprint(p)
-		return nil
-	})
+	request := deadletter.Request{Verb: deadletter.Repair, Filter: page.filter(), Mode: page.Mode, DryRun: true, Overtake: page.Behind != 0}
+	report, err := c.change(ctx, request)
+	if err != nil {
+		return err
+	}
+	if behind := report.Results[0].Behind; behind != 0 { // the repair goes to another aggregate
+		page.Behind = behind
+		return c.diagnose(ctx, page)
+	}
+	page.Proposal, page.Approval = report.Results[0].Proposal, report.Approval
+	return nil
+}
+
+// submit runs a request for the page's letter, and puts its result on the page.
+func (c *Console) submit(ctx context.Context, page *letterPage, request deadletter.Request) error {
+	report, err := c.changeOne(ctx, request)
+	for _, result := range report.Results {
+		page.Prediction, page.Behind = result.Prediction, cmp.Or(result.Behind, page.Behind)
+	}
+	return err
 }
 
 // letterAction answers a failure with the same page, so that no edit is lost.
@@ -112,75 +136,53 @@ func (c *Console) letterAction(r *http.Request) (view, error) {
 	if form.Has("body") {
 		page.Draft = draft{form.Get("aggregate"), form.Get("aggregate_id"), form.Get("command"), asTyped.Replace(form.Get("body"))}
 	}
-	page.Mode, page.Note = repair.Mode(form.Get("mode")), form.Get("note")
-	o := order{Filter: deadletter.Filter{IDs: []int64{page.ID}}, Note: page.Note, Wait: duration(briefly), actor: actorOf(r)}
-
+	page.Mode, page.Note, page.Overtake = repair.Mode(form.Get("mode")), form.Get("note"), form.Has("overtake")
+	request := deadletter.Request{
+		Verb: deadletter.Redrive, Actor: actorOf(r), Filter: page.filter(), Edit: page.Draft.changes(original),
+		Note: page.Note, Overtake: page.Overtake, Wait: formWait,
+	}
 	switch action := form.Get("action"); {
 	case form.Get("seen") != page.Seen:
-		err = respond.Problemf(http.StatusConflict, "this command has failed again since the page was loaded: look at it once more")
+		page.Problem = respond.Problemf(http.StatusConflict, "this command has failed again since the page was loaded: look at it once more")
 	case action == "diagnose":
-		return c.showLetter(ctx, page.after(c.diagnose(ctx, page))), nil
+		page.Problem = c.diagnose(ctx, page)
+		return c.showLetter(ctx, page), nil
 	case action == "dry-run":
-		err = c.letters.DryRun(ctx, o.Filter, page.Draft.changes(original), func(t deadletter.Trial) error { page.Trial = &t; return nil })
-		return c.showLetter(ctx, page.after(err)), nil
+		request.DryRun = true
+		page.Problem = c.submit(ctx, page, request)
+		return c.showLetter(ctx, page), nil
+	case action == "repair" && form.Get("approval") == "":
+		page.Problem = errors.Invalid("a repair must come from the page that shows it")
 	case action == "repair":
-		err = c.applyRepair(ctx, page, o, form.Get("fingerprint"))
-	case action == "redrive", action == "discard":
-		o.verb, o.Edit = deadletter.Verb(action), page.Draft.changes(original)
-		_, err = c.carryOutOne(ctx, o)
+		request.Verb, request.Mode, request.Approval = deadletter.Repair, page.Mode, form.Get("approval")
+		page.Problem = c.submit(ctx, page, request)
 	default:
-		err = errors.Invalid("there is no action %.40q", action)
+		request.Verb = deadletter.Verb(action)
+		page.Problem = c.submit(ctx, page, request)
 	}
-	if err != nil {
-		return c.showLetter(ctx, page.after(err)), nil
+	if page.Problem != nil {
+		return c.showLetter(ctx, page), nil
 	}
 	return seeOther(fmt.Sprint("/dead-letters/", page.ID))
 }
 
-func (p *letterPage) after(err error) *letterPage {
-	p.Problem = err
-	return p
-}
-
-// applyRepair applies only the very edit that the operator was shown.
-func (c *Console) applyRepair(ctx context.Context, page *letterPage, o order, shown string) error {
-	if err := c.diagnose(ctx, page); err != nil {
-		return err
-	}
-	if page.Proposal.Outcome != repair.Repaired || page.Fingerprint != shown {
-		return respond.Problemf(http.StatusConflict, "the repair that was shown no longer applies: look at this letter once more")
-	}
-	defer c.summary.forget()
-	var sent []deadletter.Receipt
-	_, err := c.letters.Apply(ctx, deadletter.Order{Actor: o.actor}, []deadletter.Proposal{*page.Proposal}, func(r deadletter.Receipt) error {
-		if sent = append(sent, r); r.Effect == deadletter.Refused {
-			return respond.Problemf(http.StatusConflict, "%s", r.Reason)
-		}
-		return nil
-	})
-	if err != nil {
-		return err
-	}
-	return c.await(ctx, sent, briefly, func(deadletter.Verdict) error { return nil })
-}
-
-// A happening is an attempt or an action.
-type happening struct {
+// A historyItem is an attempt or an action.
+type historyItem struct {
 	Time    time.Time
 	Attempt *deadletter.Attempt
 	Action  *deadletter.Action
 }
 
-// Happenings merges the letter's attempts and actions, newest first.
-func (p *letterPage) Happenings() []happening {
-	var all []happening
+// HistoryItems merges the letter's attempts and actions, newest first.
+func (p *letterPage) HistoryItems() []historyItem {
+	var all []historyItem
 	for i, a := range p.History {
-		all = append(all, happening{Time: a.Time, Attempt: &p.History[i]})
+		all = append(all, historyItem{Time: a.Time, Attempt: &p.History[i]})
 	}
 	for i, a := range p.Actions {
-		all = append(all, happening{Time: a.Time, Action: &p.Actions[i]})
+		all = append(all, historyItem{Time: a.Time, Action: &p.Actions[i]})
 	}
-	slices.SortStableFunc(all, func(a, b happening) int { return a.Time.Compare(b.Time) })
+	slices.SortStableFunc(all, func(a, b historyItem) int { return a.Time.Compare(b.Time) })
 	slices.Reverse(all)
 	return all
 }

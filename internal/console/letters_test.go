@@ -55,6 +55,7 @@ func TestTheAPITakesDeadLettersFromCauseToVerdict(t *testing.T) {
 	r.post("/api/v1"+overdraft+"/discard", `{"note":"no"}`, "Settle-Actor", "Ada").is(200)
 	r.post("/api/v1"+overdraft+"/redrive", ``).is(409)
 	r.post("/api/v1/dead-letters/999/redrive", ``).is(404)
+	r.post("/api/v1"+overdraft+"/discard", `{"filter":{"ids":[1]}}`).is(400, "takes no ids")
 
 	r.get("/api/v1"+overdraft).is(200, `"actor":"Ada (api, 127.0.0.1)"`)
 	require.Empty(t, as[deadletter.Listing](r.get("/api/v1/dead-letters")).Letters)
@@ -71,7 +72,7 @@ func TestABulkChangeSaysThatItLeavesOutIDConflicts(t *testing.T) {
 		require.Equal(t, counts{Conflicts: 1}, as[counts](r.post("/api/v1/dead-letters/"+verb, `{"filter":{"all":true},"wait":"60s"}`).is(200)))
 		r.get("/bulk?verb="+verb).is(200, "Nothing to "+verb, "1 id conflict left out")
 	}
-	r.kill("deposit", "a", `{`)
+	r.kill("deposit", "b", `{`)
 	r.get("/bulk?verb=redrive").is(200, "Redrive 1 dead letter?", "1 id conflict left out")
 	require.Equal(t, int64(1), r.balance("a"))
 
@@ -150,9 +151,9 @@ func TestALetterThatFailsAgainAfterTheCountIsNotDiscarded(t *testing.T) {
 	again, other := r.kill("deposit", "a", `{`), r.kill("deposit", "a", `{`)
 	action := r.get("/bulk?verb=discard").find(`action="(/bulk[^"]*)"`)
 	r.post("/api/v1"+again+"/redrive", `{"wait":"60s"}`).is(200, `"verdicts":{"dead_lettered":1}`)
-	r.await(r.submit(action).path, "Finished")
+	r.finish(action).is(200, "not the ones that were approved")
 	r.get("/api/v1"+again).is(200, `"status":"open"`)
-	r.get("/api/v1"+other).is(200, `"status":"discarded"`)
+	r.get("/api/v1"+other).is(200, `"status":"open"`)
 }
 
 func TestABulkChangeCanBeStopped(t *testing.T) {
@@ -175,11 +176,11 @@ func TestOnlyTheRepairThatWasShownIsApplied(t *testing.T) {
 	seen := r.get(path).is(200, "Try guessing").field("seen")
 	guess := r.submit(path, "seen", seen, "action", "diagnose", "mode", "aggressive").is(200, "Contains a guess")
 
-	r.submit(path, "seen", seen, "action", "repair", "fingerprint", guess.field("fingerprint")).is(409, "no longer applies")
-	r.submit(path, "seen", seen, "action", "repair", "mode", "aggressive", "fingerprint", "other").is(409, "no longer applies")
+	r.submit(path, "seen", seen, "action", "repair", "approval", guess.field("approval")).is(409, "not the ones that were approved")
+	r.submit(path, "seen", seen, "action", "repair", "mode", "aggressive", "approval", "other").is(409, "not the ones that were approved")
 	r.submit(path, "seen", "0", "action", "discard").is(409, "failed again")
 	require.Zero(t, r.balance("a"))
-	r.submit(path, "seen", seen, "action", "repair", "mode", "aggressive", "fingerprint", guess.field("fingerprint")).is(200)
+	r.submit(path, "seen", seen, "action", "repair", "mode", "aggressive", "approval", guess.field("approval")).is(200)
 	r.await(path, "Resolved")
 	require.Equal(t, int64(10), r.balance("a"))
 }
@@ -276,9 +277,9 @@ func TestGuessesAreAppliedOnlyAsTheyWerePreviewed(t *testing.T) {
 	require.Zero(t, r.balance("a"))
 
 	action := r.get("/bulk?verb=repair").find(`action="(/bulk[^"]*)"`)
-	r.await(r.submit(action, "mode", "aggressive").path, "It did not finish")
+	r.submit(action, "mode", "aggressive").is(400, "preview")
 	preview := r.await(r.submit(action, "mode", "aggressive", "dry_run", "1").path, "Finished")
-	r.await(r.submit(action, "mode", preview.field("mode"), "approval", preview.field("approval")).path, "Finished")
+	r.await(r.submit(preview.find(bulkAction), "mode", preview.field("mode")).path, "Finished")
 	require.Equal(t, int64(30), r.balance("a"))
 }
 

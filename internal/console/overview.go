@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	overviewCauses   = 4
-	overviewPatience = 8 * time.Second // less than the page's script waits
+	overviewCauses  = 4
+	overviewTimeout = 8 * time.Second // less than the page's script waits
 )
 
 func (c *Console) getStatus(r *http.Request) (status.Report, error) {
@@ -84,7 +84,7 @@ type owner struct {
 
 // overviewPage still shows the charts when PostgreSQL is down.
 func (c *Console) overviewPage(r *http.Request) (view, error) {
-	ctx, cancel := context.WithTimeout(r.Context(), overviewPatience)
+	ctx, cancel := context.WithTimeout(r.Context(), overviewTimeout)
 	defer cancel()
 	page := overviewPage{Charts: charts(c.meter.Points())}
 	page.summary, page.Problem = c.summary.get(func() (s summary, err error) {

@@ -17,8 +17,8 @@ const (
 	// maxWorking keeps most of the pool for the runner, however many people look.
 	maxWorking = 6
 
-	// readPatience bounds a GET. A POST lasts for as long as its sender waits.
-	readPatience = 30 * time.Second
+	// getTimeout bounds a GET. A POST lasts for as long as its sender waits.
+	getTimeout = 30 * time.Second
 
 	// requestRoom is for all of a request but a command's body, which JSON's
 	// escapes can make six times as long.
@@ -42,12 +42,12 @@ func (c *Console) routes() *http.ServeMux {
 		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses, searchKeys...),
 		"GET /api/v1/dead-letters/repairs":           endpoint(c, c.getRepairs),
 		"GET /api/v1/dead-letters/{letter}":          endpoint(c, c.getLetter),
-		"POST /api/v1/dead-letters/redrive":          endpoint(c, c.postOrder(deadletter.Redrive)),
-		"POST /api/v1/dead-letters/repair":           endpoint(c, c.postOrder(deadletter.Repair)),
-		"POST /api/v1/dead-letters/discard":          endpoint(c, c.postOrder(deadletter.Discard)),
-		"POST /api/v1/dead-letters/{letter}/redrive": endpoint(c, c.postOrder(deadletter.Redrive)),
-		"POST /api/v1/dead-letters/{letter}/repair":  endpoint(c, c.postOrder(deadletter.Repair)),
-		"POST /api/v1/dead-letters/{letter}/discard": endpoint(c, c.postOrder(deadletter.Discard)),
+		"POST /api/v1/dead-letters/redrive":          endpoint(c, c.postChange(deadletter.Redrive)),
+		"POST /api/v1/dead-letters/repair":           endpoint(c, c.postChange(deadletter.Repair)),
+		"POST /api/v1/dead-letters/discard":          endpoint(c, c.postChange(deadletter.Discard)),
+		"POST /api/v1/dead-letters/{letter}/redrive": endpoint(c, c.postChange(deadletter.Redrive)),
+		"POST /api/v1/dead-letters/{letter}/repair":  endpoint(c, c.postChange(deadletter.Repair)),
+		"POST /api/v1/dead-letters/{letter}/discard": endpoint(c, c.postChange(deadletter.Discard)),
 
 		"GET /api/v1/aggregates/{aggregate}":               endpoint(c, c.getAggregates, "prefix", "limit", "cursor"),
 		"GET /api/v1/aggregates/{aggregate}/{id}":          endpoint(c, c.getState, "version"),
@@ -209,7 +209,7 @@ func (c *Console) page(handle func(*http.Request) (view, error)) http.HandlerFun
 
 // limited runs a handler within the limits on size, time and concurrency.
 func limited[T any](c *Console, w http.ResponseWriter, r *http.Request, handle func(*http.Request) (T, error)) (answer T, err error) {
-	ctx, cancel := context.WithTimeout(r.Context(), readPatience)
+	ctx, cancel := context.WithTimeout(r.Context(), getTimeout)
 	defer cancel()
 	select {
 	case c.working <- struct{}{}:

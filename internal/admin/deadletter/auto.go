@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/repair"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -49,8 +50,8 @@ type AutoRepairer struct {
 	started time.Time
 	paused  atomic.Bool
 
-	// Only the lease's term uses the rest.
-	claimed  []int64 // and not yet finished
+	// Only the goroutine that holds the lease uses these fields.
+	claimed  []int64 // letters that are claimed and not yet finished
 	releases int
 }
 
@@ -68,7 +69,7 @@ func (s *Service) NewAutoRepairer(build string, log *slog.Logger) *AutoRepairer 
 func (a *AutoRepairer) Run(ctx context.Context) {
 	a.keeper.Run(ctx, func(ctx context.Context, _ lease.Lease) {
 		var after int64
-		for ; ctx.Err() == nil; rest(ctx, autoInterval) {
+		for ; ctx.Err() == nil; wait.Sleep(ctx, autoInterval, nil) {
 			newest, err := a.pass(ctx, after)
 			if err == nil {
 				after, a.releases = max(after, newest-autoLookBack), 0
@@ -80,13 +81,6 @@ func (a *AutoRepairer) Run(ctx context.Context) {
 		defer cancel()
 		_ = a.release(ctx) // at worst they are left to an operator
 	})
-}
-
-func rest(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }
 
 // pass repairs the new letters beyond an id. It returns how far it has looked.
@@ -103,12 +97,12 @@ func (a *AutoRepairer) pass(ctx context.Context, after int64) (int64, error) {
 			return newest, err
 		}
 		after = letters[len(letters)-1].ID
-		rest(ctx, autoRest)
+		wait.Sleep(ctx, autoRest, nil)
 	}
 	return 0, nil
 }
 
-// find reads a page of new letters that nobody has touched, and the newest id before it did.
+// find reads a page of new letters that nobody has touched, and the highest id that any letter had before the read.
 func (a *AutoRepairer) find(ctx context.Context, after int64) (letters []Letter, newest int64, err error) {
 	s := a.service
 	b := postgres.NewPinnedBatch()
@@ -129,8 +123,9 @@ func (a *AutoRepairer) find(ctx context.Context, after int64) (letters []Letter,
 
 func (a *AutoRepairer) repair(ctx context.Context, letters []Letter) error {
 	var (
-		r         = a.service.rehearse()
-		proposals []Proposal
+		operation = &Operation{Request: Request{Verb: Repair, Mode: repair.Conservative, Actor: AutoActor}}
+		proposer  = a.service.newProposer(operation.Request)
+		proposals []*Proposal
 	)
 	for _, l := range letters {
 		won, err := a.claim(ctx, l.ID)
@@ -140,7 +135,7 @@ func (a *AutoRepairer) repair(ctx context.Context, letters []Letter) error {
 		if !won {
 			continue
 		}
-		p, err := r.propose(ctx, l, RepairOptions{Mode: repair.Conservative})
+		p, err := proposer.propose(ctx, l, false)
 		if errors.IsRetryable(err) {
 			return err
 		}
@@ -150,9 +145,13 @@ func (a *AutoRepairer) repair(ctx context.Context, letters []Letter) error {
 		}
 		proposals = append(proposals, p)
 	}
-	totals, err := a.service.Apply(ctx, Order{Actor: AutoActor}, proposals, nil)
-	if totals.Changed > 0 {
-		a.log.Info("repaired dead letters", "count", totals.Changed)
+	err := a.service.newRun(operation).applyProposals(ctx, proposals)
+	effects := operation.Report().Effects
+	if effects[Changed] > 0 {
+		a.log.Info("repaired dead letters", "count", effects[Changed])
+	}
+	if effects[Refused] > 0 {
+		a.log.Info("left repairable dead letters to an operator: each would overtake an earlier one, or has changed", "count", effects[Refused])
 	}
 	if err == nil {
 		a.claimed = nil
@@ -163,7 +162,7 @@ func (a *AutoRepairer) repair(ctx context.Context, letters []Letter) error {
 func (a *AutoRepairer) claim(ctx context.Context, id int64) (won bool, err error) {
 	a.claimed = append(a.claimed, id) // first, since a failed commit may have happened
 	b := &pgx.Batch{}
-	b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // it must outlive this process, not the server
+	b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // a claim must survive a crash of this process, not one of PostgreSQL
 	b.Queue(a.service.schema.SQL(`
 		WITH claimed AS (INSERT INTO settle.repair_attempts VALUES ($1::bigint, 'started') ON CONFLICT DO NOTHING RETURNING 1)
 		SELECT EXISTS (SELECT FROM claimed)`), id,

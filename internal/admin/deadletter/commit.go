@@ -1,8 +1,10 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
+	"math"
 	"time"
 
 	"github.com/google/uuid"
@@ -20,25 +22,30 @@ import (
 // maxContentions is how often a page is tried again after a deadlock with a consumer.
 const maxContentions = 3
 
-// A move is a change to one letter. It is made only if the letter is still as it was read.
-type move struct {
+// A change is the redrive or discard of one letter. It is made only if the letter is still as it was selected.
+type change struct {
 	Letter
 	target
-	hasEdit bool
-	changes []repair.Step // of a repair
-	resend  bool
-	refusal string
-	action  uuid.UUID
+	hasEdit  bool
+	proposal *Proposal // of a repair
+	behind   int64     // the earlier open letter that it is refused for
+	refusal  string    // any other reason to refuse it
+	action   uuid.UUID
 }
 
-// commit makes a page of moves, which are in the order of their ids, in one transaction.
-func (s *Service) commit(ctx context.Context, verb Verb, o Order, moves []move) (receipts []Receipt, err error) {
-	if len(moves) == 0 {
-		return nil, nil
+func (c *change) steps() []repair.Step {
+	if c.proposal == nil {
+		return nil
 	}
+	return c.proposal.Steps
+}
+
+// commit makes a page of changes, which are in the order of their ids, in one transaction.
+func (r *run) commit(ctx context.Context, changes []change) (receipts []Receipt, err error) {
+	s := r.Service
 	for range maxContentions {
 		err = pgx.BeginTxFunc(ctx, s.config.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) (err error) {
-			receipts, err = s.write(ctx, tx, verb, o, moves)
+			receipts, err = r.write(ctx, tx, changes)
 			return err
 		})
 		if !postgres.IsContention(err) {
@@ -46,7 +53,7 @@ func (s *Service) commit(ctx context.Context, verb Verb, o Order, moves []move) 
 		}
 	}
 	if err != nil {
-		return nil, postgres.Classify(string(verb)+" dead letters", err)
+		return nil, postgres.Classify(string(r.Verb)+" dead letters", err)
 	}
 	if s.config.NATS != nil && s.config.NATS.IsConnected() {
 		_ = s.config.NATS.Publish(outgoing.WakeSubject(s.config.Namespace), nil) // the relay also polls
@@ -54,59 +61,71 @@ func (s *Service) commit(ctx context.Context, verb Verb, o Order, moves []move) 
 	return receipts, nil
 }
 
-// A standing is a letter as it is under the transaction's lock.
-type standing struct {
+// A lockedLetter is a letter as it is under the transaction's lock.
+type lockedLetter struct {
 	status   Status
 	failedAt time.Time
 	token    uuid.UUID
 	target   // of its redrive, without the body
 }
 
-func (s *Service) write(ctx context.Context, tx pgx.Tx, verb Verb, o Order, moves []move) ([]Receipt, error) {
-	standings, err := s.lock(ctx, tx, moves)
+func (r *run) write(ctx context.Context, tx pgx.Tx, changes []change) ([]Receipt, error) {
+	current, err := r.lock(ctx, tx, changes)
 	if err != nil {
 		return nil, err
 	}
+	if err := r.backlog.load(ctx, tx, postgres.Column(changes, func(c *change) event.StreamID { return c.target.Stream })...); err != nil {
+		return nil, err
+	}
 	var (
-		receipts = make([]Receipt, len(moves))
-		made     []move
+		receipts = make([]Receipt, len(changes))
+		made     []change
 		messages []outgoing.Message
 	)
-	for i, m := range moves {
-		now, r := standings[m.ID], &receipts[i]
-		switch *r = judge(verb, &m, now); r.Effect {
+	for i := range changes {
+		c := &changes[i]
+		now := current[c.ID]
+		// The plan has been checked for order, but an earlier letter may have reopened or been refused since.
+		c.behind = cmp.Or(c.behind, r.backlog.ahead(c.target.Stream, c.ID))
+		receipt := judge(r.Verb, c, now)
+		switch receipt.Effect {
 		case Changed:
-			m.action = uuid.New()
-			if made = append(made, m); verb != Discard {
-				r.Token, messages = m.action, append(messages, s.message(m.target, m.action))
+			c.action = uuid.New()
+			made = append(made, *c)
+			if r.Verb != Discard {
+				receipt.Token, messages = c.action, append(messages, r.message(c.target, c.action))
 			}
 		case Resent:
-			messages = append(messages, s.message(now.target, now.token))
+			messages = append(messages, r.message(now.target, now.token))
 		default:
 		}
+		if receipt.Status != Open {
+			r.backlog.remove(c.ID)
+		}
+		receipts[i] = receipt
 	}
-	if verb != Discard {
-		if err := s.unite(ctx, tx, made); err != nil {
+	if r.Verb != Discard {
+		if err := r.shareCopyIDs(ctx, tx, made); err != nil {
 			return nil, err
 		}
 	}
 	b := postgres.NewPinnedBatch()
-	if err := s.queueActions(b, verb, o, made); err != nil {
+	if err := r.queueActions(b, r.Request, made); err != nil {
 		return nil, err
 	}
-	outgoing.Queue(b, s.schema, messages)
-	if verb == Repair {
-		s.queueRepaired(b, made)
+	outgoing.Queue(b, r.schema, messages)
+	if r.Verb == Repair {
+		r.queueRepaired(b, made)
 	}
 	return receipts, tx.SendBatch(ctx, b).Close()
 }
 
-// lock locks the open letters, in the order of their ids, and reads them all.
-// The others are not its to change, and a consumer may be about to. Operators
-// take turns, a page each, so that each sees the other's redrives of copies.
-func (s *Service) lock(ctx context.Context, tx pgx.Tx, moves []move) (map[int64]standing, error) {
-	ids := postgres.Column(moves, func(m *move) int64 { return m.ID })
-	standings := map[int64]standing{}
+// lock reads the letters, and locks the open ones in the order of their ids. The
+// others stay unlocked, since a consumer may be about to change them. An advisory
+// lock makes operators take turns, so that each sees the other's redrives of copies.
+func (s *Service) lock(ctx context.Context, tx pgx.Tx, changes []change) (map[int64]lockedLetter, error) {
+	ids := postgres.Column(changes, func(m *change) int64 { return m.ID })
+	current := map[int64]lockedLetter{}
 	locked := map[int64]bool{}
 	b := postgres.NewPinnedBatch()
 	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '30s', true)`) // an operator may press Ctrl-Z
@@ -125,31 +144,34 @@ func (s *Service) lock(ctx context.Context, tx pgx.Tx, moves []move) (map[int64]
 	).Query(func(rows pgx.Rows) error {
 		var (
 			id     int64
-			now    standing
+			now    lockedLetter
 			stream string
 		)
 		_, err := pgx.ForEachRow(rows, []any{&id, &now.status, &now.failedAt, &now.token, &stream, &now.command}, func() error {
-			if now.Stream = event.ParseStreamID(stream); !locked[id] {
+			now.Stream = event.ParseStreamID(stream)
+			if !locked[id] {
 				now.failedAt = time.Time{} // if it is open, it was reopened just now
 			}
-			standings[id] = now
+			current[id] = now
 			return nil
 		})
 		return err
 	})
-	return standings, tx.SendBatch(ctx, b).Close()
+	return current, tx.SendBatch(ctx, b).Close()
 }
 
-// judge says what a move does to a letter as it stands.
-func judge(verb Verb, m *move, now standing) Receipt {
+// judge says what a change does to a letter as it stands.
+func judge(verb Verb, m *change, now lockedLetter) Receipt {
 	r := Receipt{ID: m.ID, Effect: Refused, Status: now.status}
 	switch {
-	case now.status == "":
-		r.Reason = noSuchLetter
 	case m.refusal != "":
 		r.Reason = m.refusal
+	case now.status == "":
+		r.Reason = noSuchLetter
 	case now.status == Open && (m.Status != Open || !now.failedAt.Equal(m.FailedAt)):
 		r.Reason = "it has been redriven meanwhile, and has failed again"
+	case now.status == Open && m.behind != 0:
+		r.Reason = whyBehind(m.behind)
 	case now.status == Open && verb == Discard:
 		r.Effect, r.Status = Changed, Discarded
 	case now.status == Open:
@@ -164,7 +186,7 @@ func judge(verb Verb, m *move, now standing) Receipt {
 		r.Reason = "it has been discarded"
 	case m.hasEdit:
 		r.Reason = "it is " + string(now.status) + " already, without this edit"
-	case now.status == Redriving && m.resend:
+	case now.status == Redriving && m.Status == Redriving: // only a letter that is named by its id is selected while redriving
 		r.Effect, r.Token = Resent, now.token
 	default:
 		r.Effect, r.Token, r.Reason = Unchanged, now.token, "it is "+string(now.status)+" already"
@@ -182,25 +204,26 @@ func (s *Service) message(t target, token uuid.UUID) outgoing.Message {
 	}
 }
 
-func (s *Service) queueActions(b *pgx.Batch, verb Verb, o Order, moves []move) error {
-	ids := postgres.Column(moves, func(m *move) int64 { return m.ID })
-	tokens := postgres.UUIDColumn(moves, func(m *move) [16]byte { return m.action })
-	if verb == Discard {
+func (s *Service) queueActions(b *pgx.Batch, request Request, changes []change) error {
+	actor, note := wire.Printable(request.Actor, math.MaxInt), wire.Printable(request.Note, math.MaxInt)
+	ids := postgres.Column(changes, func(m *change) int64 { return m.ID })
+	tokens := postgres.UUIDColumn(changes, func(m *change) [16]byte { return m.action })
+	if request.Verb == Discard {
 		b.Queue(s.schema.SQL(`
 			WITH closed AS (
 				UPDATE settle.dead_letters SET status = 'discarded', closed_at = now() WHERE id = ANY ($1::bigint[]))
 			INSERT INTO settle.dead_letter_actions (dead_letter, token, action, actor, note)
-			SELECT unnest($1::bigint[]), unnest($2::uuid[]), 'discard', $3::text, $4::text`), ids, tokens, o.Actor, o.Note)
+			SELECT unnest($1::bigint[]), unnest($2::uuid[]), 'discard', $3::text, $4::text`), ids, tokens, actor, note)
 		return nil
 	}
-	changes := make([]string, len(moves))
-	for i, m := range moves {
-		if len(m.changes) > 0 {
-			encoded, err := json.Marshal(m.changes)
+	steps := make([]string, len(changes))
+	for i, m := range changes {
+		if len(m.steps()) > 0 {
+			encoded, err := json.Marshal(m.steps())
 			if err != nil {
 				return newerr.Repository(errors.CodeEncoding, "record a repair", err)
 			}
-			changes[i] = string(encoded)
+			steps[i] = string(encoded)
 		}
 	}
 	// An unedited body is copied inside the server, so a page is small whatever its letters weigh.
@@ -216,11 +239,11 @@ func (s *Service) queueActions(b *pgx.Batch, verb Verb, o Order, moves []move) e
 		                                        changes, action, actor, note)
 		SELECT *, 'redrive', $9::text, $10::text FROM marked`),
 		ids, tokens,
-		postgres.Column(moves, func(m *move) string { return m.target.Stream.String() }),
-		postgres.Column(moves, func(m *move) string { return m.target.CommandID }),
-		postgres.Column(moves, func(m *move) string { return m.command }),
-		postgres.Column(moves, func(m *move) bool { return m.body != nil }),
-		postgres.Column(moves, func(m *move) []byte { return append([]byte{}, m.body...) }),
-		changes, o.Actor, o.Note)
+		postgres.Column(changes, func(m *change) string { return m.target.Stream.String() }),
+		postgres.Column(changes, func(m *change) string { return m.target.CommandID }),
+		postgres.Column(changes, func(m *change) string { return m.command }),
+		postgres.Column(changes, func(m *change) bool { return m.body != nil }),
+		postgres.Column(changes, func(m *change) []byte { return append([]byte{}, m.body...) }),
+		steps, actor, note)
 	return nil
 }

@@ -42,14 +42,14 @@ func (s *Service) RepairCounts(ctx context.Context) ([]RepairCount, error) {
 	return counts, postgres.Classify("read the repair counts", err)
 }
 
-// A tally is one letter's share of one count.
-type tally struct {
+// A repairEntry adds one letter to one count.
+type repairEntry struct {
 	id int64
 	RepairCount
 }
 
-func addTally(to []tally, id int64, stage errors.Stage, strategy repair.Strategy, result Finding) []tally {
-	if t := (tally{id, RepairCount{Stage: stage, Strategy: strategy, Result: result}}); !slices.Contains(to, t) {
+func addEntry(to []repairEntry, id int64, stage errors.Stage, strategy repair.Strategy, result Finding) []repairEntry {
+	if t := (repairEntry{id, RepairCount{Stage: stage, Strategy: strategy, Result: result}}); !slices.Contains(to, t) {
 		return append(to, t)
 	}
 	return to
@@ -68,44 +68,45 @@ func (p *Proposal) Finding() Finding {
 	return Unrepaired
 }
 
-// tallies counts a proposal that is no repair, under the strategies that it could not use.
-func (p *Proposal) tallies() (all []tally) {
+// entries counts a proposal that is no repair, under the strategies that it could not use.
+func (p *Proposal) entries() (all []repairEntry) {
 	result := p.Finding()
 	for _, r := range p.Refusals {
-		all = addTally(all, p.ID, r.Stage, r.Strategy, result)
+		all = addEntry(all, p.ID, r.Stage, r.Strategy, result)
 	}
 	if len(all) == 0 {
-		return addTally(nil, p.ID, p.Stage, noStrategy, result)
+		return addEntry(nil, p.ID, p.Stage, noStrategy, result)
 	}
 	return all
 }
 
-func (s *Service) queueRepaired(b *pgx.Batch, moves []move) {
-	var all []tally
-	for _, m := range moves {
-		var own []tally
-		for _, step := range m.changes {
-			own = addTally(own, m.ID, step.Stage, step.Strategy, Repaired)
+// queueRepaired counts the repairs among committed changes, under the strategies that they used.
+func (s *Service) queueRepaired(b *pgx.Batch, changes []change) {
+	var all []repairEntry
+	for _, c := range changes {
+		var own []repairEntry
+		for _, step := range c.steps() {
+			own = addEntry(own, c.ID, step.Stage, step.Strategy, Repaired)
 		}
 		all = append(all, own...)
 	}
-	s.queueTallies(b, all)
+	s.queueEntries(b, all)
 }
 
-// queueTallies counts each letter unless it had the same result the last time.
+// queueEntries counts each letter unless it had the same result the last time.
 // Rows are locked in key order, so that two operators cannot deadlock.
-func (s *Service) queueTallies(b *pgx.Batch, all []tally) {
+func (s *Service) queueEntries(b *pgx.Batch, all []repairEntry) {
 	b.Queue(s.schema.SQL(`
-		WITH tally AS (SELECT * FROM unnest($1::bigint[], $2::text[], $3::text[], $4::text[]) AS t (id, stage, strategy, result)),
+		WITH entry AS (SELECT * FROM unnest($1::bigint[], $2::text[], $3::text[], $4::text[]) AS t (id, stage, strategy, result)),
 		news AS (
-			INSERT INTO settle.repair_attempts AS a SELECT DISTINCT id, result FROM tally ORDER BY id
+			INSERT INTO settle.repair_attempts AS a SELECT DISTINCT id, result FROM entry ORDER BY id
 			ON CONFLICT (dead_letter) DO UPDATE SET result = excluded.result WHERE a.result <> excluded.result OR a.result = 'repaired'
 			RETURNING dead_letter)
 		INSERT INTO settle.repair_counts AS c
-		SELECT stage, strategy, result, count(*) FROM tally WHERE id IN (SELECT dead_letter FROM news) GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+		SELECT stage, strategy, result, count(*) FROM entry WHERE id IN (SELECT dead_letter FROM news) GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
 		ON CONFLICT (stage, strategy, result) DO UPDATE SET count = c.count + excluded.count`),
-		postgres.Column(all, func(t *tally) int64 { return t.id }),
-		postgres.Column(all, func(t *tally) string { return string(t.Stage) }),
-		postgres.Column(all, func(t *tally) string { return string(t.Strategy) }),
-		postgres.Column(all, func(t *tally) string { return string(t.Result) }))
+		postgres.Column(all, func(t *repairEntry) int64 { return t.id }),
+		postgres.Column(all, func(t *repairEntry) string { return string(t.Stage) }),
+		postgres.Column(all, func(t *repairEntry) string { return string(t.Strategy) }),
+		postgres.Column(all, func(t *repairEntry) string { return string(t.Result) }))
 }

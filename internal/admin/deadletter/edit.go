@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/wire"
 )
@@ -19,6 +20,11 @@ type Edit struct {
 
 // IsZero reports whether e changes nothing.
 func (e Edit) IsZero() bool { return e.Aggregate+e.AggregateID+e.Command == "" && e.Body == nil }
+
+// streamOf returns the aggregate that a letter's redrive goes to with the edit.
+func (e Edit) streamOf(l *Letter) event.StreamID {
+	return event.StreamID{Aggregate: cmp.Or(e.Aggregate, l.Aggregate), ID: cmp.Or(e.AggregateID, l.AggregateID)}
+}
 
 // checkEdit refuses an edit that could not be stored, or that is for more than one letter.
 func (s *Service) checkEdit(e Edit, f Filter) error {

@@ -34,17 +34,15 @@ type Filter struct {
 	// Status, if empty, stands for the unresolved letters, or with IDs for any.
 	Status Status `json:"status,omitempty"`
 
-	// Through leaves out letters with a higher id. See [Selection].
+	// Through leaves out letters with a higher id. See [Report.Filter].
 	Through int64 `json:"through,omitempty"`
 
 	// FailedBy leaves out letters that failed later, such as those whose redrive
-	// was under way. See [Selection].
+	// was under way. See [Report.Filter].
 	FailedBy time.Time `json:"failed_by,omitzero"`
 
 	// All lets a change apply to a filter that has no condition.
 	All bool `json:"all,omitempty"`
-
-	except []errors.Code
 }
 
 // Narrowed reports whether f has a condition other than the status.
@@ -78,7 +76,7 @@ func (f Filter) Validate() error {
 	return nil
 }
 
-// names reports whether f asks for the letters with a code in so many words.
+// names reports whether f asks for the letters with a code explicitly: by id, code or cause.
 func (f Filter) names(code errors.Code) bool {
 	ofCause, _, _ := parseCause(f.Cause)
 	return len(f.IDs) > 0 || f.Code == code || ofCause == code
@@ -141,9 +139,6 @@ func (f Filter) clause() *clause {
 	c.andText(`d.stage = ?::text`, string(f.Stage))
 	c.andText(`d.command = ?::text`, f.Command)
 	c.andText(`d.command_id = ?::text`, f.CommandID)
-	for _, code := range f.except {
-		c.and(`d.code <> ?::text`, string(code))
-	}
 	if !f.Since.IsZero() {
 		c.and(`d.failed_at >= ?::timestamptz`, f.Since)
 	}

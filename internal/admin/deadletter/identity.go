@@ -20,26 +20,23 @@ import (
 // that have one aggregate, one producer's id and one value are copies. They are
 // all run under one id, so that the journal lets only the first apply.
 
-// maxKin is how many of the latest redrives under one producer's id a redrive is
+// maxCompared is how many of the latest redrives under one producer's id a redrive is
 // compared with. A producer that has more uses the id for everything.
-const maxKin = 100
+const maxCompared = 100
 
 // A target is what a redrive runs.
 type target struct {
 	journal.Key
 	command string
 	body    []byte // nil for the one that failed last
-	applied bool   // the key has applied this very command
+	applied bool   // this very command has been applied under the key
 }
 
-// aim returns what a letter's redrive runs. It finds a copy that has been
-// applied under the producer's id, or as a resend. [Service.unite] finds the rest.
-func (s *Service) aim(ctx context.Context, l *Letter, e Edit) (target, error) {
+// targetOf returns what a letter's redrive runs. It finds a copy that has been
+// applied under the producer's id, or as a resend. [Service.shareCopyIDs] finds the rest.
+func (s *Service) targetOf(ctx context.Context, l *Letter, e Edit) (target, error) {
 	t := target{
-		Key: journal.Key{
-			Stream:    event.StreamID{Aggregate: cmp.Or(e.Aggregate, l.Aggregate), ID: cmp.Or(e.AggregateID, l.AggregateID)},
-			CommandID: l.journalID,
-		},
+		Key:     journal.Key{Stream: e.streamOf(l), CommandID: l.journalID},
 		command: cmp.Or(e.Command, l.Command), body: e.Body,
 	}
 	if l.journalID == l.CommandID && !l.edited && e.IsZero() {
@@ -50,7 +47,7 @@ func (s *Service) aim(ctx context.Context, l *Letter, e Edit) (target, error) {
 		return t, err
 	}
 	if t.Stream != l.Stream() {
-		t.CommandID = l.CommandID // whatever kept it from that id was at the old address
+		t.CommandID = l.CommandID // a conflict over the producer's id was at the old address
 	}
 	body := t.bodyOr(c.body)
 	keys := []journal.Key{
@@ -83,47 +80,47 @@ func envelopeOf(headers []byte) wire.Envelope {
 	return wire.ReadEnvelope(wire.DecodeHeaders(headers), nil)
 }
 
-// A relative is a redrive that is under way or has resolved its letter.
-type relative struct {
+// A pastRedrive is a redrive that is under way or has resolved its letter.
+type pastRedrive struct {
 	target
-	givenID string // exact, where the letter's may be cut
+	givenID string // the producer's exact id; the letter's CommandID may be shortened
 }
 
-// family returns the aggregate and the producer's id, which copies share.
-func (m *move) family() journal.Key {
+// copyKey returns the aggregate and the producer's id, which copies share.
+func (m *change) copyKey() journal.Key {
 	return journal.Key{Stream: m.target.Stream, CommandID: m.CommandID}
 }
 
-// unite gives each move the id of an earlier redrive that it is a copy of, whether
-// that is stored or among the moves. To rely on it, hold the lock of [Service.lock].
-func (s *Service) unite(ctx context.Context, db postgres.Querier, moves []move) error {
+// shareCopyIDs gives each change the id of an earlier redrive that it is a copy of, whether
+// that is stored or among the changes. To rely on it, hold the lock of [Service.lock].
+func (s *Service) shareCopyIDs(ctx context.Context, db postgres.Querier, changes []change) error {
 	sizes := map[journal.Key]int{}
-	for i := range moves {
-		sizes[moves[i].family()]++
+	for i := range changes {
+		sizes[changes[i].copyKey()]++
 	}
-	kin, err := s.relatives(ctx, db, moves)
+	earlier, err := s.storedRedrives(ctx, db, changes)
 	if err != nil {
 		return err
 	}
-	for i := range moves {
-		m := &moves[i]
-		family := m.family()
-		if sizes[family] == 1 && len(kin[family]) == 0 {
+	for i := range changes {
+		m := &changes[i]
+		copyKey := m.copyKey()
+		if sizes[copyKey] == 1 && len(earlier[copyKey]) == 0 {
 			continue
 		}
 		c, err := s.contentIn(ctx, db, m.ID)
 		if err != nil {
 			return err
 		}
-		self := relative{m.target, envelopeOf(c.headers).CommandID}
+		self := pastRedrive{m.target, envelopeOf(c.headers).CommandID}
 		self.body = self.bodyOr(c.body)
-		others := kin[family][max(len(kin[family])-maxKin, 0):]
-		at := slices.IndexFunc(others, func(r relative) bool {
-			return r.givenID == self.givenID && s.config.Registry.SameCommand(family.Stream.Aggregate, r.command, r.body, self.command, self.body)
+		others := earlier[copyKey][max(len(earlier[copyKey])-maxCompared, 0):]
+		at := slices.IndexFunc(others, func(r pastRedrive) bool {
+			return r.givenID == self.givenID && s.config.Registry.SameCommand(copyKey.Stream.Aggregate, r.command, r.body, self.command, self.body)
 		})
 		switch {
 		case at < 0:
-			kin[family] = append(others, self)
+			earlier[copyKey] = append(others, self)
 		case !m.applied:
 			m.Key = others[at].Key
 		}
@@ -131,9 +128,9 @@ func (s *Service) unite(ctx context.Context, db postgres.Querier, moves []move) 
 	return nil
 }
 
-// relatives reads the stored redrives of the moves' families, oldest first.
-func (s *Service) relatives(ctx context.Context, db postgres.Querier, moves []move) (map[journal.Key][]relative, error) {
-	kin := map[journal.Key][]relative{}
+// storedRedrives reads the stored redrives of the changes' copy keys, oldest first.
+func (s *Service) storedRedrives(ctx context.Context, db postgres.Querier, changes []change) (map[journal.Key][]pastRedrive, error) {
+	earlier := map[journal.Key][]pastRedrive{}
 	b := postgres.NewPinnedBatch()
 	b.Queue(s.schema.SQL(`
 		SELECT f.stream, f.command_id, k.journal_id, k.command, k.body, k.headers
@@ -146,12 +143,12 @@ func (s *Service) relatives(ctx context.Context, db postgres.Querier, moves []mo
 				SELECT FROM settle.dead_letter_actions WHERE dead_letter = a.dead_letter AND acted_at > a.acted_at OFFSET 0))
 			ORDER BY a.acted_at DESC LIMIT $3::integer) k
 		ORDER BY k.acted_at`),
-		postgres.Column(moves, func(m *move) string { return m.target.Stream.String() }),
-		postgres.Column(moves, func(m *move) string { return m.Letter.CommandID }), maxKin,
+		postgres.Column(changes, func(m *change) string { return m.target.Stream.String() }),
+		postgres.Column(changes, func(m *change) string { return m.Letter.CommandID }), maxCompared,
 	).Query(func(rows pgx.Rows) error {
 		for rows.Next() {
 			var (
-				r                 relative
+				r                 pastRedrive
 				stream, commandID string
 				headers           []byte
 			)
@@ -159,18 +156,18 @@ func (s *Service) relatives(ctx context.Context, db postgres.Querier, moves []mo
 				return err
 			}
 			r.Stream, r.givenID = event.ParseStreamID(stream), envelopeOf(headers).CommandID
-			family := journal.Key{Stream: r.Stream, CommandID: commandID}
-			kin[family] = append(kin[family], r)
+			copyKey := journal.Key{Stream: r.Stream, CommandID: commandID}
+			earlier[copyKey] = append(earlier[copyKey], r)
 		}
 		return rows.Err()
 	})
-	return kin, postgres.Classify("look for copies of a command", db.SendBatch(ctx, b).Close())
+	return earlier, postgres.Classify("look for copies of a command", db.SendBatch(ctx, b).Close())
 }
 
 // A fingerprint is the same for copies that have the same JSON value.
 type fingerprint [sha256.Size]byte
 
-func fingerprintOf(m *move, c content) fingerprint {
+func fingerprintOf(m *change, c content) fingerprint {
 	value := journal.ConflictID(m.CommandID, m.command, m.bodyOr(c.body))
 	return sha256.Sum256(fmt.Appendf(nil, "%q %q %s", m.target.Stream, envelopeOf(c.headers).CommandID, value))
 }

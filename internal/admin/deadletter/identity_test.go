@@ -2,6 +2,7 @@ package deadletter
 
 import (
 	"slices"
+	"sync"
 	"testing"
 
 	"github.com/nats-io/nats.go"
@@ -12,9 +13,9 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-func (r *rig) repair(ids ...int64) (receipts []Receipt) {
-	must.Get(r.Apply(r.ctx, byID(), r.proposals(Filter{IDs: ids}, RepairOptions{}), appendTo(&receipts)))
-	return receipts
+// repair overtakes, since copies are dealt with in any order.
+func (r *rig) repair(ids ...int64) []Receipt {
+	return receiptsOf(r.do(Repair, overtaking(byID(ids...))))
 }
 
 func TestCopiesOfOneCommandApplyOnce(t *testing.T) {
@@ -30,7 +31,7 @@ func TestCopiesOfOneCommandApplyOnce(t *testing.T) {
 			r.repair(3)
 		}, []string{"a"}},
 		"resent with a key in another case": {[]string{broken, `{"Text":"a"}`}, func(r *rig) {
-			r.wait(r.redrive(byID(2)))
+			r.wait(r.redrive(overtaking(byID(2))))
 			r.repair(1)
 		}, []string{"a"}},
 		"the resend repaired, the first redriven": {[]string{whole, broken}, func(r *rig) {
@@ -39,13 +40,14 @@ func TestCopiesOfOneCommandApplyOnce(t *testing.T) {
 			r.redrive(byID(1))
 		}, []string{"a"}},
 		"two operators, who both plan before either commits": {[]string{broken, whole}, func(r *rig) {
-			repairs, _, err := r.planRepairs(r.ctx, r.proposals(byID(1).Filter, RepairOptions{}))
-			r.check(err)
-			redrives := must.Get(r.plan(r.ctx, Redrive, byID(2), []Letter{r.show(2).Letter}))
-			done := make(chan error)
-			go func() { _, err := r.commit(r.ctx, Repair, byID(1), repairs); done <- err }()
-			must.Get(r.commit(r.ctx, Redrive, byID(2), redrives))
-			r.check(<-done)
+			var planned, done sync.WaitGroup
+			planned.Add(2)
+			for i, verb := range []Verb{Repair, Redrive} {
+				o := &Operation{Request: overtaking(byID(int64(i + 1))), Approve: func(Report) error { planned.Done(); planned.Wait(); return nil }}
+				o.Verb = verb
+				done.Go(func() { must.Get(0, r.Run(r.ctx, o)) })
+			}
+			done.Wait()
 		}, []string{"a"}},
 		"other commands are no copies": {[]string{whole, `{"text":"b"}`, `{"text":"c"}`}, func(r *rig) {
 			r.redrive(byID(1, 2))
@@ -59,7 +61,7 @@ func TestCopiesOfOneCommandApplyOnce(t *testing.T) {
 			r.broken.Store(false)
 			edited.Edit.Body = Bytes(`{"text":"b"}`)
 			r.wait(r.redrive(edited))
-			r.redrive(byID(2))
+			r.redrive(overtaking(byID(2)))
 		}, []string{"b", "a"}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -80,8 +82,8 @@ func TestDryRunCountsCopiesOnce(t *testing.T) {
 	r := newRig(t)
 	r.kill("diary.note.d", `{"text":"a",}`, "c1")
 	r.kill("diary.note.d", `{'text':'a'}`, "c1")
-	proposals := r.proposals(byID(1, 2).Filter, RepairOptions{})
-	equal(t, "events", pick(proposals, func(p Proposal) int { return len(p.Events) }), []int{1, 0})
+	proposals := r.proposals(byID(1, 2).Filter, repair.Conservative)
+	equal(t, "events", pick(proposals, func(p *Proposal) int { return len(p.Events) }), []int{1, 0})
 }
 
 func TestReaddressedLetterKeepsItsProducersID(t *testing.T) {
@@ -89,9 +91,9 @@ func TestReaddressedLetterKeepsItsProducersID(t *testing.T) {
 	before, after := r.kill("diary.note", `{"text":"a"}`, "c1"), r.kill("diary.note", `{"text":"b"}`, "c2")
 	r.send("diary.note.d", `{"text":"a"}`, "c1")
 	r.settle()
-	order := byID(before, after)
-	order.Edit.AggregateID = "d"
-	r.wait(r.redrive(order))
+	request := byID(before, after)
+	request.Edit.AggregateID = "d"
+	r.wait(r.redrive(request))
 	r.send("diary.note.d", `{"text":"b"}`, "c2")
 	r.settle()
 	equal(t, "notes", r.texts("diary", "d"), []string{"a", "b"})
@@ -105,8 +107,8 @@ func TestRepairNeverDropsAHeader(t *testing.T) {
 		}))
 	}
 	r.settle()
-	proposals := r.proposals(Filter{All: true}, RepairOptions{})
-	equal(t, "outcomes", pick(proposals, func(p Proposal) repair.Outcome { return p.Outcome }), slices.Repeat([]repair.Outcome{repair.Unrepaired}, 2))
+	proposals := r.proposals(Filter{All: true}, repair.Conservative)
+	equal(t, "outcomes", pick(proposals, func(p *Proposal) repair.Outcome { return p.Outcome }), slices.Repeat([]repair.Outcome{repair.Unrepaired}, 2))
 }
 
 func TestBulkChangeLeavesOutLettersThatReopenAfterTheCount(t *testing.T) {
@@ -115,24 +117,24 @@ func TestBulkChangeLeavesOutLettersThatReopenAfterTheCount(t *testing.T) {
 	underWay := r.kill("diary.note.d", `{`)
 	r.kill("diary.note.e", `{`)
 	receipts := r.redrive(byID(underWay))
-	selection := must.Get(r.Select(r.ctx, Discard, Filter{All: true}))
+	counted := r.counted(Discard, everything())
 	r.relay()
 	equal(t, "verdicts", r.wait(receipts), []Outcome{DeadLettered})
-	equal(t, "discarded", must.Get(r.Discard(r.ctx, Order{Filter: selection.Filter, Actor: "ada"}, nil)).Changed, selection.Count)
+	equal(t, "discarded", effects(r.discard(Request{Filter: counted.Filter, Approval: counted.Approval, Actor: "ada"})), []Effect{Changed})
 }
 
 func TestAnotherNameIsNotForLettersOfEveryName(t *testing.T) {
 	r := newIdleRig(t)
 	for _, edit := range []Edit{{Command: "deposit"}, {Aggregate: "diary"}} {
-		_, err := r.Redrive(r.ctx, Order{Filter: Filter{Code: errors.CodeNotFound}, Edit: edit, Actor: "ada"}, nil)
+		_, err := r.attempt(Redrive, Request{Filter: Filter{Code: errors.CodeNotFound}, Edit: edit, Actor: "ada"})
 		equal(t, "an edit of any name", errors.CodeOf(err), errors.CodeInvalid)
-		must.Get(r.Redrive(r.ctx, Order{Filter: Filter{Aggregate: "dairy", Command: "depsoit"}, Edit: edit, Actor: "ada"}, nil))
+		must.Get(r.attempt(Redrive, Request{Filter: Filter{Aggregate: "dairy", Command: "depsoit"}, Edit: edit, Actor: "ada"}))
 	}
 }
 
 func TestLetterThatTheFilterLeavesOutIsNotCalledUnknown(t *testing.T) {
 	r := newRig(t)
-	order := byID(r.kill("diary.note.d", `{`))
-	order.Filter.Code = errors.CodeRejected
-	equal(t, "reason", r.redrive(order)[0].Reason, "no dead letter has that id and matches the filter")
+	request := byID(r.kill("diary.note.d", `{`))
+	request.Filter.Code = errors.CodeRejected
+	equal(t, "reason", r.redrive(request)[0].Reason, "no dead letter has that id and matches the filter")
 }

@@ -80,6 +80,7 @@ func (l *Letter) unresolved() bool { return l.Status == Open || l.Status == Redr
 // content is the part of a letter that may be large, and so is read for one at a time.
 type content struct {
 	headers []byte
+	command string // as it failed last
 	body    []byte // as it failed last
 }
 
@@ -90,8 +91,8 @@ func (s *Service) content(ctx context.Context, id int64) (content, error) {
 func (s *Service) contentIn(ctx context.Context, db postgres.Querier, id int64) (content, error) {
 	var c content
 	b := postgres.NewPinnedBatch()
-	b.Queue(s.schema.SQL(`SELECT headers, coalesce(edited_body, body) FROM settle.dead_letters WHERE id = $1::bigint`), id).
-		QueryRow(func(row pgx.Row) error { return row.Scan(&c.headers, &c.body) })
+	b.Queue(s.schema.SQL(`SELECT headers, command, coalesce(edited_body, body) FROM settle.dead_letters WHERE id = $1::bigint`), id).
+		QueryRow(func(row pgx.Row) error { return row.Scan(&c.headers, &c.command, &c.body) })
 	err := postgres.Classify("read a dead letter", db.SendBatch(ctx, b).Close())
 	return c, notFound(id, err)
 }
@@ -126,7 +127,8 @@ func (b Bytes) MarshalJSON() ([]byte, error) {
 func (b *Bytes) UnmarshalJSON(data []byte) error {
 	var text *string
 	if json.Unmarshal(data, &text) == nil {
-		if *b = nil; text != nil {
+		*b = nil
+		if text != nil {
 			*b = append(Bytes{}, *text...)
 		}
 		return nil

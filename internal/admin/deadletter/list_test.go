@@ -24,7 +24,7 @@ func TestFiltersAndPages(t *testing.T) {
 	r.kill("account.deposit.bob", `{"amount":1}`)
 	r.kill("account.deposit.eve", `{"amount":2}`)
 	r.kill("accounts.close.bob", `{}`)
-	must.Get(r.Discard(r.ctx, byID(r.kill("diary.note.bob", `{}`)), nil))
+	r.discard(byID(r.kill("diary.note.bob", `{}`)))
 	third := r.show(3)
 
 	for _, c := range []struct {
@@ -150,7 +150,7 @@ func BenchmarkMillion(b *testing.B) {
 		{"by_age", list(Filter{Since: time.Now().Add(time.Hour)}, Page{})},
 		{"by_command_id", list(Filter{CommandID: "c1999999"}, Page{})},
 		{"groups", func() { must.Get(s.Groups(ctx, Filter{}, 0)) }},
-		{"select_all", func() { must.Get(s.Select(ctx, Redrive, Filter{All: true})) }},
+		{"select_all", func() { must.Get(s.Count(ctx, Request{Verb: Redrive, Filter: Filter{All: true}})) }},
 		{"show", func() { must.Get(s.Show(ctx, million+7)) }},
 	} {
 		b.Run(c.name, func(b *testing.B) {

@@ -5,8 +5,6 @@ import (
 	"cmp"
 	"context"
 	"iter"
-	"maps"
-	"slices"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/repair"
@@ -15,21 +13,30 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-// RepairOptions say how far a repair may go.
-type RepairOptions struct {
-	Mode repair.Mode `json:"mode,omitempty"` // conservative if empty
+// A repair holds its proposals in memory until it applies them.
+const (
+	// One approval covers at most this many letters and bytes.
+	maxHeldLetters = 100_000
+	maxHeldBytes   = 64 << 20
 
-	// Assist is [repair.Options.Assist]. It runs a program, so it never comes from JSON.
-	Assist func(ctx context.Context, prompt []byte) ([]byte, error) `json:"-"`
-}
+	// A repair that needs no approval applies its proposals once they reach partBytes or fill a page.
+	partBytes = 2 << 20
+
+	// maxPageBytes limits the edits of one transaction.
+	maxPageBytes = 8 << 20
+)
 
 // A Proposal is the diagnosis of one letter, with an edit if one makes it pass.
 type Proposal struct {
 	ID int64 `json:"id"`
 	repair.Proposal
 
+	// Behind is the id of the earlier open letter that the repair is left out for.
+	Behind int64 `json:"behind,omitempty"`
+
 	letter    Letter // as it was diagnosed
 	diagnosed bool
+	runs      bool // the letter is to be redriven, unless Behind is set
 }
 
 // Letter returns the letter as it was diagnosed.
@@ -47,32 +54,102 @@ func editTo(c repair.Command) Edit {
 	return Edit{Aggregate: c.Stream.Aggregate, AggregateID: c.Stream.ID, Command: c.Name, Body: append(Bytes{}, c.Body...)}
 }
 
-// Propose diagnoses letters in the order of their ids, and writes nothing. Each
-// dry run sees the effects of the repairs proposed before it. Give the
-// proposals that are approved to [Service.Apply].
-func (s *Service) Propose(ctx context.Context, f Filter, options RepairOptions, each func(Proposal) error) error {
-	if mode := options.Mode; mode != "" && mode != repair.Conservative && mode != repair.Aggressive {
-		return errors.Invalid("the mode must be conservative or aggressive, not %.40q", mode)
+// Runs reports whether applying the proposal redrives its letter, or would but for Behind.
+func (p *Proposal) Runs() bool { return p.runs }
+
+func (p *Proposal) size() int {
+	size := len(p.Summary) + len(p.Edit().Body)
+	for _, step := range p.Steps {
+		size += len(step.Before) + len(step.After)
 	}
-	r := s.rehearse()
-	missing, err := s.pages(ctx, Repair, f, pageLetters, func(letters []Letter) error {
-		for _, l := range letters {
-			p, err := r.propose(ctx, l, options)
-			if err != nil {
-				return err
-			}
-			if err := each(p); err != nil {
-				return err
-			}
+	for _, e := range p.Events {
+		size += len(e.Data)
+	}
+	return size
+}
+
+var errHeldEnough = errors.New("one approval covers no more proposals")
+
+// repair diagnoses the selected letters, and applies exactly the proposals that it has reported.
+func (r *run) repair(ctx context.Context) error {
+	var (
+		proposer = r.newProposer(r.Request)
+		inParts  = !r.DryRun && r.Approve == nil && r.Approval == ""
+		held     []*Proposal
+		size     int
+	)
+	err := r.eachLetter(ctx, func(s selected, l Letter) error {
+		if len(held) == maxHeldLetters || size >= maxHeldBytes {
+			return errHeldEnough
 		}
-		return nil
+		p, err := proposer.propose(ctx, l, r.WithEarlier && s.precedes)
+		if err != nil {
+			return err
+		}
+		if p.runs {
+			r.addToPlan(selected{id: l.ID, failedAt: l.FailedAt, behind: p.Behind}, p.Edit())
+		}
+		held, size = append(held, p), size+p.size()
+		if err := r.record(Result{ID: p.ID, Behind: p.Behind, Proposal: p}); err != nil {
+			return err
+		}
+		if inParts && (size >= partBytes || len(held) == pageLetters) {
+			err = r.applyProposals(ctx, held)
+			held, size = nil, 0
+		}
+		return err
 	})
-	for _, id := range missing {
-		if err == nil {
-			err = each(undiagnosed(Letter{ID: id}, f.whyMissing()))
-		}
+	if errors.Is(err, errHeldEnough) {
+		r.updateReport(func(report *Report) { report.More = true })
+	} else if err != nil {
+		return err
 	}
-	return err
+	r.sealPlan()
+	if r.DryRun {
+		return nil
+	}
+	if err := r.approve(); err != nil {
+		return err
+	}
+	return r.applyProposals(ctx, held)
+}
+
+// A proposer diagnoses letters in the order of their ids, and writes nothing.
+// Each dry run sees the effects of the redrives that were proposed before it.
+type proposer struct {
+	*dryRunner
+	request Request
+	backlog *backlog // as the proposed redrives would leave it
+}
+
+func (s *Service) newProposer(request Request) *proposer {
+	return &proposer{dryRunner: s.newDryRunner(), request: request, backlog: s.newBacklog(request)}
+}
+
+// propose diagnoses a letter, and decides whether it is to be redriven. A letter
+// that passes with no edit is redriven only if it is taken along for a later one.
+func (r *proposer) propose(ctx context.Context, l Letter, takenAlong bool) (*Proposal, error) {
+	p, prediction, err := r.diagnose(ctx, l)
+	p.runs = p.Outcome == repair.Repaired || p.Outcome == repair.Redrive && takenAlong
+	if err != nil || !p.runs {
+		return &p, err
+	}
+	stream := p.Edit().streamOf(&l)
+	if err := r.backlog.load(ctx, r.config.Pool, stream); err != nil {
+		return nil, err
+	}
+	p.Behind = r.backlog.ahead(stream, l.ID)
+	switch {
+	case p.Behind != 0:
+		p.Summary += " It is left out: " + whyBehind(p.Behind) + "."
+		return &p, nil
+	case prediction.Outcome == Duplicate:
+		p.Summary += " It is a copy of a command that has been applied by then, and would change nothing."
+	case p.Outcome == repair.Redrive:
+		p.Summary += " It is taken along, before a later letter of its aggregate."
+	}
+	r.backlog.remove(l.ID)
+	return &p, r.keep(prediction)
 }
 
 func undiagnosed(l Letter, reason string) Proposal {
@@ -81,131 +158,102 @@ func undiagnosed(l Letter, reason string) Proposal {
 	}}
 }
 
-func (r *rehearsal) propose(ctx context.Context, l Letter, options RepairOptions) (Proposal, error) {
-	if reason := r.unrunnable(&l); reason != "" {
-		return undiagnosed(l, reason), nil
-	}
-	if l.Status == Redriving {
-		return undiagnosed(l, "it is being redriven"), nil
+// diagnose also returns the dry run of the command that the proposal would redrive.
+func (r *proposer) diagnose(ctx context.Context, l Letter) (p Proposal, prediction Prediction, err error) {
+	switch reason := r.whyNoDryRun(&l); {
+	case l.Status == "":
+		return undiagnosed(l, r.request.Filter.whyMissing()), prediction, nil
+	case reason != "":
+		return undiagnosed(l, reason), prediction, nil
+	case l.Status == Redriving:
+		return undiagnosed(l, "it is being redriven"), prediction, nil
 	}
 	c, err := r.content(ctx, l.ID)
 	if err != nil {
-		return Proposal{}, err
+		return p, prediction, err
 	}
-	if problem := r.headerProblem(c.headers); problem != "" {
-		return undiagnosed(l, problem+". A redrive leaves that out, which could change what the command means, so edit and redrive it by hand"), nil
+	if problem := r.headerProblem(c.headers); problem != nil {
+		return undiagnosed(l, wire.Printable(problem.Error(), maxNoteBytes)+
+			". A redrive leaves that out, which could change what the command means, so edit and redrive it by hand"), prediction, nil
 	}
-	var (
-		tried repair.Command
-		trial Trial
-	)
+	var tried repair.Command
 	try := func(ctx context.Context, command repair.Command) (_ engine.Decision, err error) {
 		tried = command
-		trial, err = r.try(ctx, &l, c, editTo(command))
-		return trial.result.Decision, err
+		prediction, err = r.try(ctx, &l, c, editTo(command))
+		return prediction.result.Decision, err
 	}
-	found, err := repair.Propose(ctx,
+	p = Proposal{ID: l.ID, letter: l, diagnosed: true}
+	p.Proposal, err = repair.Propose(ctx,
 		repair.Subject{
 			Stream: l.Stream(), Command: l.Command, Body: c.body,
 			Failure: &engine.Failure{Code: l.Code, Class: l.Class, Stage: l.Stage, Message: l.Message},
 		},
 		repair.Options{
-			Registry: r.config.Registry, Mode: options.Mode, MaxBody: r.config.MaxBody, DryRun: try, Twins: r.twins, Assist: options.Assist,
+			Registry: r.config.Registry, Mode: r.request.Mode, MaxBody: r.config.MaxBody, DryRun: try, SimilarIDs: r.similarIDs, Assist: r.request.Assist,
 		})
-	p := Proposal{ID: l.ID, Proposal: found, letter: l, diagnosed: true}
-	if err != nil || found.Fixed == nil {
-		return p, err
+	if fixed := p.Fixed; fixed != nil && (tried.Stream != fixed.Stream || tried.Name != fixed.Name || !bytes.Equal(tried.Body, fixed.Body)) {
+		_, err = try(ctx, *fixed)
 	}
-	if fixed := *found.Fixed; tried.Stream != fixed.Stream || tried.Name != fixed.Name || !bytes.Equal(tried.Body, fixed.Body) {
-		if _, err := try(ctx, fixed); err != nil {
-			return p, err
-		}
-	}
-	if trial.Outcome == Duplicate {
-		p.Summary += " It is a copy of a command that has been applied by then, and would change nothing."
-	}
-	return p, r.keep(trial)
+	return p, prediction, err
 }
 
 // headerProblem says why a redrive would not carry all that the producer's
 // headers say, such as the command's id or the version that it expects.
-func (s *Service) headerProblem(block []byte) string {
-	allowed, headers := s.config.Registry.AllowedHeaders(), wire.DecodeHeaders(block)
-	if !bytes.Equal(wire.EncodeHeaders(headers, slices.Collect(maps.Keys(headers))), block) {
-		return "its headers cannot be read"
-	}
-	envelope := wire.ReadEnvelope(headers, allowed)
-	if err := cmp.Or(envelope.IDProblem, envelope.Problem); err != nil {
-		return wire.Printable(err.Error(), maxNoteBytes)
-	}
-	return ""
+func (s *Service) headerProblem(block []byte) error {
+	allowed := s.config.Registry.AllowedHeaders()
+	envelope := wire.ReadEnvelope(wire.DecodeHeaders(block), allowed)
+	return cmp.Or(wire.CheckHeaders(block, allowed), envelope.IDProblem, envelope.Problem)
 }
 
-// Apply redrives, with their edits, those of the proposals that are repairs,
-// and adds all of them to the repair counts. It refuses a letter that has
-// changed since it was diagnosed. Of the order it uses the actor, the note and
-// the rate. See [Service.Redrive] for the rest.
-func (s *Service) Apply(ctx context.Context, o Order, proposals []Proposal, each func(Receipt) error) (Totals, error) {
-	t := &teller{each: each}
-	if err := o.check(); err != nil {
-		return t.Totals, err
-	}
-	proposals = slices.SortedFunc(slices.Values(proposals), func(a, b Proposal) int { return cmp.Compare(a.ID, b.ID) })
-	proposals = slices.CompactFunc(proposals, func(a, b Proposal) bool { return a.ID == b.ID })
-	limiter, size := o.pace()
-	for page := range pagesOf(proposals, size) {
-		moves, unrepaired, err := s.planRepairs(ctx, page)
-		if err != nil {
-			return t.Totals, err
-		}
-		if err := limiter.WaitN(ctx, len(moves)); err != nil {
-			return t.Totals, cmp.Or(ctx.Err(), err)
-		}
-		receipts, err := s.commit(ctx, Repair, o, moves)
-		if err = cmp.Or(err, t.tell(receipts...)); err == nil && len(unrepaired) > 0 {
-			b := postgres.NewPinnedBatch()
-			s.queueTallies(b, unrepaired)
-			err = s.send(ctx, "count repairs", b)
-		}
-		if err != nil {
-			return t.Totals, err
-		}
-	}
-	return t.Totals, nil
-}
-
-// pagesOf splits proposals into pages, by their count and by the bytes of their edits.
-func pagesOf(proposals []Proposal, size int) iter.Seq[[]Proposal] {
-	const maxPageBytes = 8 << 20
-	return func(yield func([]Proposal) bool) {
-		from, weight := 0, 0
-		for i, p := range proposals {
-			if p.Fixed != nil {
-				weight += len(p.Fixed.Body)
+// applyProposals redrives the letters that the proposals run, adds all of them to
+// the repair counts, and waits for the verdicts.
+func (r *run) applyProposals(ctx context.Context, proposals []*Proposal) error {
+	for page := range pagesOf(proposals, r.pageSize) {
+		var (
+			changes    []change
+			unrepaired []repairEntry
+		)
+		for _, p := range page {
+			if p.diagnosed && p.Outcome != repair.Repaired {
+				unrepaired = append(unrepaired, p.entries()...)
 			}
-			if i+1-from == size || weight >= maxPageBytes || i+1 == len(proposals) {
+			if !p.runs {
+				continue
+			}
+			t, err := r.targetOf(ctx, &p.letter, p.Edit())
+			if err != nil {
+				return err
+			}
+			changes = append(changes, change{Letter: p.letter, target: t, hasEdit: p.Fixed != nil, proposal: p, behind: p.Behind})
+		}
+		if len(changes) > 0 {
+			if err := r.apply(ctx, changes); err != nil {
+				return err
+			}
+		}
+		if len(unrepaired) > 0 {
+			b := postgres.NewPinnedBatch()
+			r.queueEntries(b, unrepaired)
+			if err := r.send(ctx, "count repairs", b); err != nil {
+				return err
+			}
+		}
+	}
+	return r.await(ctx)
+}
+
+// pagesOf splits proposals into pages, by their count and by their bytes.
+func pagesOf(proposals []*Proposal, letters int) iter.Seq[[]*Proposal] {
+	return func(yield func([]*Proposal) bool) {
+		from, size := 0, 0
+		for i, p := range proposals {
+			size += p.size()
+			if i+1-from == letters || size >= maxPageBytes || i+1 == len(proposals) {
 				if !yield(proposals[from : i+1]) {
 					return
 				}
-				from, weight = i+1, 0
+				from, size = i+1, 0
 			}
 		}
 	}
-}
-
-func (s *Service) planRepairs(ctx context.Context, proposals []Proposal) (moves []move, unrepaired []tally, err error) {
-	for _, p := range proposals {
-		switch {
-		case !p.diagnosed:
-		case p.Outcome == repair.Repaired:
-			m := move{Letter: p.letter, hasEdit: true, changes: p.Steps}
-			if m.target, err = s.aim(ctx, &p.letter, p.Edit()); err != nil {
-				return nil, nil, err
-			}
-			moves = append(moves, m)
-		default:
-			unrepaired = append(unrepaired, p.tallies()...)
-		}
-	}
-	return moves, unrepaired, nil
 }

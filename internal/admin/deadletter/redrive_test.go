@@ -1,17 +1,18 @@
 package deadletter
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
@@ -37,14 +38,14 @@ func TestRedriveThatFailsAgainReopensWithBothFailures(t *testing.T) {
 	r := newRig(t)
 	id := r.kill("account.deposit.alice", "\xff{", "c1")
 	first := r.show(id)
-	order := byID(id)
-	order.Edit.Body, order.Note = Bytes(`{"amount":5}`), "typed it in"
-	equal(t, "verdicts", r.wait(r.redrive(order)), []Outcome{DeadLettered})
+	request := byID(id)
+	request.Edit.Body, request.Note = Bytes(`{"amount":5}`), "typed it in"
+	equal(t, "verdicts", r.wait(r.redrive(request)), []Outcome{DeadLettered})
 
 	d := r.show(id)
 	equal(t, "status", d.Status, Open)
 	equal(t, "history", pick(d.History, func(a Attempt) errors.Code { return a.Error.Code }), []errors.Code{errors.CodeMalformed, errors.CodeNotFound})
-	equal(t, "bodies", []Bytes{d.Body, d.EditedBody}, []Bytes{Bytes("\xff{"), order.Edit.Body})
+	equal(t, "bodies", []Bytes{d.Body, d.EditedBody}, []Bytes{Bytes("\xff{"), request.Edit.Body})
 	equal(t, "action", []string{d.Actions[0].Actor, d.Actions[0].Note, d.Actions[0].Token.String()}, []string{"ada", "typed it in", d.History[1].Redrive.String()})
 	equal(t, "letters of its old cause", len(must.Get(r.List(r.ctx, Filter{Cause: first.Cause}, Page{})).Letters), 0)
 	equal(t, "letters", r.count(`SELECT count(*) FROM settle.dead_letters`), 1)
@@ -67,10 +68,10 @@ func TestBulkRedriveKeepsEachAggregatesOrder(t *testing.T) {
 			}
 			r.settle()
 			r.broken.Store(false)
-			order := everything()
-			order.Rate = 50 // five letters to a transaction
-			equal(t, "dry run", outcomes(r.dryRun(order)), slices.Repeat([]Outcome{Applied}, 24))
-			equal(t, "verdicts", r.wait(r.redrive(order)), slices.Repeat([]Outcome{Applied}, 24))
+			request := everything()
+			request.Rate = 50 // five letters to a transaction
+			equal(t, "dry run", outcomes(r.dryRun(request)), slices.Repeat([]Outcome{Applied}, 24))
+			equal(t, "verdicts", r.wait(r.redrive(request)), slices.Repeat([]Outcome{Applied}, 24))
 			equal(t, "x", r.texts(aggregate, "x"), want)
 			equal(t, "y", r.texts(aggregate, "y"), want)
 		})
@@ -80,10 +81,10 @@ func TestBulkRedriveKeepsEachAggregatesOrder(t *testing.T) {
 func TestStoppedAggregateTakesNoLetterOutOfTurn(t *testing.T) {
 	r := newRig(t)
 	first, second := r.kill("strict.note.s", `{`), r.kill("strict.note.s", `{"text":"b"}`)
-	equal(t, "dry run", r.dryRun(byID(second))[0].Error.Code, errors.CodeLockPoisoned)
-	equal(t, "dry run of both", outcomes(r.dryRun(everything())), []Outcome{DeadLettered, DeadLettered})
-	equal(t, "out of turn", r.wait(r.redrive(byID(second))), []Outcome{DeadLettered})
-	must.Get(r.Discard(r.ctx, byID(first), nil))
+	equal(t, "dry run", r.dryRun(overtaking(byID(second)))[0].Error.Code, errors.CodeLockPoisoned)
+	equal(t, "dry run of both", outcomes(r.dryRun(overtaking(everything()))), []Outcome{DeadLettered, DeadLettered})
+	equal(t, "out of turn", r.wait(r.redrive(overtaking(byID(second)))), []Outcome{DeadLettered})
+	r.discard(byID(first))
 	equal(t, "in turn", r.wait(r.redrive(byID(second))), []Outcome{Applied})
 }
 
@@ -99,17 +100,13 @@ func TestRedriveWhileNATSIsDownShowsAsRedriving(t *testing.T) {
 	equal(t, "in bulk again", len(r.redrive(everything())), 0)
 	again := r.redrive(byID(id))
 	equal(t, "by id again", again, []Receipt{{ID: id, Effect: Resent, Status: Redriving, Token: receipts[0].Token}})
-	equal(t, "a discard", must.Get(r.Discard(r.ctx, byID(id), nil)), Totals{Refused: 1})
+	equal(t, "a discard", effects(r.discard(byID(id))), []Effect{Refused})
 	edited := byID(id)
 	edited.Edit.Body = Bytes(`{"text":"b"}`)
 	equal(t, "an edit", effects(r.redrive(edited)), []Effect{Refused})
-	var verdicts []Verdict
-	ended, end := context.WithCancel(r.ctx)
-	end()
-	if err := r.Wait(ended, receipts, appendTo(&verdicts)); !errors.Is(err, context.Canceled) {
-		t.Errorf("Wait returned %v", err)
-	}
-	equal(t, "verdicts so far", verdicts, []Verdict{{ID: id, Outcome: Pending, Status: Redriving}})
+	impatient := byID(id)
+	impatient.Wait = time.Millisecond
+	equal(t, "verdict so far", r.do(Redrive, impatient).Results[0].Verdict, &Verdict{ID: id, Outcome: Pending, Status: Redriving})
 
 	r.check(r.env.Servers.NATS.Restart(r.ctx))
 	equal(t, "verdicts", r.wait(receipts), []Outcome{Applied})
@@ -129,11 +126,12 @@ func TestOperatorsWhoRaceHaveOneEffect(t *testing.T) {
 	var operators sync.WaitGroup
 	for i := range 6 {
 		operators.Go(func() {
-			order, act := everything(), r.Redrive
-			if order.Rate = float64(100 * i); i == 1 {
-				order.Filter, act = Filter{IDs: []int64{letters}}, r.Discard
+			verb, request := Redrive, everything()
+			if i == 1 {
+				verb, request = Discard, byID(letters)
 			}
-			if _, err := act(r.ctx, order, nil); err != nil {
+			request.Rate = float64(100 * i)
+			if _, err := r.attempt(verb, request); err != nil {
 				t.Error(err)
 			}
 		})
@@ -151,16 +149,16 @@ func TestBulkChangeTakesOnlyWhatWasConfirmed(t *testing.T) {
 	r.send("account.open.alice", `{"owner":"A"}`)
 	overdraft := r.kill("account.withdraw.alice", `{"amount":5}`)
 	confirmed := r.kill("account.deposit.bob", `{"amount":1}`)
-	selection := must.Get(r.Select(r.ctx, Redrive, Filter{All: true}))
-	equal(t, "counts", []int64{selection.Count, selection.RejectionsLeftOut}, []int64{1, 1})
+	selection := r.counted(Redrive, everything())
+	equal(t, "counts", []int64{selection.Planned, selection.RejectionsLeftOut}, []int64{1, 1})
 	r.kill("account.deposit.bob", `{"amount":2}`)
 	r.send("account.deposit.alice", `{"amount":5}`)
 
-	receipts := r.redrive(Order{Filter: selection.Filter, Actor: "ada"})
+	receipts := r.redrive(Request{Filter: selection.Filter, Actor: "ada"})
 	equal(t, "redriven", pick(receipts, func(r Receipt) int64 { return r.ID }), []int64{confirmed})
 	r.settle()
 	equal(t, "balance", r.balance("alice"), 5)
-	equal(t, "by its code", r.wait(r.redrive(Order{Filter: Filter{Code: errors.CodeRejected}, Actor: "ada"})), []Outcome{Applied})
+	equal(t, "by its code", r.wait(r.redrive(Request{Filter: Filter{Code: errors.CodeRejected}, Actor: "ada"})), []Outcome{Applied})
 	equal(t, "the overdraft", r.show(overdraft).Status, Resolved)
 }
 
@@ -183,15 +181,15 @@ func TestBulkRedriveTakesAnIDConflictOnlyByName(t *testing.T) {
 	r.settle()
 
 	for _, f := range []Filter{{All: true}, {Aggregate: "account", AggregateID: "alice"}, {Command: "deposit"}, {CommandID: "c1"}} {
-		order := Order{Filter: f, Actor: "ada"}
-		equal(t, "selected", must.Get(r.Select(r.ctx, Redrive, f)).Count, 0)
-		equal(t, "tried", len(r.dryRun(order)), 0)
-		equal(t, "redriven", len(r.redrive(order)), 0)
-		equal(t, "selected to discard", must.Get(r.Select(r.ctx, Discard, f)).Count, 1)
+		request := Request{Filter: f, Actor: "ada"}
+		equal(t, "selected", r.counted(Redrive, request).Selected, 0)
+		equal(t, "tried", len(r.dryRun(request)), 0)
+		equal(t, "redriven", len(r.redrive(request)), 0)
+		equal(t, "selected to discard", r.counted(Discard, request).Selected, 1)
 	}
 	equal(t, "balance", r.balance("alice"), 5)
 	for _, f := range []Filter{{IDs: []int64{conflict}}, {Code: errors.CodeIDConflict}, {Cause: r.show(conflict).Cause}} {
-		equal(t, "by name", outcomes(r.dryRun(Order{Filter: f})), []Outcome{Applied})
+		equal(t, "by name", outcomes(r.dryRun(Request{Filter: f})), []Outcome{Applied})
 	}
 }
 
@@ -206,15 +204,13 @@ func TestCommandThatIsBothRepairedAndResentAppliesOnce(t *testing.T) {
 			r := newIdleRig(t)
 			r.consume()
 			broken, resent := r.kill("diary.note.d", `{"text":"a",}`, "c1"), r.kill("diary.note.d", `{"text": "a"}`, "c1")
-			first := func() (receipts []Receipt) {
-				must.Get(r.Apply(r.ctx, byID(), r.proposals(byID(broken).Filter, RepairOptions{}), appendTo(&receipts)))
-				return receipts
-			}
-			second := func() []Receipt { return r.redrive(byID(resent)) }
+			first := func() []Receipt { return r.repair(broken) }
+			second := func() []Receipt { return r.redrive(overtaking(byID(resent))) }
 			if !c.repairFirst {
 				first, second = second, first
 			}
-			if first(); c.settled {
+			first()
+			if c.settled {
 				r.relay()
 				r.settle()
 			}
@@ -234,13 +230,13 @@ func TestHistoryFollowsALetterThroughItsIdentities(t *testing.T) {
 	r.send("diary.note.taken", `{"text":"other"}`, "c1")
 	r.settle()
 	id := r.kill("dairy.note.d", `{"text":"a"}`, "c1")
-	order := byID(id)
-	order.Edit = Edit{Aggregate: "diary", AggregateID: "taken"}
-	equal(t, "dry run", r.dryRun(order)[0].Error.Code, errors.CodeIDConflict)
-	conflict := r.redrive(order)
+	request := byID(id)
+	request.Edit = Edit{Aggregate: "diary", AggregateID: "taken"}
+	equal(t, "dry run", r.dryRun(request)[0].Error.Code, errors.CodeIDConflict)
+	conflict := r.redrive(request)
 	equal(t, "onto a taken id", r.wait(conflict), []Outcome{DeadLettered})
-	order.Edit = Edit{AggregateID: "d"}
-	equal(t, "elsewhere", r.wait(r.redrive(order)), []Outcome{Applied})
+	request.Edit = Edit{AggregateID: "d"}
+	equal(t, "elsewhere", r.wait(r.redrive(request)), []Outcome{Applied})
 	equal(t, "the earlier verdict, asked again", r.wait(conflict), []Outcome{DeadLettered})
 
 	d := r.show(id)
@@ -255,19 +251,19 @@ func TestLetterWithNoAggregateIDCanBeGivenOne(t *testing.T) {
 	if d := r.show(id); d.AggregateID != "" || d.State != nil {
 		t.Errorf("it has the id %q and the state %v", d.AggregateID, d.State)
 	}
-	equal(t, "repair", r.proposals(byID(id).Filter, RepairOptions{})[0].Finding(), Unrepaired)
+	equal(t, "repair", r.proposals(byID(id).Filter, repair.Conservative)[0].Finding(), Unrepaired)
 	equal(t, "as it is", r.wait(r.redrive(byID(id))), []Outcome{DeadLettered})
-	order := byID(id)
-	order.Edit.AggregateID = "d.1 é"
-	equal(t, "with an id", r.wait(r.redrive(order)), []Outcome{Applied})
+	request := byID(id)
+	request.Edit.AggregateID = "d.1 é"
+	equal(t, "with an id", r.wait(r.redrive(request)), []Outcome{Applied})
 	equal(t, "notes", r.texts("diary", "d.1 é"), []string{"a"})
 }
 
-func TestBadOrdersChangeNothing(t *testing.T) {
+func TestBadRequestsChangeNothing(t *testing.T) {
 	r := newRig(t)
 	id := r.kill("diary.note.d", `{`)
 	one, all := Filter{IDs: []int64{id}}, Filter{All: true}
-	for name, o := range map[string]Order{
+	for name, o := range map[string]Request{
 		"no choice":         {Actor: "a"},
 		"no actor":          {Filter: one},
 		"a long note":       {Filter: one, Actor: "a", Note: strings.Repeat("x", maxNoteBytes+1)},
@@ -281,7 +277,7 @@ func TestBadOrdersChangeNothing(t *testing.T) {
 		"a body that fails": {Filter: one, Actor: "a", Edit: Edit{Body: Bytes(`{"txet":"a"}`)}},
 		"a huge body":       {Filter: one, Actor: "a", Edit: Edit{Body: make(Bytes, r.config.MaxBody+1)}},
 	} {
-		_, err := r.Redrive(r.ctx, o, nil)
+		_, err := r.attempt(Redrive, o)
 		if code := errors.CodeOf(err); code != errors.CodeInvalid && code != errors.CodeTooLarge {
 			t.Errorf("%s: got %v", name, err)
 		}
@@ -304,11 +300,10 @@ func TestEveryQueryMode(t *testing.T) {
 
 			id, junk := r.kill("strict.note.s", `{"text":"a",}`), r.kill("account.deposit.x", `{"amount":1}`)
 			equal(t, "groups", must.Get(r.Groups(r.ctx, Filter{Aggregate: "strict", Since: r.show(id).FailedAt}, 0)).Letters, 1)
-			var receipts []Receipt
-			must.Get(r.Apply(r.ctx, everything(), r.proposals(must.Get(r.Select(r.ctx, Repair, Filter{All: true})).Filter, RepairOptions{}), appendTo(&receipts)))
+			receipts := receiptsOf(r.do(Repair, everything()))
 			equal(t, "repair", r.wait(receipts), []Outcome{Applied})
 			equal(t, "redrive", r.wait(r.redrive(byID(junk))), []Outcome{DeadLettered})
-			equal(t, "discard", must.Get(r.Discard(r.ctx, byID(junk), nil)), Totals{Changed: 1})
+			equal(t, "discard", effects(r.discard(byID(junk))), []Effect{Changed})
 			equal(t, "action", r.show(id).Actions[0].Action, Repair)
 			equal(t, "counts", len(must.Get(r.RepairCounts(r.ctx))), 2)
 		})

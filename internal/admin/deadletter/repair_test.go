@@ -93,26 +93,28 @@ func TestThousandBrokenCommandsEndInExactBalances(t *testing.T) {
 		}
 	}
 	for _, mode := range []repair.Mode{repair.Conservative, repair.Aggressive} {
-		proposals := r.proposals(Filter{All: true}, RepairOptions{Mode: mode})
-		expect(string(mode), must.Get(r.Apply(r.ctx, everything(), proposals, nil)).Changed)
+		request := overtaking(everything()) // every account has letters that nothing mends
+		request.Mode = mode
+		expect(string(mode), r.do(Repair, request).Effects[Changed])
 	}
 	for i := range accounts {
 		r.send(fmt.Sprint("account.open.late", i), `{"owner":"L"}`)
 	}
 	r.settle()
-	expect("redrive", must.Get(r.Redrive(r.ctx, everything(), nil)).Changed-cured["none"])
+	expect("redrive", r.do(Redrive, overtaking(everything())).Effects[Changed]-cured["none"])
 
-	equal(t, "discarded", must.Get(r.Discard(r.ctx, everything(), nil)).Changed, cured["none"]+cured["rejected"])
+	equal(t, "discarded", r.do(Discard, everything()).Effects[Changed], cured["none"]+cured["rejected"])
 	equal(t, "deposits", int64(r.count(`SELECT count(*) FROM settle.events WHERE type <> 'opened'`)), commands-cured["none"]-cured["rejected"])
 	testenv.Eventually(t, "an empty dead-letter stream", func() bool { return r.stored(r.env.Namespace.DeadLetterStream()) == 0 })
 }
 
-func TestApplyRefusesAProposalThatIsOutOfDate(t *testing.T) {
+func TestRepairRefusesAProposalThatIsOutOfDate(t *testing.T) {
 	r := newRig(t)
 	id := r.kill("diary.note.d", `{"text":"a",}`)
-	proposals := r.proposals(byID(id).Filter, RepairOptions{})
-	r.wait(r.redrive(byID(id)))
-	equal(t, "totals", must.Get(r.Apply(r.ctx, byID(), proposals, nil)), Totals{Refused: 1})
+	o := &Operation{Request: byID(id), Approve: func(Report) error { r.wait(r.redrive(byID(id))); return nil }}
+	o.Verb = Repair
+	r.check(r.Run(r.ctx, o))
+	equal(t, "effects", o.Report().Effects, map[Effect]int64{Refused: 1})
 	equal(t, "counts", len(must.Get(r.RepairCounts(r.ctx))), 0)
 }
 
@@ -120,8 +122,8 @@ func TestBulkRepairLeavesOutABrokenCopyOfAnAppliedCommand(t *testing.T) {
 	r := newRig(t)
 	r.send("diary.note.d", `{"text":"a"}`, "c1")
 	r.kill("diary.note.d", `{"text":"b",}`, "c1")
-	equal(t, "selected", must.Get(r.Select(r.ctx, Repair, Filter{All: true})).Count, 0)
-	equal(t, "proposals", len(r.proposals(Filter{All: true}, RepairOptions{})), 0)
+	equal(t, "selected", r.counted(Repair, everything()).Selected, 0)
+	equal(t, "proposals", len(r.proposals(Filter{All: true}, repair.Conservative)), 0)
 }
 
 func TestRepairsAreCountedOnce(t *testing.T) {
@@ -130,7 +132,7 @@ func TestRepairsAreCountedOnce(t *testing.T) {
 	r.kill("diary.note.d", `{"text":"b",}`)
 	r.kill("diary.note.d", `{"txet":"c"}`)
 	for range 2 {
-		must.Get(r.Apply(r.ctx, everything(), r.proposals(Filter{All: true}, RepairOptions{}), nil))
+		r.do(Repair, everything())
 	}
 	counts := must.Get(r.RepairCounts(r.ctx))
 	equal(t, "counts", slices.DeleteFunc(slices.Clone(counts), func(c RepairCount) bool { return c.Strategy == repair.UnknownField }), []RepairCount{
@@ -143,21 +145,21 @@ func TestRepairsAreCountedOnce(t *testing.T) {
 	metrics := prometheus.NewPedanticRegistry()
 	metrics.MustRegister(r.Collector())
 	sums := map[string]float64{}
-	for _, family := range must.Get(metrics.Gather()) {
-		for _, m := range family.GetMetric() {
-			sums[family.GetName()] += m.GetCounter().GetValue()
+	for _, copyKey := range must.Get(metrics.Gather()) {
+		for _, m := range copyKey.GetMetric() {
+			sums[copyKey.GetName()] += m.GetCounter().GetValue()
 		}
 	}
 	equal(t, "metrics", sums["settle_repairs_total"], float64(len(counts)+1))
 }
 
-func TestTwins(t *testing.T) {
+func TestSimilarIDs(t *testing.T) {
 	r := newIdleRig(t)
 	must.Get(r.env.Pool.Exec(r.ctx, r.schema.SQL(`
 		INSERT INTO settle.streams SELECT unnest(ARRAY['a/éa-1', 'a/ÉA-1', 'a/éa-1 ', 'a/ éA-1', 'a/éa-10', 'a/éa-', 'b/éa-1']), 1
 		UNION ALL SELECT 'a/Éa-1', 0`)))
-	twins := must.Get(r.twins(r.ctx, event.StreamID{Aggregate: "a", ID: "éA-1 "}))
-	equal(t, "twins", slices.Sorted(slices.Values(twins)), []string{" éA-1", "ÉA-1", "éa-1", "éa-1 "})
+	similarIDs := must.Get(r.similarIDs(r.ctx, event.StreamID{Aggregate: "a", ID: "éA-1 "}))
+	equal(t, "similarIDs", slices.Sorted(slices.Values(similarIDs)), []string{" éA-1", "ÉA-1", "éa-1", "éa-1 "})
 }
 
 func TestAutoRepair(t *testing.T) {

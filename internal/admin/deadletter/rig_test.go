@@ -3,7 +3,9 @@ package deadletter
 import (
 	"context"
 	"encoding/json"
+	"math"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,6 +16,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/test/must"
@@ -189,35 +192,57 @@ func (r *rig) texts(aggregate, id string) []string {
 	return n.Texts
 }
 
-func byID(ids ...int64) Order { return Order{Filter: Filter{IDs: ids}, Actor: "ada"} }
+func byID(ids ...int64) Request { return Request{Filter: Filter{IDs: ids}, Actor: "ada"} }
 
-func everything() Order { return Order{Filter: Filter{All: true}, Actor: "ada"} }
+func everything() Request { return Request{Filter: Filter{All: true}, Actor: "ada"} }
 
-func appendTo[T any](all *[]T) func(T) error {
-	return func(one T) error { *all = append(*all, one); return nil }
+func overtaking(request Request) Request {
+	request.Overtake = true
+	return request
 }
 
-func (r *rig) redrive(o Order) (receipts []Receipt) {
-	must.Get(r.Redrive(r.ctx, o, appendTo(&receipts)))
+func (r *rig) attempt(verb Verb, request Request) (Report, error) {
+	o := &Operation{Request: request, MaxResults: math.MaxInt}
+	o.Verb = verb
+	err := r.Run(r.ctx, o)
+	return o.Report(), err
+}
+
+func (r *rig) do(verb Verb, request Request) Report { return must.Get(r.attempt(verb, request)) }
+
+func (r *rig) counted(verb Verb, request Request) Report {
+	request.Verb = verb
+	return must.Get(r.Count(r.ctx, request))
+}
+
+func receiptsOf(report Report) (receipts []Receipt) {
+	for _, result := range report.Results {
+		if result.Receipt != nil {
+			receipts = append(receipts, *result.Receipt)
+		}
+	}
 	return receipts
 }
 
-func (r *rig) wait(receipts []Receipt) (outcomes []Outcome) {
+func (r *rig) redrive(request Request) []Receipt { return receiptsOf(r.do(Redrive, request)) }
+
+func (r *rig) discard(request Request) []Receipt { return receiptsOf(r.do(Discard, request)) }
+
+func (r *rig) wait(receipts []Receipt) []Outcome {
 	r.t.Helper()
-	r.check(r.Wait(r.ctx, receipts, func(v Verdict) error { outcomes = append(outcomes, v.Outcome); return nil }))
-	return outcomes
+	run := r.newRun(&Operation{Request: Request{Wait: testenv.Patience}, MaxResults: math.MaxInt})
+	run.awaited = slices.DeleteFunc(slices.Clone(receipts), func(receipt Receipt) bool { return !run.Awaits(receipt) })
+	r.check(run.await(r.ctx))
+	return pick(run.Report().Results, func(result Result) Outcome { return result.Verdict.Outcome })
 }
 
-func (r *rig) dryRun(o Order) (trials []Trial) {
-	r.t.Helper()
-	r.check(r.DryRun(r.ctx, o.Filter, o.Edit, appendTo(&trials)))
-	return trials
+func (r *rig) dryRun(request Request) []Prediction {
+	request.DryRun = true
+	return pick(r.do(Redrive, request).Results, func(result Result) Prediction { return *result.Prediction })
 }
 
-func (r *rig) proposals(f Filter, options RepairOptions) (proposals []Proposal) {
-	r.t.Helper()
-	r.check(r.Propose(r.ctx, f, options, appendTo(&proposals)))
-	return proposals
+func (r *rig) proposals(f Filter, mode repair.Mode) []*Proposal {
+	return pick(r.do(Repair, Request{Filter: f, Mode: mode, DryRun: true}).Results, func(result Result) *Proposal { return result.Proposal })
 }
 
 func pick[T, F any](all []T, field func(T) F) (fields []F) {
@@ -231,6 +256,6 @@ func effects(receipts []Receipt) []Effect {
 	return pick(receipts, func(r Receipt) Effect { return r.Effect })
 }
 
-func outcomes(trials []Trial) []Outcome {
-	return pick(trials, func(t Trial) Outcome { return t.Outcome })
+func outcomes(predictions []Prediction) []Outcome {
+	return pick(predictions, func(t Prediction) Outcome { return t.Outcome })
 }

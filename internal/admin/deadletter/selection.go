@@ -1,138 +1,231 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 )
 
-// pageLetters is how many letters one transaction changes.
-const pageLetters = 500
+// A selected is what a run remembers of a letter that it has selected. A run may
+// have a million, so it reads the rest of each when its page comes.
+type selected struct {
+	id       int64
+	failedAt time.Time
+	status   Status         // empty if the filter names the id and no letter matches
+	stream   event.StreamID // that its redrive would go to
 
-// A Verb is something that can be done to dead letters.
-type Verb string
-
-// The verbs. A dry run selects as Redrive does.
-const (
-	Redrive Verb = "redrive"
-	Discard Verb = "discard"
-	Repair  Verb = "repair"
-)
-
-// A Selection is what a change would apply to.
-type Selection struct {
-	Count int64 // open letters
-
-	// Conflicts, of Count, are id_conflict letters, which a redrive runs as further commands.
-	Conflicts int64
-
-	// These match too, and are left out unless the filter names their code, their cause or their ids.
-	RejectionsLeftOut int64
-	ConflictsLeftOut  int64
-
-	// Filter leaves out letters that come or reopen later, so that what was confirmed is what is done.
-	Filter Filter
+	matched  bool  // the filter matches it; otherwise it is only taken along
+	precedes bool  // a later letter that the filter matches goes to the same stream
+	unfit    bool  // its name or body did not fit the build that ran it
+	behind   int64 // the earlier open letter that it is left out for
 }
 
-// Select counts the letters that a verb would change.
-func (s *Service) Select(ctx context.Context, verb Verb, f Filter) (Selection, error) {
-	narrow, err := f.narrow(verb)
-	if err != nil {
-		return Selection{}, err
-	}
-	leftOut := narrow.except
-	narrow.except, narrow.Status = nil, Open
-	where := narrow.clause()
-
-	var (
-		selection        = Selection{Filter: f}
-		rejections, last int64
-		latest           *time.Time
-	)
-	b := newSearch()
-	b.Queue(s.schema.SQL(`
-		SELECT count(*), count(*) FILTER (WHERE d.code = 'id_conflict'), count(*) FILTER (WHERE d.code = 'rejected'), coalesce(max(d.id), -1),
-		       max(d.failed_at)
-		FROM settle.dead_letters d WHERE `+where.String()), where.args...,
-	).QueryRow(func(row pgx.Row) error {
-		return row.Scan(&selection.Count, &selection.Conflicts, &rejections, &last, &latest)
-	})
-	if err := s.send(ctx, "count dead letters", b); err != nil {
-		return Selection{}, err
-	}
-	if slices.Contains(leftOut, errors.CodeIDConflict) {
-		selection.Count, selection.ConflictsLeftOut, selection.Conflicts = selection.Count-selection.Conflicts, selection.Conflicts, 0
-	}
-	if slices.Contains(leftOut, errors.CodeRejected) {
-		selection.Count, selection.RejectionsLeftOut = selection.Count-rejections, rejections
-	}
-	if len(f.IDs) == 0 {
-		if selection.Filter.Through = last; latest != nil {
-			selection.Filter.FailedBy = latest.UTC()
-		}
-	}
-	return selection, nil
+func selectedOf(l *Letter) selected {
+	return selected{id: l.ID, failedAt: l.FailedAt, status: l.Status, stream: l.Stream(), unfit: isUnfit(l.Code, l.Stage)}
 }
 
-// narrow returns the filter as a verb reads it. Letters that are named by id
-// stay in whatever their status, so that each gets an answer.
-func (f Filter) narrow(verb Verb) (Filter, error) {
-	switch err := f.Validate(); {
-	case err != nil:
-		return f, err
-	case !f.Narrowed() && !f.All:
-		return f, errors.Invalid("say which dead letters to %s: by id, with a filter, or all", verb)
-	case f.Status != "" && f.Status != Open:
-		return f, errors.Invalid("cannot %s dead letters by the status %s: only open ones can be changed", verb, f.Status)
-	}
-	if f.Status = Open; len(f.IDs) > 0 {
-		f.Status = AnyStatus
-	}
-	// Running these can pay what is not owed: a refused overdraft, or a command
-	// that its producer has since sent again under a new id.
-	f.except = nil
-	for _, code := range []errors.Code{errors.CodeRejected, errors.CodeIDConflict} {
-		if verb != Discard && !f.names(code) {
-			f.except = append(f.except, code)
-		}
-	}
-	return f, nil
+func isUnfit(code errors.Code, stage errors.Stage) bool {
+	return code == errors.CodeUnknownCommand || stage == errors.StageSyntax || stage == errors.StageSchema
 }
 
-// pages calls use with the letters that a verb applies to, in the order of
-// their ids. It returns the ids that the filter names and does not match.
-func (s *Service) pages(ctx context.Context, verb Verb, f Filter, size int, use func([]Letter) error) (missing []int64, err error) {
-	if f, err = f.narrow(verb); err != nil {
-		return nil, err
+func compareIDs(a, b selected) int { return cmp.Compare(a.id, b.id) }
+
+// selectLetters fixes the letters that the run works on. No other letter is changed, whatever happens later.
+func (r *run) selectLetters(ctx context.Context) error {
+	report := Report{Filter: r.Filter}
+	if err := r.selectMatches(ctx, &report); err != nil {
+		return err
 	}
-	if f.Through == 0 && len(f.IDs) == 0 { // or a steady supply of new letters would never let it end
-		newest, err := s.List(ctx, Filter{}, Page{Limit: 1, Newest: true})
-		if err != nil || len(newest.Letters) == 0 {
-			return nil, err
-		}
-		f.Through = newest.Letters[0].ID
+	backlog := r.newBacklog(r.Request)
+	if err := r.selectEarlier(ctx, backlog, &report); err != nil {
+		return err
 	}
-	seen := map[int64]bool{}
-	for page := (Page{Limit: size}); ; {
-		listing, err := s.List(ctx, f, page)
+	r.updateReport(func(into *Report) { *into = report })
+	if r.Verb != Redrive {
+		return nil // where a repaired letter goes is known only once it is diagnosed
+	}
+	return r.leaveOutOvertaking(ctx, backlog)
+}
+
+// selectMatches selects the open letters that the filter matches. Letters that are
+// named by id are selected whatever their status, so that each gets an answer.
+func (r *run) selectMatches(ctx context.Context, report *Report) error {
+	f, missing := r.Filter, map[int64]bool{}
+	f.Status = Open
+	for _, id := range f.IDs {
+		f.Status, missing[id] = AnyStatus, true
+	}
+	// Running a rejection or an id conflict can pay what is not owed: a refused
+	// overdraft, or a command that its producer has since sent again under a new id.
+	leavesOut := func(code errors.Code) bool { return r.Verb != Discard && !f.names(code) }
+	through, failedBy := int64(-1), time.Time{}
+	for page, more := (Page{Limit: MaxLimit}), true; more; {
+		listing, err := r.List(ctx, f, page)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		if len(f.IDs) > 0 {
-			for _, l := range listing.Letters {
-				seen[l.ID] = true
+		page.After, more = listing.Next, listing.Next != 0
+		for _, l := range listing.Letters {
+			delete(missing, l.ID)
+			through = l.ID
+			if l.FailedAt.After(failedBy) {
+				failedBy = l.FailedAt
+			}
+			switch {
+			case l.Code == errors.CodeRejected && leavesOut(l.Code):
+				report.RejectionsLeftOut++
+			case l.Code == errors.CodeIDConflict && leavesOut(l.Code):
+				report.ConflictsLeftOut++
+			default:
+				r.selectMatch(&l, report)
 			}
 		}
-		if err := use(listing.Letters); err != nil {
-			return nil, err
-		}
-		if page.After = listing.Next; page.After == 0 {
-			ids := slices.Compact(slices.Sorted(slices.Values(f.IDs)))
-			return slices.DeleteFunc(ids, func(id int64) bool { return seen[id] }), nil
+	}
+	for id := range missing {
+		r.selected = append(r.selected, selected{id: id})
+	}
+	slices.SortFunc(r.selected, compareIDs)
+	if len(f.IDs) == 0 {
+		report.Filter.Through, report.Filter.FailedBy = through, failedBy
+	}
+	return nil
+}
+
+func (r *run) selectMatch(l *Letter, report *Report) {
+	match := selectedOf(l)
+	match.matched, match.stream = true, r.Edit.streamOf(l)
+	r.selected = append(r.selected, match)
+	if l.Status == Open {
+		report.Selected++
+		if l.Code == errors.CodeIDConflict {
+			report.Conflicts++
 		}
 	}
+}
+
+// selectEarlier counts the open letters that come before the matches in their
+// aggregates, and selects them if the request takes them along.
+func (r *run) selectEarlier(ctx context.Context, backlog *backlog, report *Report) error {
+	if backlog.ignored {
+		return nil
+	}
+	last := map[event.StreamID]int64{}
+	for _, l := range r.selected {
+		if l.status == Open {
+			last[l.stream] = l.id
+		}
+	}
+	if err := backlog.load(ctx, r.config.Pool, slices.Collect(maps.Keys(last))...); err != nil {
+		return err
+	}
+	var earlier []int64
+	for stream, id := range last {
+		for _, l := range backlog.open[stream] {
+			_, matched := slices.BinarySearchFunc(r.selected, selected{id: l.id}, compareIDs)
+			if l.id < id && !matched && !l.conflict { // an id conflict runs only if the filter names it
+				earlier = append(earlier, l.id)
+			}
+		}
+	}
+	report.Earlier = int64(len(earlier))
+	if r.WithEarlier {
+		for ids := range slices.Chunk(earlier, MaxLimit) {
+			listing, err := r.List(ctx, Filter{IDs: ids, Status: Open}, Page{Limit: MaxLimit})
+			if err != nil {
+				return err
+			}
+			for _, l := range listing.Letters {
+				r.selected = append(r.selected, selectedOf(&l))
+				report.Selected++
+			}
+		}
+		slices.SortFunc(r.selected, compareIDs)
+	}
+	for i, l := range r.selected {
+		r.selected[i].precedes = l.id < last[l.stream]
+	}
+	return nil
+}
+
+// leaveOutOvertaking marks the letters whose redrives would run ahead of a letter
+// that stays open: one that is not redriven, or one that is sure to fail again.
+func (r *run) leaveOutOvertaking(ctx context.Context, backlog *backlog) error {
+	for i := range r.selected {
+		l := &r.selected[i]
+		if l.status != Open {
+			continue
+		}
+		l.behind = backlog.ahead(l.stream, l.id)
+		if l.behind != 0 {
+			continue
+		}
+		failsAgain, err := r.failsAgain(ctx, *l)
+		if err != nil {
+			return err
+		}
+		if !failsAgain {
+			backlog.remove(l.id)
+		}
+	}
+	return nil
+}
+
+// failsAgain reports whether a letter that others follow still does not fit this build.
+func (r *run) failsAgain(ctx context.Context, l selected) (bool, error) {
+	if !l.unfit || !l.precedes || r.config.Registry.IsEventHandler(l.stream.Aggregate) {
+		return false, nil
+	}
+	c, err := r.content(ctx, l.id)
+	if err != nil {
+		return false, err
+	}
+	registry, command := r.config.Registry, cmp.Or(r.editFor(l).Command, c.command)
+	return !registry.Knows(l.stream.Aggregate, command) || registry.Check(l.stream.Aggregate, command, c.body) != nil, nil
+}
+
+// read returns a page's letters as they are now. One that was not found has only its id.
+func (r *run) read(ctx context.Context, page []selected) ([]Letter, error) {
+	letters, ids := make([]Letter, len(page)), make([]int64, len(page))
+	for i, l := range page {
+		letters[i].ID, ids[i] = l.id, l.id
+	}
+	listing, err := r.List(ctx, Filter{IDs: ids}, Page{Limit: len(ids)})
+	for _, l := range listing.Letters {
+		if i, _ := slices.BinarySearch(ids, l.ID); page[i].status != "" {
+			letters[i] = l
+		}
+	}
+	return letters, err
+}
+
+// eachLetter calls use with every selected letter, in the order of their ids.
+func (r *run) eachLetter(ctx context.Context, use func(selected, Letter) error) error {
+	for page := range slices.Chunk(r.selected, pageLetters) {
+		letters, err := r.read(ctx, page)
+		if err != nil {
+			return err
+		}
+		for i, l := range page {
+			if err := use(l, letters[i]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+const noSuchLetter = "there is no such dead letter"
+
+// whyMissing says why one of the filter's ids gave no letter.
+func (f Filter) whyMissing() string {
+	f.IDs = nil
+	if f.Narrowed() {
+		return "no dead letter has that id and matches the filter"
+	}
+	return noSuchLetter
 }

@@ -1,15 +1,17 @@
 // Package deadletter is what an operator does with dead letters. The command
 // line and the console are thin layers over its [Service].
 //
-//	filter.go   says which letters
-//	list.go     lists them, and groups them by cause
-//	show.go     tells one letter's whole story, and the next step (advice.go)
-//	trial.go    runs them without writing
-//	propose.go  asks package repair for edits, and tries each
-//	act.go      redrives and discards them, a page at a time (commit.go)
-//	identity.go keeps copies of one command from applying twice
-//	wait.go     reports what came of a redrive
-//	auto.go     repairs new ones in the background
+//	filter.go    says which letters
+//	list.go      lists them, and groups them by cause
+//	show.go      returns all that is known of one letter, and the next step (advice.go)
+//	operation.go runs a redrive, repair or discard (request.go) and reports on it (report.go)
+//	selection.go chooses the letters, and leaves out those that would overtake (backlog.go)
+//	dryrun.go    runs them without writing
+//	propose.go   asks package repair for edits, and tries each
+//	commit.go    writes the changes, a page at a time
+//	identity.go  keeps copies of one command from applying twice
+//	wait.go      waits for the verdicts of redrives
+//	auto.go      repairs new letters in the background
 //
 // A redrive is a row in dead_letter_actions, which holds what is to run, and an
 // outbox message that carries only the row's token. The runner resolves or

@@ -39,6 +39,9 @@ type Detail struct {
 	State    *State    `json:"state"`   // nil if the letter names no aggregate that this build has
 	NextStep Advice    `json:"next_step"`
 
+	// Behind is the id of an earlier open letter of the aggregate, which a redrive would overtake.
+	Behind int64 `json:"behind,omitempty"`
+
 	CanDryRun bool `json:"can_dry_run"`
 
 	// EventHandler means that a projection or reaction failed on an event. Such
@@ -82,13 +85,13 @@ type State struct {
 	Error   string          `json:"error,omitempty"` // why this build cannot work it out
 }
 
-// Show returns a letter's whole story. It runs no handler.
+// Show returns everything that is known of a letter. It runs no handler.
 func (s *Service) Show(ctx context.Context, id int64) (Detail, error) {
 	var d Detail
 	b := postgres.NewPinnedBatch()
 	b.Queue(s.schema.SQL(`
 		SELECT `+letterColumns+`, d.subject, d.headers, d.body, d.edited_body, d.closed_at FROM settle.dead_letters d WHERE d.id = $1::bigint`), id,
-	).QueryRow(d.scan)
+	).QueryRow(func(row pgx.Row) error { return d.scan(row, s.config.Registry.AllowedHeaders()) })
 	b.Queue(s.schema.SQL(`
 		SELECT j.decided_at, j.attempt, j.stream, j.command, j.command_id, j.outcome, j.build, j.detail
 		FROM (
@@ -111,24 +114,31 @@ func (s *Service) Show(ctx context.Context, id int64) (Detail, error) {
 	slices.Reverse(d.Actions)
 
 	stream := d.Stream()
+	if d.Status == Open {
+		backlog := s.newBacklog(Request{})
+		if err := backlog.load(ctx, s.config.Pool, stream); err != nil {
+			return Detail{}, err
+		}
+		d.Behind = backlog.ahead(stream, id)
+	}
 	if n := len(d.Actions); d.Status == Resolved && n > 0 {
 		stream = d.Actions[n-1].Stream
 	}
 	var err error
 	d.State, err = s.state(ctx, stream)
-	d.CanDryRun, d.EventHandler = s.unrunnable(&d.Letter) == "", s.config.Registry.IsEventHandler(d.Aggregate)
+	d.CanDryRun, d.EventHandler = s.whyNoDryRun(&d.Letter) == "", s.config.Registry.IsEventHandler(d.Aggregate)
 	d.NextStep = advise(&d)
 	return d, err
 }
 
-func (d *Detail) scan(row pgx.Row) (err error) {
+func (d *Detail) scan(row pgx.Row, allowedHeaders []string) (err error) {
 	var (
 		headers  []byte
 		closedAt *time.Time
 	)
 	d.Letter, err = scanLetter(row, (*[]byte)(&d.Subject), &headers, (*[]byte)(&d.Body), (*[]byte)(&d.EditedBody), &closedAt)
 	d.Headers = map[string][]Bytes{}
-	for name, values := range wire.DecodeHeaders(headers) {
+	for name, values := range wire.ShowHeaders(headers, allowedHeaders) {
 		d.Headers[name] = postgres.Column(values, func(value *string) Bytes { return append(Bytes{}, *value...) })
 	}
 	if closedAt != nil {
@@ -172,7 +182,7 @@ func (s *Service) state(ctx context.Context, id event.StreamID) (*State, error) 
 		return nil, nil //nolint:nilerr,nilnil // There is no such aggregate to have a state.
 	}
 	out := &State{Stream: id}
-	state, err := s.rehearse().session.State(ctx, id)
+	state, err := s.newDryRunner().session.State(ctx, id)
 	if errors.IsRetryable(err) {
 		return nil, err
 	}

@@ -5,11 +5,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
@@ -40,39 +40,48 @@ type Verdict struct {
 	Error   *engine.Failure `json:"error,omitempty"`
 }
 
-// Wait calls each with the verdict of every receipt that has a token, as they
-// come, and rides out an outage. If ctx ends first, the rest are reported as
-// Pending and it returns ctx's error. The redrives go on regardless.
-func (s *Service) Wait(ctx context.Context, receipts []Receipt, each func(Verdict) error) error {
-	waiting := slices.DeleteFunc(slices.Clone(receipts), func(r Receipt) bool { return r.Token == uuid.Nil })
-	pause := backoff.NewExponentialBackOff(
-		backoff.WithInitialInterval(20*time.Millisecond), backoff.WithMaxInterval(time.Second), backoff.WithMaxElapsedTime(0))
-	for {
-		var (
-			before = len(waiting)
-			err    error
-		)
-		if waiting, err = s.poll(ctx, waiting, each); err != nil || len(waiting) == 0 {
+// await records the verdicts of the awaited redrives as they come, and rides out
+// an outage. When the time is up, the rest are recorded as pending, and still run.
+func (r *run) await(ctx context.Context) error {
+	if len(r.awaited) == 0 {
+		return nil
+	}
+	waiting, timeout := r.awaited, r.Wait
+	r.awaited = nil
+	defer clear(r.proposals)
+	if r.Report().Verdicts[Pending] > 0 { // an earlier part of this repair has timed out
+		timeout = min(timeout, time.Second)
+	}
+	limited, cancel := context.WithCancel(ctx)
+	defer cancel()
+	timer := time.AfterFunc(timeout, cancel)
+	defer timer.Stop()
+	delays := wait.Backoff(20*time.Millisecond, time.Second)
+	record := func(receipt Receipt, v Verdict) error {
+		if r.WaitForEach {
+			timer.Reset(timeout)
+		}
+		delays.Reset()
+		return r.record(Result{ID: v.ID, Proposal: r.proposals[v.ID], Receipt: &receipt, Verdict: &v})
+	}
+	for limited.Err() == nil {
+		var err error
+		waiting, err = r.poll(limited, waiting, record)
+		if err != nil || len(waiting) == 0 {
 			return err
 		}
-		if len(waiting) < before {
-			pause.Reset()
-		}
-		select {
-		case <-time.After(pause.NextBackOff()):
-		case <-ctx.Done():
-			for _, r := range waiting {
-				if err := each(Verdict{ID: r.ID, Outcome: Pending, Status: Redriving}); err != nil {
-					return err
-				}
-			}
-			return ctx.Err()
+		wait.Sleep(limited, delays.NextBackOff(), nil)
+	}
+	for _, receipt := range waiting {
+		if err := record(receipt, Verdict{ID: receipt.ID, Outcome: Pending, Status: Redriving}); err != nil {
+			return err
 		}
 	}
+	return ctx.Err()
 }
 
 // poll reports the verdicts that have come, and returns the receipts that are left.
-func (s *Service) poll(ctx context.Context, waiting []Receipt, each func(Verdict) error) (left []Receipt, err error) {
+func (s *Service) poll(ctx context.Context, waiting []Receipt, each func(Receipt, Verdict) error) (left []Receipt, err error) {
 	for page := range slices.Chunk(waiting, MaxLimit) {
 		verdicts, err := s.verdicts(ctx, page)
 		if err != nil && ctx.Err() == nil && !errors.IsRetryable(err) {
@@ -86,7 +95,7 @@ func (s *Service) poll(ctx context.Context, waiting []Receipt, each func(Verdict
 			case err != nil || verdict.Outcome == Pending:
 				left = append(left, r)
 			default:
-				if err := each(verdict); err != nil {
+				if err := each(r, verdict); err != nil {
 					return nil, err
 				}
 			}

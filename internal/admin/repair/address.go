@@ -72,7 +72,7 @@ func resolve(word string, meanings map[string]string, match func(string, []strin
 
 // mendID replaces the id that a dry run did not find with its one existing twin.
 func (s *search) mendID(ctx context.Context, d *draft) ([]change, error) {
-	if s.Twins == nil || errors.CodeOf(d.err) != errors.CodeNotFound {
+	if s.SimilarIDs == nil || errors.CodeOf(d.err) != errors.CodeNotFound {
 		return nil, nil
 	}
 	// A handler stops at the read that fails it. Earlier ones it could do without.
@@ -84,7 +84,7 @@ func (s *search) mendID(ctx context.Context, d *draft) ([]change, error) {
 		}
 		missing = last.Stream
 	}
-	twins, err := s.Twins(ctx, missing)
+	twins, err := s.SimilarIDs(ctx, missing)
 	if err != nil {
 		return nil, fmt.Errorf("look for twins of an id: %w", err)
 	}

@@ -80,10 +80,10 @@ type Options struct {
 	// command's failure goes in the Decision; an error means that there is none.
 	DryRun func(context.Context, Command) (engine.Decision, error)
 
-	// Twins lists ids of existing aggregates of the same kind that differ from
+	// SimilarIDs lists ids of existing aggregates of the same kind that differ from
 	// this one only in letter case or surrounding white space. It may list
 	// others too. If it is nil, ids are left alone.
-	Twins func(context.Context, event.StreamID) ([]string, error)
+	SimilarIDs func(context.Context, event.StreamID) ([]string, error)
 
 	// Assist answers a prompt about a body that no rule could mend, as
 	// [Assistant.Ask] does. Its answers are guesses, so only Aggressive asks.
@@ -137,7 +137,7 @@ type Refusal struct {
 }
 
 // Propose diagnoses a dead letter. An error means that it could not: the options
-// are wrong, ctx ended, or DryRun or Twins failed.
+// are wrong, ctx ended, or DryRun or SimilarIDs failed.
 func Propose(ctx context.Context, subject Subject, options Options) (Proposal, error) {
 	options.Mode, options.MaxBody = cmp.Or(options.Mode, Conservative), cmp.Or(options.MaxBody, DefaultMaxBody)
 	switch {

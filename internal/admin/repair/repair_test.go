@@ -81,7 +81,7 @@ func TestAnOutageIsNoDiagnosis(t *testing.T) {
 			}
 		},
 		"twins": func(o *repair.Options) {
-			o.Twins = func(context.Context, event.StreamID) ([]string, error) { return nil, outage }
+			o.SimilarIDs = func(context.Context, event.StreamID) ([]string, error) { return nil, outage }
 		},
 	} {
 		o := options(repair.Conservative)

@@ -143,7 +143,7 @@ func options(mode repair.Mode) repair.Options {
 		DryRun: func(ctx context.Context, c repair.Command) (engine.Decision, error) {
 			return registry.Decide(ctx, engine.Input{Stream: c.Stream, Command: c.Name, CommandID: "c1", Body: c.Body}, bank), nil
 		},
-		Twins: func(context.Context, event.StreamID) ([]string, error) { return bank, nil },
+		SimilarIDs: func(context.Context, event.StreamID) ([]string, error) { return bank, nil },
 	}
 }
 

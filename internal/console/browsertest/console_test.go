@@ -104,7 +104,7 @@ func TestEverythingByKeyboard(t *testing.T) {
 	b.press("e")
 	b.replace(`{"amount": 40, "reference": "gd jk"}`)
 	b.load(chromedp.KeyEvent(kb.Enter, chromedp.KeyModifiers(kb.ModifierCtrl)))
-	b.see("#trial", "it would be applied", `"balance":40`)
+	b.see("#prediction", "it would be applied", `"balance":40`)
 	s.wantBalance("bob", 0)
 	b.tabTo("Redrive")
 	b.follow(kb.Enter)

@@ -11,16 +11,16 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// maxTwins is enough to tell one twin from several.
-const maxTwins = 100
+// maxSimilarIDs is enough to tell one similar id from several.
+const maxSimilarIDs = 100
 
-// twins lists existing aggregates whose ids may differ from this one's only in
+// similarIDs lists existing aggregates whose ids may differ from this one's only in
 // letter case or surrounding space.
 //
-// An index on lower(stream) would tax every new aggregate, and a scan would read
+// An index on lower(stream) would slow down every new aggregate, and a scan would read
 // them all. So this walks the primary key as a trie: it extends each prefix by
 // every case of the next character, and keeps those that some stream starts with.
-func (s *Service) twins(ctx context.Context, id event.StreamID) ([]string, error) {
+func (s *Service) similarIDs(ctx context.Context, id event.StreamID) ([]string, error) {
 	var (
 		places    []int64
 		spellings []string
@@ -44,8 +44,8 @@ func (s *Service) twins(ctx context.Context, id event.StreamID) ([]string, error
 			SELECT stream FROM settle.streams
 			WHERE stream >= prefix AND stream < prefix || '!' AND version > 0 -- the prefix itself, or with a space next
 			LIMIT $5::integer) found
-		WHERE place IN (0, $4::bigint) LIMIT 2 * $5::integer`), id.Aggregate+"/", places, spellings, len(runes), maxTwins,
+		WHERE place IN (0, $4::bigint) LIMIT 2 * $5::integer`), id.Aggregate+"/", places, spellings, len(runes), maxSimilarIDs,
 	).Query(collectInto(&streams, pgx.RowTo[string]))
-	err := s.send(ctx, "look for an aggregate with a like id", b)
+	err := s.send(ctx, "look for an aggregate with a similar id", b)
 	return postgres.Column(streams, func(stream *string) string { return event.ParseStreamID(*stream).ID }), err
 }

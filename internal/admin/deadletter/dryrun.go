@@ -1,6 +1,7 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -15,9 +16,9 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-// A Trial is what a redrive would come to now. It leaves out what only a commit
+// A Prediction is what a redrive would come to now. It leaves out what only a commit
 // can show, such as a read model's constraint.
-type Trial struct {
+type Prediction struct {
 	ID       int64            `json:"id"`
 	Outcome  Outcome          `json:"outcome"`
 	Events   []event.Record   `json:"events"`
@@ -30,72 +31,65 @@ type Trial struct {
 	mark   fingerprint
 }
 
-// Why says why the trial did not pass.
-func (t *Trial) Why() string {
+// Why says why the command would not pass.
+func (t *Prediction) Why() string {
 	if t.Error != nil {
 		return string(t.Error.Code) + ": " + t.Error.Message
 	}
 	return t.Reason
 }
 
-// DryRun runs the letters that [Service.Redrive] would send, through the real
-// handlers, and writes nothing. Each sees the effects of those before it.
-func (s *Service) DryRun(ctx context.Context, f Filter, edit Edit, each func(Trial) error) error {
-	if err := s.checkEdit(edit, f); err != nil {
-		return err
-	}
-	r := s.rehearse()
-	missing, err := s.pages(ctx, Redrive, f, pageLetters, func(letters []Letter) error {
-		for i := range letters {
-			c, err := s.content(ctx, letters[i].ID)
-			if err != nil {
-				return err
-			}
-			trial, err := r.try(ctx, &letters[i], c, edit)
-			if err != nil {
-				return err
-			}
-			if err := r.keep(trial); err != nil {
-				return err
-			}
-			if err := each(trial); err != nil {
-				return err
-			}
+// predict runs the letters that a redrive would send through the real handlers,
+// and writes nothing. Each sees the effects of those before it.
+func (r *run) predict(ctx context.Context) error {
+	runner := r.newDryRunner()
+	predict := func(s selected, l Letter) (Prediction, error) {
+		switch {
+		case l.Status == "":
+			return notRun(l.ID, r.Filter.whyMissing()), nil
+		case s.behind != 0:
+			return notRun(l.ID, whyBehind(s.behind)), nil
 		}
-		return nil
+		c, err := r.content(ctx, l.ID)
+		if err != nil {
+			return Prediction{}, err
+		}
+		p, err := runner.try(ctx, &l, c, r.editFor(s))
+		return p, cmp.Or(err, runner.keep(p))
+	}
+	return r.eachLetter(ctx, func(s selected, l Letter) error {
+		p, err := predict(s, l)
+		if err != nil {
+			return err
+		}
+		return r.record(Result{ID: l.ID, Behind: s.behind, Prediction: &p})
 	})
-	for _, id := range missing {
-		if err == nil {
-			err = each(notRun(id, f.whyMissing()))
-		}
-	}
-	return err
 }
 
-// A rehearsal is a series of trials, in the order of their letters' ids.
-type rehearsal struct {
+// A dryRunner makes a series of dry runs, in the order of their letters' ids.
+type dryRunner struct {
 	*Service
 	session *dryrun.Session
 
-	// cleared holds, for aggregates that stop at a dead letter, the id through
-	// which the kept trials have cleared the way.
+	// cleared holds, for aggregates that stop at a dead letter, the id of the
+	// latest letter that a kept prediction would resolve.
 	cleared map[event.StreamID]int64
 
-	applied map[fingerprint]bool // by the kept trials, so one for each letter at most
+	applied map[fingerprint]bool // the commands that the kept predictions applied
 }
 
-func (s *Service) rehearse() *rehearsal {
-	return &rehearsal{Service: s, cleared: map[event.StreamID]int64{}, applied: map[fingerprint]bool{}, session: dryrun.NewSession(dryrun.Config{
+func (s *Service) newDryRunner() *dryRunner {
+	return &dryRunner{Service: s, cleared: map[event.StreamID]int64{}, applied: map[fingerprint]bool{}, session: dryrun.NewSession(dryrun.Config{
 		DB: s.config.Pool, Schema: s.schema, Registry: s.config.Registry, HandlerTimeout: s.config.HandlerTimeout, MaxBody: s.config.MaxBody,
 	})}
 }
 
-func notRun(id int64, reason string) Trial {
-	return Trial{ID: id, Outcome: NotRun, Reason: reason, Events: []event.Record{}}
+func notRun(id int64, reason string) Prediction {
+	return Prediction{ID: id, Outcome: NotRun, Reason: reason, Events: []event.Record{}}
 }
 
-// unrunnable says why no dry run may be made of a letter, if none may.
-func (s *Service) unrunnable(l *Letter) string {
+// whyNoDryRun says why no dry run may be made of a letter, if none may.
+func (s *Service) whyNoDryRun(l *Letter) string {
 	switch {
 	case !l.unresolved():
 		return "it has been " + string(l.Status)
@@ -107,23 +101,23 @@ func (s *Service) unrunnable(l *Letter) string {
 	return ""
 }
 
-func (r *rehearsal) try(ctx context.Context, l *Letter, c content, edit Edit) (Trial, error) {
-	if reason := r.unrunnable(l); reason != "" {
+func (r *dryRunner) try(ctx context.Context, l *Letter, c content, edit Edit) (Prediction, error) {
+	if reason := r.whyNoDryRun(l); reason != "" {
 		return notRun(l.ID, reason), nil
 	}
-	t, err := r.aim(ctx, l, edit)
+	t, err := r.targetOf(ctx, l, edit)
 	if err != nil {
-		return Trial{}, err
+		return Prediction{}, err
 	}
-	moves := []move{{Letter: *l, target: t}}
-	if err := r.unite(ctx, r.config.Pool, moves); err != nil {
-		return Trial{}, err
+	changes := []change{{Letter: *l, target: t}}
+	if err := r.shareCopyIDs(ctx, r.config.Pool, changes); err != nil {
+		return Prediction{}, err
 	}
-	t, mark := moves[0].target, fingerprintOf(&moves[0], c)
+	t, mark := changes[0].target, fingerprintOf(&changes[0], c)
 	t.body = t.bodyOr(c.body)
 	stop, err := r.stop(ctx, t.Stream, l.ID)
 	if err != nil {
-		return Trial{}, err
+		return Prediction{}, err
 	}
 	result := dryrun.Failed(newerr.Lock(errors.CodeLockPoisoned, "",
 		fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", stop)))
@@ -135,26 +129,26 @@ func (r *rehearsal) try(ctx context.Context, l *Letter, c content, edit Edit) (T
 			Stream: t.Stream, Command: t.command, CommandID: t.CommandID, Body: t.body, Headers: envelope.Carried,
 		})
 		if err != nil {
-			return Trial{}, err
+			return Prediction{}, err
 		}
 	}
-	trial := Trial{
+	prediction := Prediction{
 		ID: l.ID, Outcome: Applied, Events: append([]event.Record{}, result.Events...), Messages: result.Messages,
 		Error: engine.FailureOf(result.Err), result: result, stream: t.Stream, mark: mark,
 	}
 	switch {
 	case result.Duplicate:
-		trial.Outcome = Duplicate
+		prediction.Outcome = Duplicate
 	case errors.CodeOf(result.Err) == errors.CodeRejected:
-		trial.Outcome = Rejected
+		prediction.Outcome = Rejected
 	case result.Err != nil:
-		trial.Outcome = DeadLettered
+		prediction.Outcome = DeadLettered
 	}
-	return trial, nil
+	return prediction, nil
 }
 
 // stop returns the id of an earlier letter at which the stream is stopped, or 0.
-func (r *rehearsal) stop(ctx context.Context, stream event.StreamID, id int64) (stop int64, err error) {
+func (r *dryRunner) stop(ctx context.Context, stream event.StreamID, id int64) (stop int64, err error) {
 	if !r.config.Registry.StopsAtDeadLetter(stream.Aggregate) {
 		return 0, nil
 	}
@@ -171,8 +165,8 @@ func (r *rehearsal) stop(ctx context.Context, stream event.StreamID, id int64) (
 	return stop, err
 }
 
-// keep lets later trials see a trial's effects.
-func (r *rehearsal) keep(t Trial) error {
+// keep lets later predictions see a prediction's effects.
+func (r *dryRunner) keep(t Prediction) error {
 	if (t.Outcome.Passed() || t.Outcome == Rejected) && r.config.Registry.StopsAtDeadLetter(t.stream.Aggregate) {
 		r.cleared[t.stream] = t.ID
 	}

@@ -31,12 +31,12 @@ func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
 	const rows = `SELECT (SELECT count(*) FROM settle.journal) + (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.streams) +
 		(SELECT count(*) FROM settle.dead_letter_actions) + (SELECT count(*) FROM settle.repair_attempts)`
 	before := r.count(rows)
-	trials := r.dryRun(everything())
-	r.proposals(Filter{All: true}, RepairOptions{Mode: repair.Aggressive})
+	predictions := r.dryRun(everything())
+	r.proposals(Filter{All: true}, repair.Aggressive)
 	equal(t, "rows", r.count(rows), before)
-	equal(t, "dry run", outcomes(trials), []Outcome{Applied, Applied, Rejected})
-	equal(t, "the transfer's first event", string(trials[1].Events[0].Data), `{"amount":70,"balance":30}`)
-	equal(t, "alone", outcomes(r.dryRun(byID(3, 99))), []Outcome{Rejected, NotRun})
+	equal(t, "dry run", outcomes(predictions), []Outcome{Applied, Applied, Rejected})
+	equal(t, "the transfer's first event", string(predictions[1].Events[0].Data), `{"amount":70,"balance":30}`)
+	equal(t, "alone", outcomes(r.dryRun(overtaking(byID(3, 99)))), []Outcome{Rejected, NotRun})
 
 	r.redrive(everything())
 	r.settle()
@@ -46,8 +46,8 @@ func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
 func TestDryRunSurvivesItsHandler(t *testing.T) {
 	r := newRig(t)
 	id := r.kill("diary.note.d", `{`)
-	try := func(body string) Trial {
-		return r.dryRun(Order{Filter: byID(id).Filter, Edit: Edit{Body: Bytes(body)}})[0]
+	try := func(body string) Prediction {
+		return r.dryRun(Request{Filter: byID(id).Filter, Edit: Edit{Body: Bytes(body)}})[0]
 	}
 	equal(t, "Goexit", try(`{"text":"exit"}`).Error.Code, errors.CodePanic)
 	r.config.HandlerTimeout = time.Millisecond
@@ -80,7 +80,7 @@ func TestOnlyARedriveRunsAReaction(t *testing.T) {
 	d := r.show(id)
 	equal(t, "event handler, dry run", []bool{d.EventHandler, d.CanDryRun}, []bool{true, false})
 	equal(t, "dry run", outcomes(r.dryRun(everything())), []Outcome{NotRun})
-	equal(t, "repair", r.proposals(Filter{All: true}, RepairOptions{Mode: repair.Aggressive})[0].Outcome, repair.Unrepaired)
+	equal(t, "repair", r.proposals(Filter{All: true}, repair.Aggressive)[0].Outcome, repair.Unrepaired)
 	must.Get(auto.pass(r.ctx, 0))
 	edited := byID(id)
 	edited.Edit.AggregateID = "bob"

@@ -1,0 +1,162 @@
+package deadletter
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/google/uuid"
+
+	"github.com/settle/settle/internal/admin/repair"
+)
+
+// A Report is what has come of a request. Its JSON form is the answer of the HTTP API.
+type Report struct {
+	Selected  int64 `json:"selected"` // open letters
+	Planned   int64 `json:"planned"`  // of Selected, those to be redriven or discarded
+	Conflicts int64 `json:"-"`        // of Selected, the id conflicts, which run as further commands
+
+	// These letters match too, and are left out unless the filter names their code, their cause or their ids.
+	RejectionsLeftOut int64 `json:"rejections_left_out"`
+	ConflictsLeftOut  int64 `json:"id_conflicts_left_out"`
+
+	// OvertakingLeftOut counts the selected letters that would run ahead of an earlier open letter.
+	OvertakingLeftOut int64 `json:"overtaking_left_out"`
+
+	// Earlier counts the letters that [Request.WithEarlier] takes along, or would if it were set.
+	Earlier int64 `json:"earlier"`
+
+	// Approval is a digest of the planned letters and their edits. See [Request.Approval].
+	Approval string `json:"approval,omitempty"`
+
+	// Filter is the request's, without the letters that arrive or reopen later.
+	Filter Filter `json:"-"`
+
+	Diagnoses   map[repair.Outcome]int64 `json:"diagnoses,omitempty"`
+	Guesses     int64                    `json:"guesses,omitempty"` // among the repaired
+	NeedsGuess  int64                    `json:"-"`                 // among the unrepaired
+	Predictions map[Outcome]int64        `json:"trials,omitempty"`
+	Effects     map[Effect]int64         `json:"effects,omitempty"`
+	Verdicts    map[Outcome]int64        `json:"verdicts,omitempty"`
+
+	Results   []Result `json:"results"`        // of the first [Operation.MaxResults] letters
+	Truncated bool     `json:"truncated"`      // there were more results than these
+	More      bool     `json:"more,omitempty"` // a repair took as many letters as one approval can cover
+}
+
+// A Result is what has come of a request for one letter.
+type Result struct {
+	ID         int64       `json:"id"`
+	Behind     int64       `json:"behind,omitempty"` // the earlier open letter that it is left out for
+	Proposal   *Proposal   `json:"proposal,omitempty"`
+	Prediction *Prediction `json:"trial,omitempty"`
+	Receipt    *Receipt    `json:"receipt,omitempty"`
+	Verdict    *Verdict    `json:"verdict,omitempty"`
+}
+
+// An Effect is what a request did to one letter.
+type Effect string
+
+// The effects.
+const (
+	Changed   Effect = "changed"
+	Resent    Effect = "resent"    // it was redriving already, and the same redrive was sent again
+	Unchanged Effect = "unchanged" // it was already as the request wants it
+	Refused   Effect = "refused"   // see the reason
+)
+
+// A Receipt says what was committed for one letter.
+type Receipt struct {
+	ID     int64     `json:"id"`
+	Effect Effect    `json:"effect"`
+	Status Status    `json:"status,omitempty"` // afterwards; empty if there is no such letter
+	Reason string    `json:"reason,omitempty"`
+	Token  uuid.UUID `json:"token,omitzero"` // of its redrive
+}
+
+// Done counts the letters that the request has reached.
+func (r Report) Done() int64 {
+	return max(total(r.Diagnoses), total(r.Predictions), total(r.Effects))
+}
+
+func total[K comparable](counts map[K]int64) (sum int64) {
+	for _, n := range counts {
+		sum += n
+	}
+	return sum
+}
+
+// Report returns what has come of the operation so far. Any goroutine may call it.
+func (o *Operation) Report() Report {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	r := o.report
+	r.Diagnoses, r.Predictions = maps.Clone(r.Diagnoses), maps.Clone(r.Predictions)
+	r.Effects, r.Verdicts = maps.Clone(r.Effects), maps.Clone(r.Verdicts)
+	r.Results = append([]Result{}, r.Results...)
+	return r
+}
+
+func (o *Operation) updateReport(update func(*Report)) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	update(&o.report)
+}
+
+// record adds the latest step of each result to the report, and then calls
+// OnResult. All are counted even if that fails, since they may be committed.
+func (o *Operation) record(results ...Result) error {
+	o.updateReport(func(r *Report) {
+		for _, result := range results {
+			r.count(result)
+			r.keep(result, o.MaxResults)
+		}
+	})
+	if o.OnResult == nil {
+		return nil
+	}
+	for _, result := range results {
+		if err := o.OnResult(result); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Report) count(result Result) {
+	switch p := result.Proposal; {
+	case result.Verdict != nil:
+		increment(&r.Verdicts, result.Verdict.Outcome)
+	case result.Receipt != nil:
+		increment(&r.Effects, result.Receipt.Effect)
+	case result.Prediction != nil:
+		increment(&r.Predictions, result.Prediction.Outcome)
+	default:
+		increment(&r.Diagnoses, p.Outcome)
+		if p.Outcome == repair.Repaired && p.Guess {
+			r.Guesses++
+		}
+		if p.Finding() == NeedsGuess {
+			r.NeedsGuess++
+		}
+	}
+}
+
+func increment[K comparable](counts *map[K]int64, key K) {
+	if *counts == nil {
+		*counts = map[K]int64{}
+	}
+	(*counts)[key]++
+}
+
+// keep stores a letter's result, in place of an earlier step's. Letters first come in the order of their ids.
+func (r *Report) keep(result Result, limit int) {
+	switch i, known := slices.BinarySearchFunc(r.Results, result.ID, func(r Result, id int64) int { return cmp.Compare(r.ID, id) }); {
+	case known:
+		r.Results[i] = result
+	case len(r.Results) < limit:
+		r.Results = slices.Insert(r.Results, i, result)
+	default:
+		r.Truncated = true
+	}
+}
