@@ -29,7 +29,7 @@ const (
 // neither sent nor refused was not tried.
 type delivery struct {
 	Message
-	id      int64 // of the outbox row, or the event's position
+	order   int64 // the id of the outbox row, or the event's position
 	publish Publisher
 	sent    bool
 	refusal error

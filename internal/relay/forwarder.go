@@ -61,7 +61,7 @@ func (f *forwarder) take(ctx context.Context) error {
 		}
 		m := eventMessage(&e, f.config.Namespace.Source(), topic, map[string]string{})
 		m.Key = e.Stream.String()
-		f.unsent = append(f.unsent, &delivery{Message: m, id: f.taken, publish: f.external})
+		f.unsent = append(f.unsent, &delivery{Message: m, order: f.taken, publish: f.external})
 	}
 	return err
 }
@@ -82,7 +82,7 @@ func (f *forwarder) send(ctx context.Context) (refusal error) {
 func (f *forwarder) save(ctx context.Context) error {
 	done := f.taken
 	if len(f.unsent) > 0 {
-		done = f.unsent[0].id - 1
+		done = f.unsent[0].order - 1
 	}
 	if done == f.saved {
 		return nil

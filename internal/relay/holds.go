@@ -124,7 +124,7 @@ func (m *outboxPublisher) queueHold(b *pgx.Batch, rows []*delivery) {
 		SELECT key, min(id), 0, '', now() FROM moved GROUP BY key
 		ON CONFLICT (key) DO UPDATE SET (outbox_id, attempts, retry_at) = (excluded.outbox_id, 0, now())
 		WHERE excluded.outbox_id < h.outbox_id`),
-		postgres.Column(rows, func(p **delivery) int64 { return (*p).id }))
+		postgres.Column(rows, func(p **delivery) int64 { return (*p).order }))
 }
 
 // queueHoldUpdates lifts the holds that have no rows left, and points the others at
@@ -141,8 +141,8 @@ func (m *outboxPublisher) queueHoldUpdates(b *pgx.Batch, updates []holdUpdate) {
 		if r.refused == nil {
 			continue
 		}
-		refused[i], attempts[i], reasons[i] = r.refused.id, 1, wire.Printable(r.refused.refusal.Error(), maxErrorBytes)
-		if r.refused.id == r.first {
+		refused[i], attempts[i], reasons[i] = r.refused.order, 1, wire.Printable(r.refused.refusal.Error(), maxErrorBytes)
+		if r.refused.order == r.first {
 			attempts[i] += int64(r.attempts)
 		}
 		if errors.IsRetryable(r.refused.refusal) {
@@ -178,7 +178,7 @@ func (m *outboxPublisher) report(refused []*delivery) {
 	for _, p := range refused {
 		retryable := errors.IsRetryable(p.refusal)
 		m.metrics.refusals.WithLabelValues(string(errors.Describe(p.refusal).Class)).Inc()
-		log := m.log.With("outbox_id", p.id, "topic", wire.Printable(p.Topic, maxHeaderValue), "key", wire.Printable(p.Key, maxHeaderValue),
+		log := m.log.With("outbox_id", p.order, "topic", wire.Printable(p.Topic, maxHeaderValue), "key", wire.Printable(p.Key, maxHeaderValue),
 			"error", wire.Printable(p.refusal.Error(), maxErrorBytes))
 		if retryable && time.Since(m.warned) >= reminderInterval {
 			m.warned = time.Now()
@@ -188,7 +188,7 @@ func (m *outboxPublisher) report(refused []*delivery) {
 			setAside++
 			if setAside <= maxSetAsideLogged {
 				log.Error("a message can never be published, and is set aside; its key waits",
-					"next", m.schema.SQL(fmt.Sprintf("SELECT settle.outbox_retry(%d) or settle.outbox_drop(%[1]d)", p.id)))
+					"next", m.schema.SQL(fmt.Sprintf("SELECT settle.outbox_retry(%d) or settle.outbox_drop(%[1]d)", p.order)))
 			}
 		}
 	}

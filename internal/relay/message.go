@@ -7,20 +7,15 @@ import (
 	"time"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/wire"
 )
 
 // maxHeaderValue keeps an event's headers within wire.HeaderRoom.
 const maxHeaderValue = 1024
 
-// A Message is what the relay sends to a destination.
-type Message struct {
-	ID      string // on NATS, the header _watermill_message_uuid
-	Topic   string
-	Key     string // messages with one key leave in order
-	Headers map[string]string
-	Body    []byte
-}
+// A Message is what the relay sends to a destination. Its At, Timer and Cancel are unused.
+type Message = outgoing.Message
 
 // A Publisher sends one message, and returns nil once the destination has it
 // safe. It must not change the message's headers.

@@ -52,7 +52,7 @@ type outboxPublisher struct {
 // A rowBatch is what selectRows found.
 type rowBatch struct {
 	deliveries []*delivery
-	waiting    []*delivery // rows whose key is held; they have only an id and a key
+	waiting    []*delivery // rows whose key is held; they have no headers or body
 	lastID     int64
 	full       bool // maxBatchBytes was reached
 }
@@ -115,7 +115,7 @@ func (m *outboxPublisher) deliver(ctx context.Context, deliveries []*delivery) (
 		refused, stop := stopped[p.Key]
 		switch {
 		case p.sent:
-			d.sent = append(d.sent, p.id)
+			d.sent = append(d.sent, p.order)
 		case refused:
 			d.blocked = append(d.blocked, p)
 		case !stop && p.refusal != nil && outage == nil:
@@ -148,11 +148,11 @@ func (m *outboxPublisher) collect(batch *rowBatch) func(pgx.Rows) error {
 		)
 		targets := []any{&batch.lastID, &row.Key, &waits, &created, &row.ID, &row.Topic, &headers, &row.Body, &batch.full}
 		_, err := pgx.ForEachRow(rows, targets, func() error {
-			p := &delivery{id: batch.lastID, Message: Message{ID: row.ID, Topic: row.Topic, Key: row.Key, Body: row.Body}}
+			p := &delivery{order: batch.lastID, Message: row}
 			if waits {
 				batch.waiting = append(batch.waiting, p)
 			} else {
-				p.refusal = m.prepare(p, row, headers, created)
+				p.refusal = m.prepare(p, headers, created)
 				batch.deliveries = append(batch.deliveries, p)
 			}
 			return nil
@@ -163,31 +163,31 @@ func (m *outboxPublisher) collect(batch *rowBatch) func(pgx.Rows) error {
 
 // prepare gives p its headers and its destination. It checks the row again, since
 // anyone may have written it, and some subjects make NATS hang up.
-func (m *outboxPublisher) prepare(p *delivery, row outgoing.Message, headers []byte, created time.Time) error {
-	if err := json.Unmarshal(headers, &row.Headers); err != nil {
+func (m *outboxPublisher) prepare(p *delivery, headers []byte, created time.Time) error {
+	if err := json.Unmarshal(headers, &p.Headers); err != nil {
 		return errors.Transport(errors.Permanent, "read headers", err)
 	}
 	namespace := m.config.Namespace
-	if err := outgoing.Check(namespace, row, math.MaxInt); err != nil {
+	if err := outgoing.Check(namespace, p.Message, math.MaxInt); err != nil {
 		return err
 	}
-	p.Headers = make(map[string]string, len(row.Headers)+2)
-	identified := false
-	for name, value := range row.Headers {
+	given, identified := p.Headers, false
+	p.Headers = make(map[string]string, len(given)+2)
+	for name, value := range given {
 		// Nats-* headers instruct the server, and Nats-Expected-Last-Msg-Id can stop a stream for good.
-		if len(name) < len("Nats-") || !strings.EqualFold(name[:len("Nats-")], "Nats-") {
+		if !strings.HasPrefix(strings.ToLower(name), "nats-") {
 			p.Headers[name] = value
 		}
 		identified = identified || strings.EqualFold(name, wire.HeaderCommandID)
 	}
 	if !identified && strings.HasPrefix(p.Topic, string(namespace)+".cmd.") {
-		p.Headers[wire.HeaderCommandID] = row.ID
+		p.Headers[wire.HeaderCommandID] = p.ID
 	}
 	if m.external != nil && (m.conn == nil || !strings.HasPrefix(p.Topic, string(namespace)+".")) {
 		p.publish = m.external
 		return nil
 	}
 	// JetStream should drop a repeat of this row, but not another row with the same id.
-	p.publish, p.Headers[wire.HeaderMsgID] = m.publishToStream, fmt.Sprintf("%s@%d.%d", row.ID, created.UnixMicro(), p.id)
+	p.publish, p.Headers[wire.HeaderMsgID] = m.publishToStream, fmt.Sprintf("%s@%d.%d", p.ID, created.UnixMicro(), p.order)
 	return nil
 }
