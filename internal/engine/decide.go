@@ -31,7 +31,6 @@ func (r *Registry) Decide(ctx context.Context, in Input, env Env) Decision {
 		return r.deliver(ctx, s, in, env)
 	}
 	run := &Run{ctx: ctx, registry: r, env: env, in: in}
-	run.reads = run.firstRead[:0]
 	events, err := run.decide()
 	d := Decision{Reads: run.reads, Lookups: run.lookups, Handled: run.command != nil}
 	switch {
@@ -180,7 +179,8 @@ func (run *Run) newRecord(id event.StreamID, version int64, value any) (event.Re
 
 // spend counts bytes of output against MaxOutputBytes.
 func (run *Run) spend(bytes int) error {
-	if run.out.bytes += bytes; run.out.bytes > MaxOutputBytes {
+	run.out.bytes += bytes
+	if run.out.bytes > MaxOutputBytes {
 		return tooLarge("the events, messages and lookups of one command are over the limit of %d bytes", MaxOutputBytes)
 	}
 	return nil

@@ -1,5 +1,5 @@
 // Package engine runs an application's handlers. It does no I/O of its own:
-// the runner, dry runs, replay and the test kit each give [Registry.Decide] an
+// the consumer, dry runs, replay and the test kit each give [Registry.Decide] an
 // [Input] and an [Env], and get a [Decision] back.
 package engine
 

@@ -24,7 +24,6 @@ type Run struct {
 	called   bool     // middleware has called the handler
 
 	reads     []Read
-	firstRead [1]Read // spares most commands an allocation
 	lookups   []Lookup
 	envErr    error // the Env's first error, which stands whatever the handler makes of it
 	out       output

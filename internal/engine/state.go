@@ -17,7 +17,8 @@ type State struct {
 	Stream  event.StreamID
 	Version int64 // 0 if the aggregate has no events
 
-	tentative atomic.Bool // made by a decision that has not been committed
+	tentative atomic.Bool  // made by a decision that has not been committed
+	weight    atomic.Int64 // 0 until Weight has been called
 
 	aggregate *aggregate // nil if this build does not know it
 	value     any        // a pointer to the application's state
@@ -26,20 +27,26 @@ type State struct {
 // MarkCommitted records that the decision which made s has been committed.
 func (s *State) MarkCommitted() { s.tentative.Store(false) }
 
+// Committed reports whether all of the events behind s are committed.
+func (s *State) Committed() bool { return !s.tentative.Load() }
+
 // Same reports whether two states of one stream have the same history. Equal
 // versions prove that only for committed states: a decision that was rolled
 // back leaves a state whose version will be used again.
 func (s *State) Same(other *State) bool {
-	return s == other || s.Version == other.Version && !s.tentative.Load() && !other.tentative.Load()
+	return s == other || s.Version == other.Version && s.Committed() && other.Committed()
 }
 
 // stateOverhead is about what a State and its cache entry take, beside its value.
-const stateOverhead = 192
+const stateOverhead = 448
 
 // Weight estimates the bytes that s keeps alive. It samples large collections,
 // so it takes bounded time.
 func (s *State) Weight() int {
-	return stateOverhead + len(s.Stream.ID) + weigh(reflect.ValueOf(s.value))
+	if s.weight.Load() == 0 {
+		s.weight.Store(int64(stateOverhead + len(s.Stream.ID) + weigh(reflect.ValueOf(s.value))))
+	}
+	return int(s.weight.Load())
 }
 
 // JSON renders the state for people. Unlike a snapshot, it may leave things out.
