@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net"
@@ -20,9 +21,17 @@ const (
 	stateUniqueViolation = "23505"
 	stateSerialization   = "40001"
 	stateDeadlock        = "40P01"
-	stateQueryCanceled   = "57014"
-	stateTerminated      = "57P01"
 )
+
+// outageClasses are the classes of SQLSTATE that no command can cause: a lack of
+// resources, and system errors such as a failing disk.
+var outageClasses = []string{"53", "58"}
+
+// passingClasses speak of the session or the server, and not of the data: the
+// connection, a prepared statement that a pooler lost, an object that is not
+// ready, an operator's intervention, and internal errors. Poolers also use the
+// last for their own time-outs.
+var passingClasses = []string{"08", "26", "55", "57", "XX"}
 
 // outageStates cannot be caused by the data of one command.
 var outageStates = []string{
@@ -30,7 +39,6 @@ var outageStates = []string{
 	"55006",                   // object in use
 	"57P02", "57P03", "57P05", // crash, starting up, idle session ended
 	"25006", "25P03", "25P04", // read-only after a failover, transaction timed out
-	"58000", "58030", // system and I/O errors
 	"42501", "42P01", "3F000", // a missing grant, table or schema
 }
 
@@ -40,7 +48,7 @@ func Classify(op string, err error) error {
 	if err == nil || errors.CodeOf(err) != errors.CodeOther {
 		return err
 	}
-	switch state := sqlState(err); {
+	switch state := State(err); {
 	case state == stateLeaseLost:
 		return newerr.Lock(errors.CodeLockExpired, op, err)
 	case state == stateLockTimeout:
@@ -62,17 +70,23 @@ func IsOutage(err error) bool {
 	if !ok {
 		return errors.Is(err, puddle.ErrClosedPool)
 	}
-	return stateClass(server.Code) == "53" || slices.Contains(outageStates, server.Code) ||
+	return slices.Contains(outageClasses, stateClass(server.Code)) || slices.Contains(outageStates, server.Code) ||
 		server.Code == "0A000" && server.Routine == "RevalidateCachedQuery"
+}
+
+// IsFatal reports whether the server, or a pooler, ended the session with err.
+func IsFatal(err error) bool {
+	server, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && slices.Contains([]string{"FATAL", "PANIC"}, cmp.Or(server.SeverityUnlocalized, server.Severity))
 }
 
 // IsReadOnly reports whether the connection leads to a server that takes no
 // writes, as a former primary does after a failover.
-func IsReadOnly(err error) bool { return sqlState(err) == "25006" }
+func IsReadOnly(err error) bool { return State(err) == "25006" }
 
 // IsContention reports whether the server rolled back in favour of another transaction.
 func IsContention(err error) bool {
-	state := sqlState(err)
+	state := State(err)
 	return state == stateSerialization || state == stateDeadlock
 }
 
@@ -85,20 +99,21 @@ func IsDuplicateKey(err error, constraint string) bool {
 // IsRefusedLogin reports whether the server answered, and refused the
 // credentials or the database's name. Waiting does not cure that.
 func IsRefusedLogin(err error) bool {
-	state := sqlState(err)
+	state := State(err)
 	return stateClass(state) == "28" || state == "3D000"
 }
 
 func interrupted(err error) bool {
-	if state := sqlState(err); state != "" {
-		return stateClass(state) == "08" || state == stateQueryCanceled || state == stateTerminated
+	if state := State(err); state != "" {
+		return slices.Contains(passingClasses, stateClass(state)) || IsFatal(err)
 	}
 	_, network := errors.AsType[net.Error](err)
 	return network || errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||
 		errors.Is(err, context.DeadlineExceeded) || errors.Is(err, context.Canceled)
 }
 
-func sqlState(err error) string {
+// State returns the SQLSTATE of err, or "" if it has none.
+func State(err error) string {
 	if server, ok := errors.AsType[*pgconn.PgError](err); ok {
 		return server.Code
 	}
