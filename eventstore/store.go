@@ -68,12 +68,12 @@ func (s *Store) Load(ctx context.Context, db Querier, stream event.StreamID, aft
 			yield(event.Record{}, err)
 			return
 		}
-		for page, err := range eventsql.Pages(ctx, db, s.schema, eventsql.Range{Stream: stream, After: after, Through: eventsql.Latest}) {
+		for page, err := range eventsql.Events(ctx, db, s.schema, eventsql.Range{Stream: stream, After: after, Through: eventsql.Latest}) {
 			if err != nil {
 				yield(event.Record{}, err)
 				return
 			}
-			for _, e := range page.Events {
+			for _, e := range page {
 				if !yield(e, nil) {
 					return
 				}

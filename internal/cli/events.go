@@ -9,12 +9,10 @@ import (
 	"time"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/eventstore"
 	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/postgres"
 )
-
-// eventsPerPage bounds the memory that a long history takes.
-const eventsPerPage = 500
 
 type eventsCmd struct {
 	Aggregate string `arg:"" help:"Kind of aggregate, such as account."`
@@ -39,27 +37,30 @@ func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
 	if err := stream.Validate(); err != nil {
 		return program.Usagef("%w", err)
 	}
-	state := env.Registry.Empty(stream)
-	var (
-		version    int64
-		unreadable error
-	)
-	err := loadPages(ctx, env, stream, func(page []event.Record) error {
-		version = page[len(page)-1].Version
-		if unreadable == nil {
-			state, unreadable = env.Registry.Fold(state, page)
-		}
-		return c.printPage(env, page)
-	})
-	switch {
-	case err != nil:
+	pool, err := env.Pool(ctx)
+	if err != nil {
 		return err
+	}
+	loader := eventsql.Loader{DB: pool, Schema: postgres.Schema(env.Namespace()), Registry: env.Registry}
+	var version int64
+	for page, err := range eventsql.Events(ctx, pool, loader.Schema, eventsql.Range{Stream: stream, Through: eventsql.Latest}) {
+		if err == nil {
+			err = c.printPage(env, page)
+		}
+		if err != nil {
+			return err
+		}
+		version = page[len(page)-1].Version
+	}
+	switch {
 	case version == 0:
 		return noEvents(env, stream)
 	case env.JSON && !c.State:
 		return nil
-	case unreadable != nil:
-		return fmt.Errorf("this build cannot work out the state: %w", unreadable)
+	}
+	state, err := loader.State(ctx, stream, version)
+	if err != nil {
+		return fmt.Errorf("this build cannot work out the state: %w", err)
 	}
 	data, err := state.JSON()
 	if err != nil {
@@ -82,33 +83,6 @@ func noEvents(env *Env, stream event.StreamID) error {
 		return err
 	}
 	return fmt.Errorf("%w; this build has no aggregate %q, only %s", err, stream.Aggregate, strings.Join(known, ", "))
-}
-
-func loadPages(ctx context.Context, env *Env, stream event.StreamID, use func([]event.Record) error) error {
-	pool, err := env.Pool(ctx)
-	if err != nil {
-		return err
-	}
-	store, err := eventstore.New(eventstore.Options{Namespace: string(env.Namespace())})
-	if err != nil {
-		return err
-	}
-	var page []event.Record
-	for record, err := range store.Load(ctx, pool, stream, 0) {
-		if err != nil {
-			return err
-		}
-		if page = append(page, record); len(page) == eventsPerPage {
-			if err := use(page); err != nil {
-				return err
-			}
-			page = nil
-		}
-	}
-	if len(page) == 0 {
-		return nil
-	}
-	return use(page)
 }
 
 func (c *eventsCmd) printPage(env *Env, page []event.Record) error {

@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/admin/replay"
 	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/store/postgres"
@@ -143,4 +144,15 @@ func TestTheConsoleSaysWhenPostgreSQLIsDown(t *testing.T) {
 	r.post("/api/v1/commands/account/open/a?wait=0", `{"owner":"o"}`).is(202)
 	proxy.Resume()
 	r.await("/dead-letters", "No dead letters")
+}
+
+func TestAnUnreadableSnapshotDoesNotHideAnAggregate(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.open("a")
+	r.apply("deposit", "a", `{"amount":5}`)
+	_, err := r.env.Pool.Exec(t.Context(), r.env.Schema.SQL(`INSERT INTO settle.snapshots VALUES ('account/a', 1, $1, '[broken')`),
+		registryOf(t, ledger.Aggregate()).Shape("account"))
+	require.NoError(t, err)
+	require.Equal(t, int64(5), r.balance("a"))
 }

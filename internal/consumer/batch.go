@@ -2,90 +2,167 @@ package consumer
 
 import (
 	"context"
-	"sync/atomic"
+	"fmt"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/consumer/scheduler"
 )
 
-// A batch is lanes that are decided together and committed together.
+// maxRounds bounds how often one try decides again. A further round is needed
+// only when the last one read a stream that none had read before.
+const maxRounds = 8
+
+// A batch is lanes that are decided together and committed together. One
+// goroutine owns it, along with its commands, views, rounds and transactions.
 type batch struct {
-	kind       batchKind
-	runs       []*run
-	progressed atomic.Int64 // the instant at which its latest try began
+	*replica
+	kind  scheduler.Kind
+	lanes []lane
 }
 
-// A run is a lane's part in a batch, and what became of it.
-type run struct {
-	lane     *lane
-	tickets  []ticket
-	commands []*command // one for each ticket, once fetched
-	spell    spell
-	waits    int
-
-	settled int       // how many have been committed and acked
-	stopped bool      // the next one is not for this batch
-	hold    *hold     // because it must wait
-	waited  bool      // without having spent an attempt
-	pending *call     // because its handler is still running
-	next    batchKind // because it needs another kind of batch
+// A lane is one aggregate's commands in a batch. Its Result says what has become of them.
+type lane struct {
+	*work
+	commands []*command // one for each of work.Commands
+	stopped  bool       // no further command is for this batch
+	running  *call      // of the first command that is not acked, if it is to join a later batch
 }
 
-// A span is some consecutive commands of a run.
+// A span is consecutive commands of a lane: commands[from:to].
 type span struct {
-	*run
+	*lane
 	from, to int
 }
 
-// process runs a batch. It returns an error if there is an outage.
-func (r *Runner) process(ctx context.Context, b *batch) error {
-	r.fetchParked(ctx, b.runs)
-	spans := make([]span, len(b.runs))
-	for i, run := range b.runs {
-		spans[i] = span{run: run, to: len(run.commands)}
+// runBatch carries out a plan, and gives its lanes back to the scheduler.
+func runBatch(ctx context.Context, r *replica, p *plan) {
+	b := &batch{replica: r, kind: p.Kind, lanes: make([]lane, len(p.Work))}
+	spans := make([]span, len(p.Work))
+	for i := range p.Work {
+		b.lanes[i].work = &p.Work[i]
+		spans[i] = span{lane: &b.lanes[i], to: len(p.Work[i].Commands)}
 	}
-	err := r.work(ctx, b, spans)
-	// A result is kept for a later batch only if it took long to get.
-	for _, run := range b.runs {
-		for _, c := range run.commands[run.settled:] {
-			if c.call != run.pending || err != nil {
-				c.call = nil
+	b.fetchParked()
+	outage := b.run(ctx, spans)
+	if errors.CodeOf(outage) != errors.CodeLockExpired && ctx.Err() == nil {
+		r.health.report(sourceBatches, outage)
+	}
+
+	for i := range b.lanes {
+		b.lanes[i].leave(outage != nil)
+	}
+	r.dispatcher.input(func(s *schedule, now scheduler.Time) { s.Finish(now, p, outage != nil) })
+	for _, l := range b.lanes {
+		if l.running != nil {
+			r.rejoinAfter(l.running, l.Detached())
+		}
+	}
+}
+
+// try is a command's life: load, decide, commit, acknowledge. If it returns an
+// error it has acked nothing, though the commit may have happened.
+//
+// It decides on the states that it has, then locks the head of every stream that
+// was read. If any had moved, it decides again while holding those locks, so
+// contention cannot starve it. Calls that read nothing stale are not repeated.
+func (b *batch) try(ctx context.Context, spans []span) error {
+	defer b.health.trying(b)()
+	view, err := b.load(ctx, spans)
+	if err != nil {
+		return err
+	}
+	tx := b.db.transaction(b.Registry, spans)
+	defer tx.end(ctx)
+
+	for range maxRounds {
+		round, err := b.decide(ctx, view, spans, tx.heads)
+		if err != nil {
+			return err
+		}
+		writes := b.collect(round)
+		stale, err := tx.lock(ctx, view, writes)
+		if err != nil {
+			return err
+		}
+		if stale {
+			b.metrics.recoveries.WithLabelValues(string(policy.Reload)).Inc()
+			spans = round.reached()
+			continue
+		}
+		if err := tx.commit(ctx, writes); err != nil {
+			return err
+		}
+		b.states.committed(writes)
+		b.acknowledge(ctx, round, writes)
+		return nil
+	}
+	return newerr.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
+}
+
+// fetchParked gives each lane its commands, reading the parked ones from the
+// stream. A lane that then lacks one belongs to a session that has ended.
+func (b *batch) fetchParked() {
+	const concurrentFetches = 32
+	var fetches errgroup.Group
+	fetches.SetLimit(concurrentFetches)
+	for i := range b.lanes {
+		l := &b.lanes[i]
+		l.commands = make([]*command, len(l.Commands))
+		for j, q := range l.Commands {
+			l.commands[j] = q.Command
+			if j == 0 && q.Command != nil {
+				l.running = q.Command.call // until a round reaches it
+			}
+			if q.Command == nil {
+				fetches.Go(func() error {
+					l.commands[j] = l.Session.fetch(q.Seq)
+					return nil
+				})
 			}
 		}
 	}
-	return err
+	_ = fetches.Wait() // each fetch deals with its own failure
 }
 
-// try reads, decides, commits and settles. If it returns an error it has
-// settled nothing, though the commit may have happened.
-func (r *Runner) try(ctx context.Context, b *batch, spans []span) error {
-	b.progressed.Store(int64(now()))
-	v, err := r.prepare(ctx, b.kind, spans)
-	if err != nil {
-		return err
+// leave completes the lane's result. Only a call that was left running is kept
+// for a later batch: any other decision is cheap to make again, and holds states.
+func (l *lane) leave(outage bool) {
+	if outage || l.Result.Wait != nil {
+		l.running = nil
 	}
-	decided, err := r.commit(ctx, v, spans)
-	if err != nil {
-		return err
-	}
-	r.settle(ctx, decided)
-	return nil
-}
-
-// due returns the spans whose first command is next in its lane.
-func due(spans []span) []span {
-	var next []span
-	for _, s := range spans {
-		if s.from < s.to && s.from == s.settled && !s.stopped && s.lane.session.ctx.Err() == nil {
-			next = append(next, s)
+	left := l.commands[l.Result.Acked:]
+	for _, c := range left {
+		if c != nil && c.call != nil && c.call != l.running {
+			c.call.cancel()
+			c.call = nil
 		}
 	}
-	return next
+	if len(left) > 0 {
+		l.Result.Command = left[0]
+	}
+	if l.running != nil {
+		l.Result.Detached, l.Result.DetachedBytes = true, l.running.bytes()
+	}
 }
 
-// halve cuts two or more commands into two parts, keeping their order.
-func halve(spans []span) (first, second []span) {
-	if len(spans) > 1 {
-		return spans[:len(spans)/2], spans[len(spans)/2:]
+// rejoinAfter gives a detached lane back to the scheduler once its call has a result.
+func (r *replica) rejoinAfter(c *call, lane scheduler.Detached[*session, command]) {
+	r.dispatcher.tasks.Go(func() {
+		c.await()
+		r.dispatcher.input(func(s *schedule, _ scheduler.Time) { s.Rejoin(lane) })
+	})
+}
+
+// all returns the span's commands.
+func (s span) all() []*command { return s.commands[s.from:s.to] }
+
+func countCommands(spans []span) (n int) {
+	for _, s := range spans {
+		n += s.to - s.from
 	}
-	s := spans[0]
-	middle := (s.from + s.to) / 2
-	return []span{{s.run, s.from, middle}}, []span{{s.run, middle, s.to}}
+	return n
 }

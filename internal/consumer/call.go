@@ -1,188 +1,141 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"runtime/debug"
 	"sync/atomic"
 	"time"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/store/outgoing"
-	"github.com/settle/settle/internal/telemetry"
 )
 
-// A call is one run of a command's handler. It may outlast its round, and its
-// decision then joins a later batch.
+// A call is one run of the application's code for a command: its handler, or the
+// function that chooses about a retry. It may outlast its round, and its result
+// then joins a later batch. A worker sets the result, or await does at the deadline.
 type call struct {
+	ctx     context.Context
+	cancel  context.CancelFunc
+	attempt int
+	refused bool // the command did not reach its handler; see round.obstacle
+	result  atomic.Pointer[result]
+
+	task task
+}
+
+// A task is the part of a call that differs between handlers and retry functions.
+type task interface {
+	// do runs the application's code.
+	do(ctx context.Context) *result
+	// otherwise gives the result if do does not return one in time, for the reason given.
+	otherwise(reason error) *result
+	// ended hears of the call's one result.
+	ended(*result)
+	// bytes estimates the memory that the task holds.
+	bytes() int
+}
+
+// A result is what a call came to. It never changes.
+type result struct {
 	input    engine.Input
-	ctx      context.Context
-	span     telemetry.Span
-	decision atomic.Pointer[engine.Decision]
-	slow     atomic.Bool  // it took most of a slice, or more
-	loading  atomic.Int64 // time spent waiting for PostgreSQL
-	waiting  atomic.Bool
+	decision engine.Decision
+	choice   *policy.Choice // nil until the application has been asked
+
+	refused bool
+	slow    bool // the handler took most of a slice, or more
+	needs   int  // see scheduler.Result.Needs
 }
 
-func failedCall(c *command, problem error) *call {
-	k := &call{input: c.input()}
-	k.decision.Store(&engine.Decision{Err: problem})
-	return k
+var errGoexit = errors.New("the handler called runtime.Goexit")
+
+// run does the call's task on this goroutine. A result that comes after the
+// call's context has ended is late, and is discarded.
+func (c *call) run() {
+	var r *result
+	defer func() {
+		if reason := c.ctx.Err(); r == nil || reason != nil {
+			r = c.task.otherwise(cmp.Or(reason, errGoexit))
+		}
+		c.end(r)
+	}()
+	if c.ctx.Err() == nil {
+		r = c.task.do(c.ctx)
+	}
 }
 
-// result returns the call's decision, or nil if it has none yet.
-func (k *call) result() *engine.Decision {
-	if k == nil {
+// await returns once the call has a result, which it has by its deadline.
+func (c *call) await() {
+	<-c.ctx.Done()
+	if c.result.Load() == nil {
+		c.end(c.task.otherwise(c.ctx.Err()))
+	}
+}
+
+func (c *call) end(r *result) {
+	if c.result.CompareAndSwap(nil, r) {
+		c.task.ended(r)
+	}
+	c.cancel()
+}
+
+// withdraw ends a call that no worker has begun.
+func (c *call) withdraw() { c.end(&result{decision: engine.Decision{Aborted: true}}) }
+
+func (c *call) bytes() int { return c.task.bytes() }
+
+// reads returns the streams that the call's decision depends on, if there is a call and it has one.
+func (c *call) reads() []engine.Read {
+	if c == nil || c.result.Load() == nil {
 		return nil
 	}
-	return k.decision.Load()
+	return c.result.Load().decision.Reads
 }
 
-func (k *call) usable() bool { return k.result() != nil && !k.result().Aborted }
+// A consultation is the task of asking the application's retry function about a failure.
+type consultation struct {
+	replica  *replica
+	failed   *result
+	attempt  int
+	proposed time.Duration
+}
 
-func (k *call) reads() []engine.Read {
-	if !k.usable() {
-		return nil
+func (r *replica) newConsultation(ctx context.Context, failed *result, attempt int, proposed time.Duration) *call {
+	c := &call{attempt: attempt, refused: failed.refused, task: &consultation{replica: r, failed: failed, attempt: attempt, proposed: proposed}}
+	c.ctx, c.cancel = context.WithTimeout(ctx, r.HandlerTimeout)
+	return c
+}
+
+func (t *consultation) do(context.Context) (r *result) {
+	defer func() {
+		if p := recover(); p != nil {
+			r = t.otherwise(fmt.Errorf("it panicked with a %T, at %s", p, debug.Stack())) // the value may quote a body
+		}
+	}()
+	return t.answer(t.replica.Retry(t.failed.decision.Err, t.attempt, t.proposed))
+}
+
+func (t *consultation) otherwise(reason error) *result {
+	if !errors.Is(reason, context.Canceled) && t.replica.failureLog.Allow() {
+		t.replica.Logger.Error("the retry function failed, so the default backoff applies", "error", reason)
 	}
-	return k.result().Reads
+	return t.answer(t.proposed, true)
 }
 
-// output returns the size of the events and messages that the call decided on.
-func (k *call) output() (bytes int) {
-	if decision := k.result(); decision != nil {
-		for i := range decision.Events {
-			bytes += len(decision.Events[i].Data)
-		}
-		for i := range decision.Messages {
-			bytes += len(decision.Messages[i].Body)
-		}
+func (t *consultation) answer(delay time.Duration, retry bool) *result {
+	r := *t.failed
+	r.choice = &policy.Choice{Delay: delay, Retry: retry}
+	return &r
+}
+
+func (*consultation) ended(*result) {}
+
+func (t *consultation) bytes() int {
+	bytes := len(t.failed.input.Body)
+	for _, read := range t.failed.decision.Reads {
+		bytes += read.Before.Weight()
 	}
 	return bytes
-}
-
-// call runs a command's handler on this goroutine. It returns nil if the turn
-// cannot go on. Shared is the command itself, and c the worker's copy of it.
-func (d *round) call(t *turn, shared, c *command) *call {
-	ctx, cancel := context.WithTimeout(t.lane.session.ctx, d.runner.config.HandlerTimeout)
-	defer cancel()
-	k := &call{input: c.input()}
-	k.ctx, k.span = d.runner.tracer.Handle(ctx, d.runner.registry, &k.input)
-	if ctx.Err() != nil || !d.unlessSealed(func() { t.calling, shared.call = k, k }) {
-		k.span.End(&engine.Decision{Aborted: true})
-		return nil
-	}
-	k.invoke(d)
-	if result := k.result(); result.Aborted {
-		d.unlessSealed(func() {
-			t.calling = nil
-			if result.Err != nil && ctx.Err() == nil {
-				d.aborted = result.Err
-			}
-		})
-		return nil
-	}
-	return k
-}
-
-func (k *call) invoke(d *round) {
-	var decision *engine.Decision
-	began := now()
-	defer func() {
-		k.slow.Store(time.Duration(now()-began) > timeSlice/2)
-		if decision == nil {
-			decision = &engine.Decision{Err: newerr.Handler(errors.CodePanic, errors.New("the handler called runtime.Goexit"))}
-		}
-		k.end(d.runner, decision)
-	}()
-	decision = new(d.runner.registry.Decide(k.ctx, k.input, env{k, d}))
-	if decision.Err == nil {
-		d.runner.vetMessages(&k.input, decision)
-	} else if unknown, ok := errors.AsType[*engine.Unknown](decision.Err); ok && !decision.Aborted {
-		k.askPeers(d, unknown.Name, decision)
-	}
-}
-
-// askPeers makes a command wait if it failed on something that another replica
-// knows. Mid-rollout, that replica is about to take the partition.
-func (k *call) askPeers(d *round, name string, decision *engine.Decision) {
-	defer k.waitForStorage()()
-	switch known, err := d.knownToPeer(name); {
-	case err != nil:
-		*decision = engine.Decision{Err: err, Aborted: true}
-	case known:
-		*decision = engine.Decision{Err: errors.Unavailable("waiting for the newer build that knows %s", name)}
-	}
-}
-
-// end gives the call its decision, unless it has one. A call whose context has
-// ended is late, and what it decided is discarded.
-func (k *call) end(r *Runner, decision *engine.Decision) {
-	switch err := k.ctx.Err(); {
-	case err == nil:
-	case !errors.Is(err, context.DeadlineExceeded) || k.waiting.Load() || time.Duration(k.loading.Load()) > r.config.HandlerTimeout/2:
-		decision = &engine.Decision{Aborted: true} // a shutdown or slow storage is not the command's fault
-	default:
-		decision = &engine.Decision{Err: newerr.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", r.config.HandlerTimeout))}
-	}
-	if k.decision.CompareAndSwap(nil, decision) {
-		k.span.End(decision)
-	}
-}
-
-// await returns once the call has a decision, which it has by its deadline.
-func (k *call) await(r *Runner) {
-	<-k.ctx.Done() // the worker cancels it after the handler has returned
-	k.end(r, nil)
-}
-
-func (k *call) waitForStorage() (done func()) {
-	began := now()
-	k.waiting.Store(true)
-	return func() {
-		k.loading.Add(int64(now() - began))
-		k.waiting.Store(false)
-	}
-}
-
-// env is the world as a live handler sees it.
-type env struct {
-	call  *call
-	round *round
-}
-
-func (e env) State(_ context.Context, id event.StreamID) (*engine.State, error) {
-	defer e.call.waitForStorage()()
-	return e.round.state(id)
-}
-
-func (env) Lookup(ctx context.Context, _, _ string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
-	return fetch(ctx), nil
-}
-
-// vetMessages fails a decision that would put something in the outbox which
-// NATS could never take.
-func (r *Runner) vetMessages(in *engine.Input, decision *engine.Decision) {
-	for _, m := range decision.Messages {
-		if err := outgoing.Check(r.config.Namespace, r.outgoing(in.Stream, m), r.maxPayload); err != nil {
-			for i, read := range decision.Reads {
-				decision.Reads[i].After = read.Before
-			}
-			// Replay knows nothing of this server, so there is nothing to compare.
-			decision.Events, decision.Messages, decision.Err, decision.Handled = nil, nil, err, false
-			return
-		}
-	}
-}
-
-func (r *Runner) outgoing(from event.StreamID, m engine.Message) outgoing.Message {
-	out := outgoing.Message{ID: m.ID, Topic: m.Topic, Key: from.String(), Headers: m.Headers, Body: m.Body, At: m.At, Cancel: m.Cancel}
-	if m.Command != "" {
-		out.Topic, out.Key = r.config.Namespace.CommandSubject(m.Stream.Aggregate, m.Command, m.Stream.ID), m.Stream.String()
-	}
-	if m.Timer != "" {
-		out.Timer = fmt.Sprintf("%q %s", from, m.Timer)
-	}
-	return out
 }

@@ -6,12 +6,14 @@ import (
 	"maps"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/google/uuid"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/wire"
@@ -30,7 +32,7 @@ type message struct {
 
 // A command is a message that has been read. Any bytes make one: what is wrong
 // with them goes in problem, and the rest is still fit to be stored. While its
-// lane is taken, only that batch may touch it.
+// lane is in a batch, only the goroutine that owns the batch may touch it.
 type command struct {
 	message
 	key     journal.Key
@@ -41,6 +43,8 @@ type command struct {
 	replyTo string
 	origin  string // the subject that the producer wrote, if it was forwarded here
 
+	cloudEvent []byte // the structured-mode event whose data is body; nil for any other message
+
 	problem error             // it fails with this, without reaching its handler
 	forward *outgoing.Message // it belongs on another subject
 	void    bool              // there is nothing to do but ack
@@ -49,14 +53,23 @@ type command struct {
 	redrive *journal.Redrive // once PostgreSQL has authorised it
 	renamed bool             // its id was taken, so key has one of its own
 
-	call *call // its latest call, which stands for as long as what it read is current
+	call *call // the latest; its decision stands for as long as the states that it read are current
 }
 
-func (r *Runner) read(m message, address wire.Address) *command {
-	envelope := wire.ReadEnvelope(m.headers, r.allowed)
+// A parser turns messages into commands.
+type parser struct {
+	*Config
+	allowed    []string // headers
+	maxPayload int
+}
+
+func (p parser) parse(m message, address wire.Address) *command {
+	binary, eventProblem := wire.ToBinaryMode(m.headers, m.data, !p.Registry.TakesKey(address.Aggregate, address.Command, wire.CEMarkerKey))
+	m.headers = binary.Headers // a dead letter keeps the event's attributes for its redrive
+	envelope := wire.ReadEnvelope(m.headers, p.allowed)
 	id, canonical, addressProblem := address.ID()
 	c := &command{
-		message: m, name: storable(address.Command), body: m.data, carried: envelope.Carried,
+		message: m, name: storable(address.Command), body: binary.Body, carried: envelope.Carried,
 		key: journal.Key{Stream: event.StreamID{Aggregate: storable(address.Aggregate), ID: id}, CommandID: envelope.CommandID},
 	}
 	if envelope.CommandID == "" || envelope.IDProblem != nil || addressProblem != nil {
@@ -67,21 +80,24 @@ func (r *Runner) read(m message, address wire.Address) *command {
 	if envelope.IDProblem != nil {
 		c.givenID = wire.Printable(c.givenID, wire.MaxIDBytes)
 	}
-	c.problem = cmp.Or(addressProblem, envelope.IDProblem, envelope.Problem, wire.CheckBodySize(m.data, r.config.MaxBody))
+	if binary.Structured {
+		c.cloudEvent = m.data
+	}
+	c.problem = cmp.Or(addressProblem, eventProblem, envelope.IDProblem, envelope.Problem, wire.CheckBodySize(c.body, p.MaxBody))
 	if m.garbled != nil { // it may hold the command's id, or a condition on it
 		c.problem = errors.Invalid("the headers cannot be read: a name or a value may contain a line break")
 	}
-	if wire.MayReplyTo(envelope.ReplyTo, r.config.InboxPrefix) {
+	if wire.MayReplyTo(envelope.ReplyTo, p.InboxPrefix) {
 		c.replyTo = envelope.ReplyTo
 	}
 	if envelope.Redrive != "" {
 		c.token, _ = uuid.Parse(envelope.Redrive) // any other text is no token
 	}
 	if envelope.Subject != "" {
-		c.origin = r.sameCommand(envelope.Subject, address, id)
+		c.origin = p.sameCommand(envelope.Subject, address, id)
 	}
-	if !canonical && c.problem == nil && r.registry.Knows(address.Aggregate, address.Command) {
-		c.problem = r.planForward(c, address)
+	if !canonical && c.problem == nil && p.Registry.Knows(address.Aggregate, address.Command) {
+		c.problem = p.planForward(c, address)
 	}
 	return c
 }
@@ -96,9 +112,9 @@ func storable(name string) string {
 }
 
 // sameCommand returns subject if it is another spelling of the address.
-func (r *Runner) sameCommand(subject string, address wire.Address, id string) string {
-	other := r.config.Namespace.ParseAddress(subject)
-	if r.config.Namespace.Subject(other) == subject && other.Aggregate == address.Aggregate && other.Command == address.Command &&
+func (p parser) sameCommand(subject string, address wire.Address, id string) string {
+	other := p.Namespace.ParseAddress(subject)
+	if p.Namespace.Subject(other) == subject && other.Aggregate == address.Aggregate && other.Command == address.Command &&
 		wire.UnescapeID(other.Spelling) == id {
 		return subject
 	}
@@ -107,20 +123,23 @@ func (r *Runner) sameCommand(subject string, address wire.Address, id string) st
 
 // planForward sends a command on to its canonical subject, so that its
 // aggregate has one owner. The copy names its id, which makes a repeat harmless.
-func (r *Runner) planForward(c *command, address wire.Address) error {
+func (p parser) planForward(c *command, address wire.Address) error {
 	headers := map[string]string{wire.HeaderCommandID: c.key.CommandID}
 	maps.Copy(headers, c.carried)
 	if c.replyTo != "" {
 		headers[wire.HeaderReplyTo] = c.replyTo
 	}
-	if subject := r.config.Namespace.Subject(address); wire.Printable(subject, len(subject)+1) == subject {
+	if subject := p.Namespace.Subject(address); wire.Printable(subject, len(subject)+1) == subject {
 		headers[wire.HeaderSubject] = subject
 	}
 	m := outgoing.Message{
-		Topic: r.config.Namespace.CommandSubject(address.Aggregate, address.Command, c.key.Stream.ID),
+		Topic: p.Namespace.CommandSubject(address.Aggregate, address.Command, c.key.Stream.ID),
 		Key:   c.key.Stream.String(), Headers: headers, Body: c.body,
 	}
-	if err := outgoing.Check(r.config.Namespace, m, r.maxPayload); err != nil {
+	if c.cloudEvent != nil {
+		m.Body, headers[wire.HeaderContentType] = c.cloudEvent, wire.CEStructuredType
+	}
+	if err := outgoing.Check(p.Namespace, m, p.maxPayload); err != nil {
 		return err
 	}
 	c.forward = &m
@@ -130,7 +149,7 @@ func (r *Runner) planForward(c *command, address wire.Address) error {
 // authorise turns a message that carries a redrive's token into that redrive.
 // A token that PostgreSQL does not know, or that came to the wrong aggregate,
 // is ignored.
-func (r *Runner) authorise(c *command, redrive *journal.Redrive) {
+func (p parser) authorise(c *command, redrive *journal.Redrive) {
 	c.token = uuid.Nil
 	if redrive == nil {
 		return
@@ -140,11 +159,11 @@ func (r *Runner) authorise(c *command, redrive *journal.Redrive) {
 		return
 	}
 	// A header that was unusable the first time is left out, so that a redrive can succeed.
-	envelope := wire.ReadEnvelope(wire.DecodeHeaders(redrive.Headers), r.allowed)
+	envelope := wire.ReadEnvelope(wire.DecodeHeaders(redrive.Headers), p.allowed)
 	*c = command{
 		message: c.message, redrive: redrive, void: !redrive.Current,
 		key: redrive.Key, givenID: redrive.CommandID, name: redrive.Command, body: redrive.Body, carried: envelope.Carried,
-		problem: cmp.Or(unroutable, wire.CheckBodySize(redrive.Body, r.config.MaxBody)),
+		problem: cmp.Or(unroutable, wire.CheckBodySize(redrive.Body, p.MaxBody)),
 	}
 }
 
@@ -162,4 +181,15 @@ func (c *command) rename() {
 	c.problem = newerr.Handler(errors.CodeIDConflict,
 		fmt.Errorf("command id %q was first used for another command or body, whose verdict stands", c.key.CommandID))
 	c.key.CommandID, c.renamed = journal.ConflictID(c.key.CommandID, c.name, c.body), true
+}
+
+// needsDecision reports whether the command is looked up in the journal, and perhaps run.
+func (c *command) needsDecision() bool { return !c.void && c.forward == nil }
+
+// input returns the command as a handler that starts now sees it.
+func (c *command) input() engine.Input {
+	return engine.Input{
+		Stream: c.key.Stream, Command: c.name, CommandID: c.key.CommandID, Body: c.body, Headers: c.carried,
+		Time: time.Now().UTC().Truncate(time.Microsecond),
+	}
 }

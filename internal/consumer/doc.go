@@ -1,19 +1,15 @@
 // Package consumer gives each command in the stream exactly one verdict.
 //
-// A command passes through these files, in this order:
+// A partition's session (partition.go, session.go) pulls messages with package
+// pull, reads them as commands (command.go), and queues them with package
+// scheduler, through the dispatcher. The scheduler forms batches, and one
+// goroutine owns each batch. Start reading at [batch.try], a command's life:
 //
-//	partition.go  holds a partition's lease, and opens a consumer for it
-//	feed.go       pulls messages, and notices when one is missing (audit.go)
-//	command.go    reads a message's subject and headers
-//	scheduler.go  queues it in its aggregate's lane (lane.go), and forms batches
-//	batch.go      runs a batch; if it fails as a whole, finds out why (isolate.go)
-//	prepare.go    reads the journal and the missing state in bulk
-//	round.go      runs the lanes side by side for one slice of time
-//	step.go       answers a command from the journal, or calls its handler (call.go)
-//	policy.go     turns a failure into a retry or a dead letter
-//	commit.go     locks the heads, and writes everything (writes.go) in one transaction
-//	settle.go     acks, naks and replies
-//	requeue.go    gives the lanes back to the scheduler, with whatever is left in them
+//	load.go         reads the journal and the states that are not cached
+//	round.go        decides: workers run the handlers, and the owner rules on their decisions
+//	transaction.go  locks the heads, and commits everything (writes.go)
+//	acknowledge.go  acks, naks and sends verdicts
+//	isolate.go      finds out whose fault it is, if the batch fails as a whole
 //
 // Two rules keep it right. Only PostgreSQL remembers: lanes, caches and
 // consumers may be thrown away at any moment, and are whenever they are in

@@ -11,76 +11,88 @@ import (
 	"github.com/settle/settle/errors"
 )
 
-// stuckAfter is far longer than every deadline of one try of a batch, put together.
+// stuckAfter is far longer than every deadline of one try of a batch, put
+// together, apart from its handlers'.
 const stuckAfter = 5 * time.Minute
 
-// Alive returns an error if the runner is stuck, so that a restart would help.
-// It returns nil during an outage.
-func (r *Runner) Alive() error {
-	if age := r.scheduler.status().oldestBatch; age > stuckAfter+maxRounds*r.config.HandlerTimeout {
-		return fmt.Errorf("a batch has made no progress for %s", age.Round(time.Second))
-	}
-	return nil
-}
-
-// Ready returns why the runner cannot do its work, or nil. A replica that has no
-// partition, or that an operator has paused, is ready.
-func (r *Runner) Ready() error {
-	if !r.config.NATS.IsConnected() {
-		return errors.Transport(errors.Retryable, "", errors.New("not connected to NATS"))
-	}
-	return r.troubles.first()
-}
-
-// Sources of trouble, besides the partitions under their own numbers.
+// Sources of problems, besides the partitions under their own numbers.
 const (
-	troubleStarting = -1 - iota
-	troubleLeases
-	troubleBatches
+	sourceStartUp = -1 - iota
+	sourceLeases
+	sourceBatches
 )
 
-// troubles is what currently keeps a runner from working. It logs when trouble
-// begins and when it ends, and once a minute in between.
-type troubles struct {
+// health is what currently keeps a replica from working. It logs when problems
+// begin and when they end, and once a minute in between.
+type health struct {
 	log *slog.Logger
 
-	mu      sync.Mutex
-	current map[int]error
-	logged  time.Time // zero unless the log says that we are in trouble
+	mu       sync.Mutex
+	problems map[int]error
+	loggedAt time.Time            // zero unless the log says that the replica has a problem
+	tries    map[*batch]time.Time // when each running batch began its latest try
 }
 
-// note records a source's trouble, or with nil its end, and logs nothing.
-func (t *troubles) note(source int, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.current == nil {
-		t.current = map[int]error{}
-	}
-	if t.current[source] = err; err == nil {
-		delete(t.current, source)
+func newHealth(log *slog.Logger) *health {
+	return &health{log: log, problems: map[int]error{sourceStartUp: errors.New("starting")}, tries: map[*batch]time.Time{}}
+}
+
+// note records a source's problem, or with nil its end, and logs nothing.
+func (h *health) note(source int, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err == nil {
+		delete(h.problems, source)
+	} else {
+		h.problems[source] = err
 	}
 }
 
-// set is note with logging.
-func (t *troubles) set(source int, err error) {
-	t.note(source, err)
-	t.mu.Lock()
-	defer t.mu.Unlock()
+// report is note with logging.
+func (h *health) report(source int, err error) {
+	h.note(source, err)
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	switch {
-	case err != nil && time.Since(t.logged) > time.Minute:
-		t.logged = time.Now()
-		t.log.Warn("paused: commands wait, and spend no attempts", "error", err)
-	case len(t.current) == 0 && !t.logged.IsZero():
-		t.logged = time.Time{}
-		t.log.Info("resumed")
+	case err != nil && time.Since(h.loggedAt) > time.Minute:
+		h.loggedAt = time.Now()
+		h.log.Warn("paused: commands wait, and spend no attempts", "error", err)
+	case len(h.problems) == 0 && !h.loggedAt.IsZero():
+		h.loggedAt = time.Time{}
+		h.log.Info("resumed")
 	}
 }
 
-func (t *troubles) first() error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if len(t.current) == 0 {
+// problem returns one of the current problems, or nil.
+func (h *health) problem() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if len(h.problems) == 0 {
 		return nil
 	}
-	return t.current[slices.Min(slices.Collect(maps.Keys(t.current)))]
+	return h.problems[slices.Min(slices.Collect(maps.Keys(h.problems)))]
+}
+
+// trying records that a batch has begun a try, until done is called.
+func (h *health) trying(b *batch) (done func()) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.tries[b] = time.Now()
+	return func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		delete(h.tries, b)
+	}
+}
+
+// stuck returns an error if a try has outlasted all of its deadlines.
+func (h *health) stuck(now time.Time, handlerTimeout time.Duration) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, began := range h.tries {
+		if age := now.Sub(began); age > stuckAfter+maxRounds*handlerTimeout {
+			return fmt.Errorf("a batch has made no progress for %s", age.Round(time.Second))
+		}
+	}
+	return nil
 }

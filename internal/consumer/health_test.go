@@ -1,18 +1,22 @@
 package consumer
 
 import (
+	"log/slog"
 	"testing"
 	"time"
+
+	"github.com/stretchr/testify/require"
 )
 
 func TestLivenessFailsOnlyOnceABatchIsPastEveryDeadline(t *testing.T) {
-	b := &batch{}
-	r := &Runner{config: Config{HandlerTimeout: time.Minute}, scheduler: scheduler{running: map[*batch]bool{b: true}}}
+	h := newHealth(slog.Default())
+	done := h.trying(&batch{})
 	limit := stuckAfter + maxRounds*time.Minute
 	for age, alive := range map[time.Duration]bool{0: true, limit - time.Minute: true, limit + time.Second: false} {
-		b.progressed.Store(int64(now()) - int64(age))
-		if err := r.Alive(); (err == nil) != alive {
-			t.Errorf("after %s without progress, Alive returned %v", age, err)
+		if err := h.stuck(time.Now().Add(age), time.Minute); (err == nil) != alive {
+			t.Errorf("after %s without progress, got %v", age, err)
 		}
 	}
+	done()
+	require.NoError(t, h.stuck(time.Now().Add(2*limit), time.Minute))
 }

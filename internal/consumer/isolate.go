@@ -3,6 +3,8 @@ package consumer
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/google/uuid"
@@ -10,6 +12,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
@@ -21,120 +25,145 @@ import (
 // contentionDelay is how long a command waits for a head that is locked.
 const contentionDelay = 100 * time.Millisecond
 
-// work tries spans until they are settled or set aside, and finds out whose
-// fault each failure is. It returns an error if there is an outage.
-func (r *Runner) work(ctx context.Context, b *batch, spans []span) error {
-	for strikes := 1; ; strikes++ {
-		if spans = due(spans); len(spans) == 0 {
-			return nil
-		}
-		err := r.try(ctx, b, spans)
-		if err == nil {
-			return nil
-		}
-		if errors.CodeOf(err) == errors.CodeLockExpired {
-			return err // the keeper is about to end the session
-		}
-		if errors.CodeOf(err) == errors.CodeLockBusy && r.setAsideBusy(ctx, spans) {
-			strikes = 0
+// run tries spans until they are acked or set aside, and finds out whose fault
+// each failure is. It returns an error if there is an outage.
+func (b *batch) run(ctx context.Context, spans []span) error {
+	var failure policy.BatchFailure
+	for spans = due(spans); len(spans) > 0; spans = due(spans) {
+		err := b.try(ctx, spans)
+		switch {
+		case err == nil, errors.CodeOf(err) == errors.CodeLockExpired: // the keeper is about to end that session
+			return err
+		case errors.CodeOf(err) == errors.CodeLockBusy && b.setAsideLocked(ctx, spans):
+			failure = policy.BatchFailure{}
 			continue
 		}
 
-		alone := len(spans) == 1 && spans[0].to-spans[0].from == 1
-		outage := r.diagnose(ctx, spans[0].lane.session.partition.lease, err, strikes)
-		action := ruleOnBatch(batchFailure{err: err, strikes: strikes, alone: alone, outage: outage != nil})
-		r.metrics.recoveries.WithLabelValues(string(action)).Inc()
-		r.log.Debug("a batch failed", "action", action, "code", errors.CodeOf(err), "error", err)
+		failure = policy.BatchFailure{Err: err, Previous: failure.Err, Failures: failure.Failures + 1, Alone: countCommands(spans) == 1}
+		outage := b.diagnose(ctx, spans[0].Session.lease, failure)
+		failure.Outage = outage != nil
+		action := policy.RuleOnBatch(failure)
+		b.metrics.recoveries.WithLabelValues(string(action)).Inc()
+		b.Logger.Debug("a batch failed", "action", action, "code", errors.CodeOf(err), "error", err)
 		switch action {
-		case pause:
+		case policy.Pause:
 			return outage
-		case split:
+		case policy.Split:
 			first, second := halve(spans)
-			if err := r.work(ctx, b, first); err != nil {
+			if err := b.run(ctx, first); err != nil {
 				return err
 			}
-			spans, strikes = second, 0
-		case retry:
-			spans[0].waitForLock()
-		case deadLetter:
-			return r.blame(ctx, b, spans[0], err)
-		case reload, ack:
+			spans, failure = second, policy.BatchFailure{}
+		case policy.Retry:
+			b.postpone(spans[0], err)
+		case policy.DeadLetter:
+			return b.blame(ctx, spans[0], err)
+		case policy.Reload, policy.Ack:
 		}
+	}
+	return nil
+}
+
+// due returns the spans whose first command is next in its lane.
+func due(spans []span) []span {
+	next := make([]span, 0, len(spans))
+	for _, s := range spans {
+		if s.from < s.to && s.from == s.Result.Acked && !s.stopped && s.Session.ctx.Err() == nil {
+			next = append(next, s)
+		}
+	}
+	return next
+}
+
+// halve cuts two or more commands into two parts, keeping their order.
+func halve(spans []span) (first, second []span) {
+	if len(spans) > 1 {
+		return spans[:len(spans)/2], spans[len(spans)/2:]
+	}
+	s := spans[0]
+	middle := (s.from + s.to) / 2
+	return []span{{s.lane, s.from, middle}}, []span{{s.lane, middle, s.to}}
+}
+
+// blame records that a span's one command breaks its own transaction.
+func (b *batch) blame(ctx context.Context, s span, cause error) error {
+	c := s.commands[s.from]
+	problem := c.problem
+	c.problem = cause
+	defer func() { c.problem = problem }() // a later attempt starts afresh
+	return b.try(ctx, []span{s})
+}
+
+// postpone makes a span's one command wait, at no cost in attempts, after a
+// failure that is not the command's fault and that other commands do not meet.
+func (b *batch) postpone(s span, cause error) {
+	s.waitForLock()
+	if policy.Contended(cause) {
+		return
+	}
+	s.Result.Wait.Delay, s.Result.FreeWait = b.policy.Delay(s.FreeWaits+1, jitter()), true
+	if key := s.commands[s.from].key; b.failureLog.Allow() {
+		b.Logger.Warn("a command waits, since PostgreSQL fails on it and on no other", "aggregate", key.Stream.Aggregate,
+			"aggregate_id", key.Stream.ID, "command_id", key.CommandID, "error", cause)
 	}
 }
 
-// blame records that a command breaks its own transaction.
-func (r *Runner) blame(ctx context.Context, b *batch, s span, cause error) error {
-	c := s.commands[s.from]
-	problem := c.problem
-	c.problem, c.call = cause, nil
-	defer func() { c.problem = problem }() // a later attempt starts afresh
-	return r.try(ctx, b, []span{s})
+func (l *lane) waitForLock() {
+	l.stopped, l.Result.Kind, l.Result.Wait = true, scheduler.Contended, &scheduler.Wait{Delay: contentionDelay}
 }
 
-func (run *run) waitForLock() {
-	run.stopped, run.next, run.hold = true, blocked, &hold{delay: contentionDelay}
-}
-
-// setAsideBusy takes out of the batch the commands that need a head which
-// someone else has locked. It reports whether there were any.
-func (r *Runner) setAsideBusy(ctx context.Context, spans []span) (found bool) {
-	needs := map[event.StreamID]bool{}
+// setAsideLocked takes out of the spans the commands that need a head which
+// another transaction has locked. It reports whether there were any.
+func (b *batch) setAsideLocked(ctx context.Context, spans []span) (found bool) {
+	locked := map[event.StreamID]bool{}
 	for _, s := range spans {
-		for _, c := range s.commands[s.from:s.to] {
+		for _, c := range s.all() {
 			for _, read := range c.call.reads() {
-				needs[read.Before.Stream] = true
+				locked[read.Before.Stream] = false
 			}
 		}
 	}
-	streams := make([]event.StreamID, 0, len(needs))
-	for stream := range needs {
-		streams = append(streams, stream)
-	}
-	busy := map[event.StreamID]bool{}
-	b := &pgx.Batch{}
-	eventsql.QueueBusy(b, r.schema, streams, func(stream event.StreamID) { busy[stream] = true })
-	if r.send(ctx, r.config.Pool, "find locked streams", b) != nil {
+	statements := &pgx.Batch{}
+	eventsql.QueueBusy(statements, b.db.schema, slices.Collect(maps.Keys(locked)), func(stream event.StreamID) { locked[stream] = true })
+	if b.db.send(ctx, "find locked streams", statements) != nil {
 		return false
 	}
 	for i, s := range spans {
-		for at := s.from; at < s.to; at++ {
-			for _, read := range s.commands[at].call.reads() {
-				if busy[read.Before.Stream] {
-					spans[i].to = min(spans[i].to, at)
-				}
-			}
-		}
-		if spans[i].to == s.from {
+		first := slices.IndexFunc(s.all(), func(c *command) bool {
+			return slices.ContainsFunc(c.call.reads(), func(read engine.Read) bool { return locked[read.Before.Stream] })
+		})
+		if first == 0 {
 			s.waitForLock()
 		}
-		found = found || spans[i].to < s.to
+		if first >= 0 {
+			spans[i].to, found = s.from+first, true
+		}
 	}
 	return found
 }
 
-// diagnose returns an error if a batch's failure is no command's fault.
-func (r *Runner) diagnose(ctx context.Context, l lease.Lease, failure error, strikes int) error {
+// diagnose returns an error if PostgreSQL would fail any batch.
+func (b *batch) diagnose(ctx context.Context, l lease.Lease, f policy.BatchFailure) error {
 	switch {
 	case ctx.Err() != nil:
-		return failure
-	case postgres.IsOutage(failure):
-		r.config.Pool.Reset() // after a failover, only new connections reach the new primary
-		return failure
-	case contended(failure) && strikes < maxStrikes:
+		return f.Err
+	case policy.Contended(f.Err) && f.Failures < policy.MaxFailures:
 		return nil
 	}
-	err := r.probe(ctx, l)
-	if err != nil {
-		r.config.Pool.Reset()
+	outage := f.Err
+	if !postgres.IsOutage(f.Err) {
+		outage = b.probe(ctx, l)
 	}
-	return err
+	if outage != nil {
+		b.Pool.Reset() // after a failover, only new connections reach the new primary
+	}
+	return outage
 }
 
 // probe makes every kind of read and write that a batch makes, for a command
 // that is known to be harmless, rolls them back, and commits. If that fails,
 // Settle's own statements are failing, whatever the SQLSTATE.
-func (r *Runner) probe(ctx context.Context, l lease.Lease) error {
+func (b *batch) probe(ctx context.Context, l lease.Lease) error {
 	stream := event.StreamID{Aggregate: "settle probe", ID: uuid.NewString()}
 	entry := journal.NewEntry(
 		&engine.Input{Stream: stream, Command: "probe", CommandID: stream.ID, Time: time.Now()},
@@ -147,23 +176,20 @@ func (r *Runner) probe(ctx context.Context, l lease.Lease) error {
 		letters:   []journal.DeadLetter{{Entry: &entry}},
 		messages:  []outgoing.Message{{Topic: "probe", Key: stream.ID}},
 	}
-	tx, err := r.begin(ctx, []lease.Lease{l}, 1)
-	if err != nil {
-		return err
-	}
+	tx := &transaction{db: b.db, registry: b.Registry, leases: []lease.Lease{l}, lockTimeout: lockTimeout}
 	defer tx.end(ctx)
-	b := tx.batch()
-	b.Queue("SAVEPOINT probe")
-	journal.QueueFind(b, r.schema, []journal.Key{entry.Key})
-	eventsql.QueueRead(b, r.schema, []eventsql.Range{{Stream: stream, Through: eventsql.Latest}}, 1)
-	eventsql.QueueMoves(b, r.schema, []eventsql.Move{{Stream: stream, By: 1}}, func(event.StreamID, int64) {})
-	if err := w.queue(b, r.schema); err != nil {
+	schema, statements := b.db.schema, tx.statements()
+	statements.Queue("SAVEPOINT probe")
+	journal.QueueFind(statements, schema, []journal.Key{entry.Key})
+	eventsql.QueueRead(statements, schema, []eventsql.Range{{Stream: stream, Through: eventsql.Latest}}, eventsql.FullPage)
+	eventsql.QueueMoves(statements, schema, []eventsql.Move{{Stream: stream, By: 1}}, func(event.StreamID, int64) {})
+	if err := w.queue(statements, schema); err != nil {
 		return err
 	}
-	b.Queue("ROLLBACK TO probe")
-	lease.Confirm(b, r.schema, l)
-	b.Queue("COMMIT")
-	if err := tx.send(ctx, "write a probe", b); err != nil {
+	statements.Queue("ROLLBACK TO probe")
+	lease.Confirm(statements, schema, l)
+	statements.Queue("COMMIT")
+	if err := tx.send(ctx, "write a probe", statements); err != nil {
 		return fmt.Errorf("PostgreSQL takes no commands: %w", err)
 	}
 	return nil

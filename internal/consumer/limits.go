@@ -1,25 +1,16 @@
 package consumer
 
-import "time"
+import (
+	"time"
 
-// Limits on batches.
+	"github.com/settle/settle/internal/consumer/scheduler"
+)
+
+// Limits on time.
 const (
-	maxBatchCommands = 1024
-	maxBatchBytes    = 8 << 20
-	maxBatchOutput   = 32 << 20 // events and messages, not counting the last decision
-	maxBatchFetches  = 512      // parked commands, each of which costs a request
-
-	// timeSlice is how long a batch waits for handlers. A slower one's command
-	// joins a later batch.
+	// timeSlice is how long a shared batch waits for handlers. A slower
+	// handler's decision joins a later batch.
 	timeSlice = 50 * time.Millisecond
-
-	// A lane that settles briskCommands in a slice is busy, not slow.
-	briskCommands = 64
-
-	// A replica starts no more handlers while this many, or their commands of
-	// this weight, are still running after their slice.
-	maxDetached      = 10_000
-	maxDetachedBytes = 256 << 20
 
 	// lockTimeout is how long a batch waits for a head that another
 	// transaction holds, before it goes on without the commands that need it.
@@ -27,16 +18,51 @@ const (
 	lockTimeout           = 250 * time.Millisecond
 	lockTimeoutPerCommand = 500 * time.Microsecond
 
-	// statementTimeout bounds one round trip to either server.
+	// statementTimeout bounds one round trip to PostgreSQL.
 	statementTimeout = 10 * time.Second
+
+	// requestTimeout bounds requests to JetStream, since one that meets a
+	// leader election is never answered.
+	requestTimeout = 3 * time.Second
 )
 
-// Limits on memory.
+// Limits on the memory of one batch.
 const (
-	// parkAboveBytes is how much the commands in memory may weigh before those
-	// that have to wait anyway are reduced to their sequence numbers.
-	parkAboveBytes = 32 << 20
+	// maxRoundBytes ends a round once its decisions hold this much in states,
+	// events and messages.
+	maxRoundBytes = 16 << 20
+
+	// The streams that a batch finds cold share one bulk read of this size.
+	bulkReadEvents = 32_000
+	bulkReadBytes  = 4 << 20
+
+	// A state of more than smallState bytes is large, and is loaded only for a lane
+	// that has a reservation. So is an event or a snapshot of that size.
+	smallState = 64 << 10
+
+	// A call holds up to stateCopies of each state: the one that it read, the
+	// handler's copy, and the one after its events.
+	stateCopies = 3
+
+	// unknownState is the weight assumed for a large state until it has been loaded.
+	unknownState = 4 << 20
 
 	// commandOverhead is what a command weighs beyond its message.
 	commandOverhead = 600
 )
+
+// schedulerLimits returns a replica's budgets. All of its pulls together ask for
+// about 32 MiB, half of what a NATS server lets one connection have pending.
+func schedulerLimits(sessions, maxPayload int) scheduler.Limits {
+	const batch = 1024
+	anyMessage := maxPayload + 16<<10 // with its subject and reply subject
+	return scheduler.Limits{
+		BatchCommands: batch, BatchBytes: 4 << 20, BatchFetches: 512,
+		ReadAheadCommands: 4 * batch, ReadAheadBytes: 16 << 20,
+		DeepPull: scheduler.PullSize{Commands: 2 * batch, Bytes: max(2<<20, anyMessage)}, DeepPullsBytes: 16 << 20,
+		StandingPull:   scheduler.PullSize{Commands: 128, Bytes: min(16<<20/sessions, anyMessage)},
+		ParkAboveBytes: 32 << 20,
+		DetachedCalls:  10_000, DetachedBytes: 256 << 20,
+		ReservedBytes: 48 << 20,
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 )
 
@@ -19,16 +20,16 @@ type metrics struct {
 	batchSize  prometheus.Histogram
 }
 
-func newMetrics(r *Runner) *metrics {
-	with := promauto.With(r.config.Metrics)
-	gauge := func(name, help string, value func(status) int) {
-		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value(r.scheduler.status())) })
+func newMetrics(registerer prometheus.Registerer, status func() scheduler.Status, ready func() error) *metrics {
+	with := promauto.With(registerer)
+	gauge := func(name, help string, value func() int) {
+		with.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
 	}
-	gauge("settle_partitions_served", "Partitions that this replica is consuming.", func(s status) int { return s.sessions })
-	gauge("settle_held_bytes", "Weight of the commands in memory.", func(s status) int { return s.memory })
-	gauge("settle_slow_handlers", "Handlers still running after their batch went on without them.", func(s status) int { return s.detached })
-	gauge("settle_paused", "1 while an operator has paused the service.", func(s status) int { return flag(s.held) })
-	gauge("settle_outage", "1 while this replica cannot use PostgreSQL or NATS.", func(status) int { return flag(r.Ready() != nil) })
+	gauge("settle_partitions_served", "Partitions that this replica is consuming.", func() int { return status().Sessions })
+	gauge("settle_held_bytes", "Weight of the commands in memory.", func() int { return status().CommandBytes })
+	gauge("settle_slow_handlers", "Handlers still running after their batch went on without them.", func() int { return status().DetachedCalls })
+	gauge("settle_paused", "1 while an operator has paused the service.", func() int { return flag(status().Paused) })
+	gauge("settle_outage", "1 while this replica cannot use PostgreSQL or NATS.", func() int { return flag(ready() != nil) })
 	return &metrics{
 		verdicts: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "settle_verdicts_total", Help: "Commands that got a verdict.",
@@ -81,7 +82,7 @@ func (m *metrics) observe(steps []*step, registry *engine.Registry) {
 		if s.entry.Failure != nil {
 			l.code = string(s.entry.Failure.Code)
 		}
-		if !s.settles() {
+		if !s.acks() {
 			m.retries.WithLabelValues(l.aggregate, l.command, l.code).Inc()
 			continue
 		}

@@ -291,3 +291,33 @@ func TestMissingReadModelTableIsAnOutage(t *testing.T) {
 	w.drain()
 	w.wantNoAttemptSpent()
 }
+
+func TestBacklogFlowsUnderTheServersLimitOnPulls(t *testing.T) {
+	w := newWorld(t, testenv.NATSConfig("jetstream { limits { max_request_batch: 50 } }"))
+	w.sendMany(500, func(i int) (string, string) { return "list.add.a", itemBody(fmt.Sprint(i)) })
+	r := w.start(running(lists(nil)))
+	testenv.Eventually(t, "the backlog, or a restart", func() bool { return w.backlog() == 0 || r.metric("settle_partition_restarts_total") > 0 })
+	equal(t, "items", w.items("a"), numbers(500)...)
+}
+
+func TestPartitionThatKeepsBeingRestartedIsNotReady(t *testing.T) {
+	w := newWorld(t)
+	proxy, url := w.ProxyNATS(t)
+	mended := newGate(t)
+	proxy.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+		if direction == testenv.ToServer && !mended.isOpen() {
+			if at := bytes.Index(chunk, []byte(`{"batch":`)); at >= 0 {
+				chunk[at+len(`{"batch"`)] = '?' // the server refuses the pull
+			}
+		}
+		return testenv.Pass
+	})
+	r := w.start(setup{parts: []handlers.Part{lists(nil)}, natsURL: url})
+	testenv.Eventually(t, "many restarts", func() bool { return r.metric("settle_partition_restarts_total") >= 10 })
+	if err := r.Ready(); err == nil || !strings.Contains(err.Error(), "400") {
+		t.Fatalf("Ready returned %v", err)
+	}
+	mended.open()
+	w.ask("list.add.a", itemBody("1"))
+	testenv.Eventually(t, "readiness", func() bool { return r.Ready() == nil })
+}

@@ -2,36 +2,42 @@ package consumer
 
 import (
 	"context"
+	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/consumer/pull"
+	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
-	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
 const (
-	// ackWait can be long because nothing relies on it: a new consumer gets
-	// everything unacked at once.
-	ackWait = time.Hour
-
 	// suspectAfter is how many owners in a row must die on a partition before
 	// the commands that they had taken are run one at a time.
 	suspectAfter = 2
 
-	// openTimeout bounds the opening of a session. A JetStream request that
-	// meets a leader election is never answered.
-	openTimeout = 3 * time.Second
+	// A partition has a problem once unstableAfter sessions in a row have
+	// failed, until a session has lasted for stableAfter.
+	unstableAfter = 3
+	stableAfter   = 10 * time.Second
+
+	checkEvery = time.Second
 )
 
 // A partition is one term of ownership, served by one session after another.
+// It belongs to the goroutine that runs serve.
 type partition struct {
-	lease  lease.Lease
-	opened bool // a consumer of this epoch may exist
+	*replica
+	lease    lease.Lease
+	opened   bool // a consumer of this epoch may exist
+	restarts int  // sessions in a row that failed before they were stable
 
 	// While the lease is unclean, inherited is the last sequence that its dead
 	// owners were given.
@@ -39,134 +45,140 @@ type partition struct {
 	inherited uint64
 }
 
-// serve consumes a partition until ctx ends. Whenever a session is in doubt it
+func newPartition(r *replica, l lease.Lease) *partition {
+	return &partition{replica: r, lease: l, unclean: l.Unclean > 0}
+}
+
+// serve consumes the partition until ctx ends. Whenever a session is in doubt it
 // is replaced, just as a new owner would replace it.
-func (r *Runner) serve(ctx context.Context, l lease.Lease) {
-	p := &partition{lease: l, unclean: l.Unclean > 0}
-	defer r.troubles.set(l.Slot, nil)
-	for delays := newOutageSchedule(); ; {
-		began := time.Now()
-		s, err := r.openSession(ctx, p)
+func (p *partition) serve(ctx context.Context) {
+	defer p.health.report(p.lease.Slot, nil)
+	for delays := outageBackoff(); ctx.Err() == nil; wait.Sleep(ctx, delays.NextBackOff(), nil) {
+		s, err := p.open(ctx)
 		if err == nil {
-			r.troubles.set(l.Slot, nil)
-			err = s.feed(ctx)
+			err = p.watch(s)
 			s.close()
 		}
 		switch {
 		case ctx.Err() != nil:
-			return
 		case mustStop(err):
-			r.stop(err)
+			p.stop(err)
 			return
-		case s == nil && errors.CodeOf(err) != errors.CodeLockExpired:
-			r.troubles.set(l.Slot, err)
 		case s != nil:
-			r.metrics.restarts.Inc()
-			r.log.Debug("replacing a consumer", "partition", l.Slot, "reason", err)
-			if time.Since(began) > delays.MaxInterval {
+			p.noteRestart(err)
+			if p.restarts == 1 {
 				delays.Reset()
 			}
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(delays.NextBackOff()):
+		case errors.CodeOf(err) != errors.CodeLockExpired:
+			p.health.report(p.lease.Slot, err)
 		}
 	}
 }
 
-// mustStop reports whether going on would do harm, and only an operator can help.
-func mustStop(err error) bool {
-	d := errors.Describe(err)
-	return d.Code == errors.CodeInvalidState || d.Code == errors.CodeTransport && d.Class == errors.Permanent
+func (p *partition) noteRestart(reason error) {
+	p.restarts++
+	p.metrics.restarts.Inc()
+	p.Logger.Debug("replacing a consumer", "partition", p.lease.Slot, "reason", reason)
+	if p.restarts >= unstableAfter {
+		p.health.report(p.lease.Slot, errors.Transport(errors.Retryable, "",
+			fmt.Errorf("partition %d has been restarted %d times in a row: %w", p.lease.Slot, p.restarts, reason)))
+	}
 }
 
-// openSession replaces the partition's consumer with one under a new name. That
-// cuts off any earlier reader, and delivers every unacked command again, in order.
-func (r *Runner) openSession(ctx context.Context, p *partition) (*session, error) {
-	opening, cancel := context.WithTimeout(ctx, openTimeout)
+// watch checks on a session once a second, and returns why the session cannot go on.
+func (p *partition) watch(s *session) error {
+	for began := time.Now(); ; {
+		if time.Since(began) >= stableAfter {
+			p.restarts = 0
+		}
+		if p.restarts < unstableAfter {
+			p.health.report(p.lease.Slot, nil)
+		}
+		// All sessions check at the same instants, so that an idle process wakes
+		// once for all of them. Two checks are at least half a period apart.
+		wait.Sleep(s.ctx, checkEvery*3/2-(clock()+checkEvery/2)%checkEvery, nil)
+		if s.ctx.Err() != nil {
+			return context.Cause(s.ctx)
+		}
+		if err := s.check(); err != nil {
+			return err
+		}
+		p.clearSuspects(s)
+	}
+}
+
+// open replaces the partition's consumer with one under a new name. That cuts
+// off any earlier reader, and delivers every unacked command again, in order.
+func (p *partition) open(ctx context.Context) (*session, error) {
+	opening, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	reconnects := r.config.NATS.Stats().Reconnects
-	stream, err := r.js.Stream(opening, r.config.Namespace.CommandStream())
+	reconnects := p.NATS.Stats().Reconnects
+	stream, err := commandStream(opening, p.js, broker.Streams{Namespace: p.Namespace, Partitions: p.partitions})
 	if err != nil {
-		return nil, broker.Classify("look up the command stream", err)
-	}
-	if err := (broker.Streams{Namespace: r.config.Namespace, Partitions: r.partitions}).CheckConfig(stream.CachedInfo().Config); err != nil {
 		return nil, err
 	}
 	// If the check itself fails, the relay will make it: commands need not wait for the event stream.
-	if err := relay.CheckNotAhead(opening, r.config.Pool, r.js, r.config.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
+	if err := relay.CheckNotAhead(opening, p.Pool, p.js, p.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
 		return nil, err
 	}
-	if err := r.removeConsumers(opening, stream, p); err != nil {
+	if err := p.removeConsumers(opening, stream); err != nil {
 		return nil, err
 	}
-	consumer, err := stream.CreateConsumer(opening, jetstream.ConsumerConfig{
-		Durable:       newConsumerName(p.lease),
-		FilterSubject: r.config.Namespace.PartitionFilter(p.lease.Slot, r.partitions),
-		AckPolicy:     jetstream.AckExplicitPolicy,
-		AckWait:       ackWait,
-		MaxAckPending: -1, // or one blocked aggregate's backlog would stall its neighbours
-		MaxDeliver:    -1,
-		MemoryStorage: true, // its state is thrown away at the first doubt, so the server need not keep writing it
-	})
+	consumer, err := pull.CreateConsumer(opening, stream, p.Namespace.PartitionFilter(p.lease.Slot, p.partitions), p.lease.Slot, p.lease.Epoch)
 	if err != nil {
-		return nil, broker.Classify("create a consumer", err)
+		return nil, err
 	}
-	return r.newSession(ctx, p, consumer, reconnects)
+	var suspectsThrough uint64
+	if p.unclean && p.lease.Unclean >= suspectAfter && p.inherited > 0 && consumer.CachedInfo().NumPending > 0 {
+		suspectsThrough = p.inherited
+		p.Logger.Warn("earlier owners died on this partition; running their commands one at a time",
+			"partition", p.lease.Slot, "deaths", p.lease.Unclean)
+	}
+	return openSession(ctx, p.replica, p.lease, consumer, reconnects, suspectsThrough)
 }
 
-func (r *Runner) removeConsumers(ctx context.Context, stream jetstream.Stream, p *partition) error {
-	consumers, err := listConsumers(ctx, stream)
+func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream) error {
+	consumers, err := pull.ListConsumers(ctx, stream)
 	if err != nil {
 		return err
 	}
-	// NATS is read before PostgreSQL, so a higher epoch there cannot be a successor's.
-	if err := r.checkOwnership(ctx, p.lease); err != nil {
+	// NATS is read before PostgreSQL, so a higher epoch in NATS cannot be a successor's.
+	b := &pgx.Batch{}
+	lease.Fence(b, p.db.schema, p.lease)
+	if err := p.db.send(ctx, "check the lease", b); err != nil {
 		return err
 	}
-	var earlier []string
-	for _, c := range consumers {
-		if c.slot != p.lease.Slot {
-			continue
+	earlier := slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return c.Partition != p.lease.Slot })
+	for _, c := range earlier {
+		if c.Epoch > p.lease.Epoch || c.Epoch == p.lease.Epoch && !p.opened {
+			return aheadError(p.Namespace, c)
 		}
-		if c.epoch > p.lease.Epoch || c.epoch == p.lease.Epoch && !p.opened {
-			return r.aheadError(c)
-		}
-		earlier = append(earlier, c.name)
 	}
 	p.opened = true
-	for _, name := range earlier {
+	for _, c := range earlier {
 		if p.unclean && p.inherited == 0 {
-			consumer, err := stream.Consumer(ctx, name)
-			if err == nil {
+			if consumer, err := stream.Consumer(ctx, c.Name); err == nil {
 				p.inherited = consumer.CachedInfo().Delivered.Stream
 			}
 		}
-		if err := stream.DeleteConsumer(ctx, name); err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
+		if err := stream.DeleteConsumer(ctx, c.Name); err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
 			return broker.Classify("delete an earlier consumer", err)
 		}
 	}
 	return nil
 }
 
-func (r *Runner) checkOwnership(ctx context.Context, l lease.Lease) error {
-	b := &pgx.Batch{}
-	lease.Fence(b, r.schema, l)
-	return postgres.Classify("check the lease", r.config.Pool.SendBatch(ctx, b).Close())
-}
-
-// watchSuspects clears the lease's count of deaths once this owner has outlived
-// what the others had taken.
-func (s *session) watchSuspects(ctx context.Context) {
-	p := s.partition
-	if !p.unclean {
+// clearSuspects resets the lease's count of deaths once this owner has survived
+// the commands that the dead owners had taken.
+func (p *partition) clearSuspects(s *session) {
+	if !p.unclean || !s.source.Reached(p.inherited) {
 		return
 	}
-	if s.lastSeq.Load() < p.inherited && !s.caughtUp.Load() || !s.runner.scheduler.outlived(s, p.inherited) {
-		return
+	var survived bool
+	p.dispatcher.input(func(sch *schedule, _ scheduler.Time) { survived = sch.ClearSuspects(s, p.inherited) })
+	if survived {
+		ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
+		defer cancel()
+		p.unclean = p.keeper.MarkProgress(ctx, p.lease) != nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, openTimeout)
-	defer cancel()
-	p.unclean = s.runner.keeper.MarkProgress(ctx, p.lease) != nil
 }

@@ -1,204 +1,315 @@
 package consumer
 
 import (
-	"runtime"
+	"context"
+	"fmt"
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
 )
 
-const (
-	// A round starts with a worker for each core, which is cheapest for handlers
-	// that only compute. If a tick passes with lanes waiting and few begun, the
-	// handlers are blocking, and it adds more.
-	workerTick = 2 * time.Millisecond
-	briskLanes = 16
-	maxWorkers = 512
-)
-
-// A round decides a batch's commands: lanes side by side, each in its order. It
-// is optimistic. A decision is taken into the round only if what it read is
-// still current, so the steps form one serial history.
-//
-// A round ends when every lane is done or its time is up. Workers that are still
-// in a handler then find it sealed, and leave without touching anything shared.
+// A round decides a batch's commands: lanes side by side, each in its order.
+// Workers run the application's code and return its decisions. The batch's owner
+// does all the rest, so nothing here is shared. It takes a decision only if the
+// states that were read are still current, so the steps form one serial history.
 type round struct {
-	*view
-	locked map[event.StreamID]head // if not nil, the only streams that a step may read
-	turns  []turn
-	next   atomic.Int64 // the first turn that no worker has taken
-	left   atomic.Int64
-	done   chan struct{}
+	batch   *batch
+	view    *view
+	workers *workers
 
-	mu      sync.Mutex
-	sealed  bool
-	tips    map[event.StreamID]*engine.State // of the streams that steps have appended to
+	// locked, unless empty, has the only streams that a step may read. Locking
+	// further ones, out of order and beside hundreds of others, would end in deadlocks.
+	locked map[event.StreamID]head
+
+	cursors []cursor
+	latest  map[event.StreamID]*engine.State // of each stream that a step has read
 	steps   []*step
-	output  int   // bytes that they will write
-	aborted error // a load failed, so the round is void
+	bytes   int   // of the states, events and messages that the steps hold
+	failure error // a load failed, so the round is void
 }
 
-// A turn is a span's part in a round.
-type turn struct {
+// A cursor is a span's progress through a round.
+type cursor struct {
 	span
+	index   int // in round.cursors
+	at      int // the command that is next; those before it will be acked
+	reached int // the end of the commands that the round has looked at
 
-	// Guarded by the round's mutex.
-	begun   int   // commands
-	taken   int   // steps that settle a command
-	calling *call // in progress
-	hogged  bool  // contention could starve it, so it needs a batch of its own
+	running   *call // of the command at
+	redone    bool  // that command had a call before this one
+	exclusive bool  // contention could starve that command, so it needs a batch of its own
+	needs     int   // see scheduler.Result.Needs
 
-	// Only the turn's worker uses these.
-	added  map[journal.Key]*journal.Entry // in this round
+	added  map[journal.Key]*journal.Entry // by this round
 	halted bool                           // a dead letter of this round stops the aggregate
 }
 
-func (v *view) decide(spans []span, locked map[event.StreamID]head) *round {
-	d := &round{
-		view: v, locked: locked, turns: make([]turn, len(spans)), done: make(chan struct{}),
-		tips: make(map[event.StreamID]*engine.State, len(spans)),
+// decide runs one round. It ends when every lane is done, or the round has used
+// up its time or its memory. A call that is still running is left to run.
+func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[event.StreamID]head) (*round, error) {
+	r := &round{
+		batch: b, view: v, locked: locked, cursors: make([]cursor, len(spans)),
+		latest: make(map[event.StreamID]*engine.State, len(spans)), steps: make([]*step, 0, countCommands(spans)),
 	}
-	for i, s := range spans {
-		d.turns[i].span = s
-	}
-	d.left.Store(int64(len(spans)))
-	d.supervise()
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.sealed = true
-	return d
-}
-
-// patient reports whether the round waits for its one handler to return.
-func (d *round) patient() bool { return d.kind == solo || d.kind == suspect }
-
-func (d *round) supervise() {
 	slice := timeSlice
-	if d.patient() {
-		slice += d.runner.config.HandlerTimeout
+	if b.waitsForItsHandler() {
+		slice, r.locked = slice+b.HandlerTimeout, nil
 	}
-	end := time.NewTimer(slice)
-	defer end.Stop()
-	tick := time.NewTicker(workerTick)
-	defer tick.Stop()
+	r.workers = newWorkers(len(spans), slice)
 
-	workers, begun := 0, 0
-	for add := runtime.GOMAXPROCS(0); ; {
-		for range min(add, len(d.turns)-begun, maxWorkers-workers) {
-			workers++
-			go d.work()
+	for next := 0; r.failure == nil && r.bytes < maxRoundBytes; {
+		if next < len(spans) && r.workers.hasRoom() {
+			r.cursors[next] = cursor{span: spans[next], index: next, at: spans[next].from, needs: spans[next].Result.Needs}
+			r.advance(&r.cursors[next])
+			next++
+			continue
 		}
-		select {
-		case <-d.done:
+		report, ok := r.workers.next(ctx)
+		if !ok {
+			break
+		}
+		if report.answer != nil {
+			report.answer <- r.source(report.stream)
+			continue
+		}
+		r.advance(&r.cursors[report.cursor])
+	}
+
+	for _, unstarted := range r.workers.stop() {
+		c := &r.cursors[unstarted.cursor]
+		unstarted.call.withdraw()
+		c.commands[c.at].call, c.running = nil, nil
+	}
+	r.cursors = slices.DeleteFunc(r.cursors, func(c cursor) bool { return c.lane == nil })
+	return r, r.failure
+}
+
+// waitsForItsHandler reports whether the batch's rounds last until its one handler has returned.
+func (b *batch) waitsForItsHandler() bool {
+	return b.kind == scheduler.Exclusive || b.kind == scheduler.Suspect
+}
+
+// source returns a stream as the steps so far have left it.
+func (r *round) source(stream event.StreamID) source {
+	if state := r.latest[stream]; state != nil {
+		return sourceOf(state)
+	}
+	return r.view.source(stream)
+}
+
+// advance takes a lane's steps until the lane stops or has to wait for a worker.
+func (r *round) advance(c *cursor) {
+	for c.at < c.to && r.bytes < maxRoundBytes {
+		c.reached = c.at + 1
+		s, n := r.begin(c)
+		if s.kind == stepDecide && !r.rule(c, s, n) {
 			return
-		case <-end.C:
+		}
+		r.take(c, s)
+		if !s.acks() || s.kind == stepDecide && !r.mayGoOn(c, s) {
 			return
-		case <-d.ctx.Done():
-			return
-		case <-tick.C:
-		}
-		before := begun
-		if begun, add = int(d.next.Load()), 0; begun >= len(d.turns) {
-			tick.Stop()
-		} else if begun-before < max(briskLanes, workers) {
-			add = 3 * workers
 		}
 	}
 }
 
-// work plays turns until none are left. Its owner is the round, but Go cannot
-// stop a handler that hangs, so the round does not wait for it.
-func (d *round) work() {
-	exited := true
-	defer func() {
-		if exited { // a handler called runtime.Goexit
-			d.turnDone()
-			go d.work()
+// begin answers the cursor's command from the journal, if it can. Otherwise the
+// step is stepDecide, and will be the command's nth entry.
+func (r *round) begin(c *cursor) (s *step, n int) {
+	command := c.commands[c.at]
+	history := r.view.journal[command.key]
+	if added := c.added[command.key]; added != nil {
+		history = append(slices.Clip(history), *added)
+	}
+	s = recall(r.batch.Registry, command, history)
+	s.lane, s.queued = c.lane, c.Commands[c.at]
+	switch {
+	case command.void, command.redrive == nil && r.view.deliveries.Overtaken(command.key):
+		s.kind = stepVoid
+	case command.forward != nil:
+		s.kind = stepForward
+	case s.kind == stepDecide && r.early(&s.entry):
+		s.kind = stepEarly
+	}
+	if len(history) == 0 {
+		return s, 1
+	}
+	return s, history[len(history)-1].N + 1
+}
+
+// early reports whether the attempt after previous is not yet due. A command
+// that waits for its aggregate is due as soon as the aggregate exists.
+func (r *round) early(previous *journal.Entry) bool {
+	if previous.Outcome != journal.Retry || !time.Now().Before(previous.DueAt) {
+		return false
+	}
+	return !waitAfter(previous).Missing || !r.source(previous.Stream).exists()
+}
+
+// rule completes a step with a current decision and the policy's ruling on it.
+// If it reports false there is no such decision yet: the lane waits for a worker, or stops.
+func (r *round) rule(c *cursor, s *step, n int) bool {
+	b, command := r.batch, s.command
+	attempt := policy.Attempt{Number: s.entry.Attempt + 1, FreeWaits: c.FreeWaits}
+	result := r.result(c, command, attempt.Number)
+	if result == nil {
+		return false
+	}
+	if result.decision.Err != nil {
+		attempt.Err, attempt.Choice, attempt.Jitter = result.decision.Err, result.choice, jitter()
+		attempt.Behind = c.NotFound.Behind(clock(), s.queued.Seq, s.queued.Arrived)
+		if proposed, open := b.policy.Proposal(attempt); open && b.Retry != nil && result.choice == nil {
+			r.start(c, b.newConsultation(c.Session.ctx, result, attempt.Number, proposed))
+			return false
 		}
-	}()
-	for i := d.next.Add(1) - 1; i < int64(len(d.turns)); i = d.next.Add(1) - 1 {
-		t := &d.turns[i]
-		for at := t.from; at < t.to && d.play(t, at); at++ {
-		}
-		d.turnDone()
 	}
-	exited = false
+	s.decision, s.ruling = result.decision, b.policy.Rule(attempt)
+	s.entry = journal.NewEntry(&result.input, &s.decision)
+	s.entry.N, s.entry.Attempt, s.entry.Outcome = n, attempt.Number, s.ruling.Outcome
+	s.entry.Build, s.entry.Redrive = b.Build, command.redriveToken()
+	if s.ruling.Action == policy.Retry {
+		s.entry.DueAt = time.Now().Add(s.ruling.Delay).UTC()
+	}
+	return true
 }
 
-func (d *round) turnDone() {
-	if d.left.Add(-1) == 0 {
-		close(d.done)
+// result returns the result of a command's call, if the round can take it. If
+// not, it starts another call or stops the lane.
+func (r *round) result(c *cursor, command *command, attempt int) *result {
+	call, fresh := command.call, c.running != nil
+	c.running = nil
+	if problem := r.obstacle(c, command); problem != nil && (call == nil || !call.refused) {
+		return &result{input: command.input(), decision: engine.Decision{Err: problem}, refused: true}
 	}
+	if call == nil || call.attempt != attempt {
+		r.callHandler(c, command, attempt)
+		return nil
+	}
+	result := call.result.Load()
+	if result == nil { // an earlier round left it running
+		c.running = call
+		return nil
+	}
+	c.needs = result.needs
+	switch decision := &result.decision; {
+	case decision.Aborted && result.needs > 0 && !c.Reserved:
+	case decision.Aborted && fresh:
+		r.failure = decision.Err // nil if the session has ended, or storage was slow: a later batch tries again
+	case decision.Aborted:
+		r.callHandler(c, command, attempt)
+	case !r.withinLocks(decision):
+		c.exclusive = c.redone
+	case r.current(decision):
+		return result
+	case result.slow && !r.batch.waitsForItsHandler():
+		c.exclusive = true
+	default:
+		r.callHandler(c, command, attempt)
+	}
+	return nil
 }
 
-// unlessSealed runs f under the round's mutex, and reports whether it did.
-func (d *round) unlessSealed(f func()) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if !d.sealed {
-		f()
+// obstacle returns why a command must not reach its handler, or nil.
+func (r *round) obstacle(c *cursor, command *command) error {
+	if command.problem != nil {
+		return command.problem
 	}
-	return !d.sealed
+	oldest, stopped := r.view.stops[command.key.Stream]
+	switch {
+	case stopped && (command.redrive == nil || oldest < command.redrive.DeadLetter):
+		return newerr.Lock(errors.CodeLockPoisoned, "", fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", oldest))
+	case c.halted && command.redrive == nil:
+		return newerr.Lock(errors.CodeLockPoisoned, "", errors.New("the aggregate is stopped at an earlier dead letter: redrive or discard that first"))
+	}
+	return nil
 }
 
-// state returns a stream as the steps so far have left it.
-func (d *round) state(id event.StreamID) (*engine.State, error) {
-	d.mu.Lock()
-	tip := d.tips[id]
-	d.mu.Unlock()
-	if tip != nil {
-		return tip, nil
+func (r *round) callHandler(c *cursor, command *command, attempt int) {
+	if c.Session.ctx.Err() != nil {
+		return
 	}
-	return d.committed(id)
+	c.redone = command.call != nil
+	r.start(c, r.batch.newHandlerCall(c.Session.ctx, command.input(), attempt, &env{
+		replica: r.batch.replica, owner: r.workers.link, peers: r.view.peers, deliveries: r.view.deliveries,
+		own: r.source(command.key.Stream), reserved: c.Reserved,
+	}))
 }
 
-// withinLocks reports whether a call read only what the round may.
-func (d *round) withinLocks(k *call) bool {
-	return d.locked == nil || !slices.ContainsFunc(k.reads(), func(read engine.Read) bool {
-		_, locked := d.locked[read.Before.Stream]
+func (r *round) start(c *cursor, call *call) {
+	c.commands[c.at].call, c.running = call, call
+	r.workers.submit(job{cursor: c.index, call: call})
+}
+
+// withinLocks reports whether a decision read only the streams that the round may.
+func (r *round) withinLocks(d *engine.Decision) bool {
+	return len(r.locked) == 0 || !slices.ContainsFunc(d.Reads, func(read engine.Read) bool {
+		_, locked := r.locked[read.Before.Stream]
 		return !locked
 	})
 }
 
-// take adds a step to the round, unless something that it read has changed.
-func (d *round) take(t *turn, s *step) (taken, sealed bool) {
-	reads := s.call.reads()
-	var room [2]*engine.State
-	committed := room[:0]
-	for _, read := range reads {
-		state, _ := d.committed(read.Before.Stream) // on failure, deciding again will meet the error
-		committed = append(committed, state)
-	}
+// current reports whether nothing that a decision read has changed since, as far as the round knows.
+func (r *round) current(d *engine.Decision) bool {
+	return !slices.ContainsFunc(d.Reads, func(read engine.Read) bool {
+		if latest := r.latest[read.Before.Stream]; latest != nil {
+			return !latest.Same(read.Before)
+		}
+		return !r.view.source(read.Before.Stream).admits(read.Before)
+	})
+}
 
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.sealed {
-		return false, true
-	}
-	for i, read := range reads {
-		current := d.tips[read.Before.Stream]
-		if current == nil {
-			current = committed[i]
+// take adds a step to the round's history.
+func (r *round) take(c *cursor, s *step) {
+	for _, read := range s.decision.Reads {
+		if r.latest[read.Before.Stream] == nil {
+			r.bytes += read.Before.Weight()
 		}
-		if current == nil || !current.Same(read.Before) {
-			return false, false
-		}
-	}
-	for _, read := range reads {
 		if read.After != read.Before {
-			d.tips[read.After.Stream] = read.After
+			r.bytes += read.After.Weight()
 		}
+		r.latest[read.Before.Stream] = read.After
 	}
-	d.steps, t.calling = append(d.steps, s), nil
-	if s.settles() {
-		t.taken++
+	for i := range s.decision.Events {
+		r.bytes += len(s.decision.Events[i].Data)
 	}
-	d.output += s.call.output()
-	d.sealed = d.output > maxBatchOutput
-	return true, false
+	for i := range s.decision.Messages {
+		r.bytes += len(s.decision.Messages[i].Body)
+	}
+	r.steps, c.redone = append(r.steps, s), false
+	if s.acks() {
+		c.at++
+	}
+}
+
+// mayGoOn notes what a verdict means for the commands behind it in the lane, and
+// reports whether this round can decide them.
+func (r *round) mayGoOn(c *cursor, s *step) bool {
+	key := s.command.key
+	stops := r.batch.Registry.StopsAtDeadLetter(key.Stream.Aggregate)
+	if s.command.redrive != nil && (c.added[key] != nil || stops) {
+		return false // its history, or what still stops the aggregate, must be read again
+	}
+	if c.at < c.to {
+		if c.added == nil {
+			c.added = make(map[journal.Key]*journal.Entry, c.to-c.at)
+		}
+		c.added[key] = &s.entry
+	}
+	c.halted = c.halted || stops && s.ruling.Outcome == journal.DeadLettered
+	return true
+}
+
+// reached returns the commands that the round got to.
+func (r *round) reached() []span {
+	spans := make([]span, len(r.cursors))
+	for i, c := range r.cursors {
+		spans[i] = span{lane: c.lane, from: c.from, to: c.reached}
+	}
+	return spans
 }

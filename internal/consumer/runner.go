@@ -2,15 +2,21 @@ package consumer
 
 import (
 	"context"
-	"log/slog"
-	"sync"
+	"fmt"
+	"sync/atomic"
 	"time"
 
+	"github.com/cenkalti/backoff/v4"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/consumer/pull"
+	"github.com/settle/settle/internal/consumer/scheduler"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/telemetry"
@@ -20,28 +26,33 @@ import (
 
 // A Runner is one replica of the consumer.
 type Runner struct {
-	config   Config
-	schema   postgres.Schema
-	registry *engine.Registry
-	allowed  []string // headers
-	policy   policy
-	js       jetstream.JetStream
-	log      *slog.Logger
+	config  Config
+	js      jetstream.JetStream
+	db      *database
+	health  *health
+	metrics *metrics
 
-	scheduler scheduler
-	states    *states
-	orphans   orphans
-	metrics   *metrics
-	tracer    *telemetry.Tracer
-	troubles  troubles
+	dispatcher atomic.Pointer[dispatcher] // nil until Run has inspected the servers
+}
 
-	deadLetterLogs *rate.Limiter
-	unsnapshotted  sync.Map // names of the aggregates that have been warned about
+// A replica is what the partitions and batches of a running Runner share. None
+// of its fields changes once work has begun.
+type replica struct {
+	Config
+	js         jetstream.JetStream
+	db         *database
+	health     *health
+	metrics    *metrics
+	tracer     *telemetry.Tracer
+	keeper     *lease.Keeper
+	dispatcher *dispatcher
+	states     *states
+	policy     policy.Policy
+	parser     parser
 
-	// Run sets these before it starts any work.
 	partitions int
 	maxPayload int
-	keeper     *lease.Keeper
+	failureLog *rate.Limiter
 	stop       context.CancelCauseFunc
 }
 
@@ -56,18 +67,10 @@ func New(config Config) (*Runner, error) {
 		return nil, broker.Classify("use JetStream", err)
 	}
 	r := &Runner{
-		config: config, schema: postgres.Schema(config.Namespace), js: js, log: config.Logger,
-		registry: config.Registry, allowed: config.Registry.AllowedHeaders(),
-		policy: policy{
-			maxAttempts: config.MaxAttempts, initial: config.BackoffInitial, max: config.BackoffMax,
-			recordRejections: config.RecordRejections, choose: config.Retry,
-		},
-		scheduler:      scheduler{running: map[*batch]bool{}, probes: newOutageSchedule()},
-		deadLetterLogs: rate.NewLimiter(1, 20),
+		config: config, js: js, health: newHealth(config.Logger),
+		db: &database{pool: config.Pool, schema: postgres.Schema(config.Namespace)},
 	}
-	r.troubles.log = r.log
-	r.troubles.note(troubleStarting, errors.New("starting"))
-	r.states, r.metrics, r.tracer = newStates(r), newMetrics(r), telemetry.Global()
+	r.metrics = newMetrics(config.Metrics, r.status, r.Ready)
 	return r, nil
 }
 
@@ -76,38 +79,19 @@ func New(config Config) (*Runner, error) {
 func (r *Runner) Run(ctx context.Context) error {
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	r.stop = stop
-	if err := r.awaitServers(running); err != nil || ctx.Err() != nil {
+	partitions, err := r.awaitServers(running)
+	if err != nil || ctx.Err() != nil {
 		return err
 	}
-	r.keeper = lease.NewKeeper(r.config.Pool, r.schema, lease.Config{
-		Role: lease.RoleConsumer, Slots: r.partitions + 1, // the last is for stray subjects
-		Build: r.config.Build, Catalog: r.registry.Catalog(), Logger: r.log, TTL: r.config.LeaseTTL,
-		Able: r.config.NATS.IsConnected, Beat: r.beat,
-	})
 
 	// Batches are not cancelled with ctx, so that commits under way can finish.
 	working, abandon := context.WithCancel(context.WithoutCancel(ctx))
-	var work sync.WaitGroup
-	r.scheduler.start = func(b *batch) {
-		work.Go(func() {
-			err := r.process(working, b)
-			if errors.CodeOf(err) != errors.CodeLockExpired && working.Err() == nil {
-				r.troubles.set(troubleBatches, err)
-			}
-			r.scheduler.finish(b, err)
-		})
-	}
-	r.scheduler.detached = func(l *lane, k *call) {
-		work.Go(func() {
-			k.await(r)
-			r.scheduler.rejoin(l, k)
-		})
-	}
-	r.keeper.Run(running, r.serve)
+	defer abandon()
+	rep := r.newReplica(working, partitions, stop)
+	r.dispatcher.Store(rep.dispatcher)
+	rep.keeper.Run(running, func(ctx context.Context, l lease.Lease) { newPartition(rep, l).serve(ctx) })
 	abandon()
-	r.scheduler.setHeld(true) // no timer may start a batch from here on
-	work.Wait()
+	rep.dispatcher.close()
 
 	if ctx.Err() != nil {
 		return nil
@@ -115,55 +99,128 @@ func (r *Runner) Run(ctx context.Context) error {
 	return context.Cause(running)
 }
 
-// beat hears how each heartbeat went.
-func (r *Runner) beat(paused bool, err error) {
-	r.troubles.note(troubleLeases, err) // the keeper logs it
-	r.troubles.note(troubleStarting, nil)
-	if err == nil {
-		r.scheduler.setHeld(paused)
+func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.CancelCauseFunc) *replica {
+	config, registry := r.config, *r.config.Registry // a copy, since others share the original
+	lookup, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	registry.MaxEventBytes = broker.MaxEventBytes(lookup, config.NATS, config.Namespace, config.MaxBody)
+	config.Registry = &registry
+
+	sessions := partitions + 1 // the last is for stray subjects
+	rep := &replica{
+		Config: config, js: r.js, db: r.db, health: r.health, metrics: r.metrics, tracer: telemetry.Global(),
+		states: newStates(ctx, eventsql.Loader{DB: r.db.pool, Schema: r.db.schema, Registry: &registry}, config.CacheBytes, config.Logger),
+		policy: policy.Policy{
+			MaxAttempts: config.MaxAttempts, BackoffInitial: config.BackoffInitial, BackoffMax: config.BackoffMax,
+			RecordRejections: config.RecordRejections,
+		},
+		partitions: partitions, maxPayload: int(config.NATS.MaxPayload()), failureLog: rate.NewLimiter(1, 20), stop: stop,
 	}
-	if r.scheduler.status().outage == nil {
-		r.troubles.set(troubleBatches, nil)
+	rep.parser = parser{Config: &rep.Config, allowed: registry.AllowedHeaders(), maxPayload: rep.maxPayload}
+	rep.dispatcher = newDispatcher(schedulerLimits(sessions, rep.maxPayload), func(plan *plan) { runBatch(ctx, rep, plan) })
+	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
+		Role: lease.RoleConsumer, Slots: sessions, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
+		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Beat: rep.heartbeat,
+	})
+	return rep
+}
+
+// heartbeat hears how each renewal of the leases went.
+func (r *replica) heartbeat(paused bool, err error) {
+	r.health.note(sourceLeases, err) // the keeper logs it
+	r.health.note(sourceStartUp, nil)
+	if err == nil {
+		r.dispatcher.input(func(s *schedule, now scheduler.Time) { s.SetPaused(now, paused) })
+	}
+	if !r.dispatcher.status().Outage {
+		r.health.report(sourceBatches, nil)
 	}
 }
 
-// awaitServers returns once the servers have been inspected, ctx has ended, or
-// it is clear that work must not start.
-func (r *Runner) awaitServers(ctx context.Context) error {
-	for delays := newOutageSchedule(); ; {
-		err := r.inspectServers(ctx)
+// awaitServers returns the number of partitions once the servers have been
+// inspected. It also returns when ctx ends, or it is clear that work must not start.
+func (r *Runner) awaitServers(ctx context.Context) (partitions int, err error) {
+	for delays := outageBackoff(); ctx.Err() == nil; wait.Sleep(ctx, delays.NextBackOff(), nil) {
+		partitions, err := r.inspectServers(ctx)
 		if err == nil || mustStop(err) {
-			return err
+			return partitions, err
 		}
 		if ctx.Err() == nil { // being told to stop is no outage
-			r.troubles.set(troubleStarting, err)
-		}
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-time.After(delays.NextBackOff()):
+			r.health.report(sourceStartUp, err)
 		}
 	}
+	return 0, nil
 }
 
-func (r *Runner) inspectServers(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+// inspectServers returns an error if a consumer is of an epoch that PostgreSQL
+// has not reached. That check must come before any lease is taken: taking one
+// raises the epoch, so enough restarts would hide the fault.
+func (r *Runner) inspectServers(ctx context.Context) (partitions int, err error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	stream, err := r.js.Stream(ctx, r.config.Namespace.CommandStream())
+	stream, err := commandStream(ctx, r.js, broker.Streams{Namespace: r.config.Namespace})
 	if err != nil {
-		return broker.Classify("look up the command stream", err)
+		return 0, err
 	}
-	config := stream.CachedInfo().Config
-	if err := (broker.Streams{Namespace: r.config.Namespace}).CheckConfig(config); err != nil {
-		return err
+	consumers, err := pull.ListConsumers(ctx, stream)
+	if err != nil {
+		return 0, err
 	}
-	r.partitions, r.maxPayload = broker.PartitionCount(config), int(r.config.NATS.MaxPayload())
-	// An event that its stream refused would hold up all later ones.
-	largest := r.maxPayload
-	if events, err := r.js.Stream(ctx, r.config.Namespace.EventStream()); err == nil && events.CachedInfo().Config.MaxMsgSize > 0 {
-		largest = min(largest, int(events.CachedInfo().Config.MaxMsgSize))
+	epochs, err := lease.Epochs(ctx, r.db.pool, r.db.schema, lease.RoleConsumer)
+	if err != nil {
+		return 0, err
 	}
-	// It may say a little more than the largest command did.
-	r.registry.MaxEventBytes = min(r.config.MaxBody+wire.HeaderRoom, max(largest-wire.HeaderRoom, largest/2))
-	return r.checkEpochs(ctx, stream)
+	for _, c := range consumers {
+		if c.Epoch > epochs[c.Partition] {
+			return 0, aheadError(r.config.Namespace, c)
+		}
+	}
+	return broker.PartitionCount(stream.CachedInfo().Config), nil
+}
+
+// commandStream looks the command stream up, and checks its configuration.
+func commandStream(ctx context.Context, js jetstream.JetStream, want broker.Streams) (jetstream.Stream, error) {
+	stream, err := js.Stream(ctx, want.Namespace.CommandStream())
+	if err != nil {
+		return nil, broker.Classify("look up the command stream", err)
+	}
+	return stream, want.CheckConfig(stream.CachedInfo().Config)
+}
+
+func aheadError(namespace wire.Namespace, c pull.ConsumerName) error {
+	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(
+		"NATS is ahead of PostgreSQL: the database has no record of the lease that made consumer %s. "+
+			"If it was restored or replaced, the commands acked since are not in it. "+
+			"To go on without them, delete the consumers of stream %s and start again; see docs/operations.md",
+		c.Name, namespace.CommandStream()))
+}
+
+// mustStop reports whether going on would do harm, and only an operator can help.
+func mustStop(err error) bool {
+	d := errors.Describe(err)
+	return d.Code == errors.CodeInvalidState || d.Code == errors.CodeTransport && d.Class == errors.Permanent
+}
+
+func outageBackoff() *backoff.ExponentialBackOff {
+	return wait.Backoff(50*time.Millisecond, time.Second)
+}
+
+func (r *Runner) status() scheduler.Status {
+	if d := r.dispatcher.Load(); d != nil {
+		return d.status()
+	}
+	return scheduler.Status{}
+}
+
+// Alive returns an error if the runner is stuck, so that a restart would help.
+// It returns nil during an outage.
+func (r *Runner) Alive() error { return r.health.stuck(time.Now(), r.config.HandlerTimeout) }
+
+// Ready returns why the runner cannot do its work, or nil. A replica that has no
+// partition, or that an operator has paused, is ready.
+func (r *Runner) Ready() error {
+	if !r.config.NATS.IsConnected() {
+		return errors.Transport(errors.Retryable, "", errors.New("not connected to NATS"))
+	}
+	return r.health.problem()
 }

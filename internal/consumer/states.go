@@ -3,40 +3,45 @@ package consumer
 import (
 	"context"
 	"fmt"
+	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/maypok86/otter/v2"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
-	"github.com/settle/settle/internal/store/postgres"
 )
 
 const (
-	// pageEvents is how many events of one stream are read at a time. A batch
-	// reads one page of each, and leaves the rest to the stream's own lane.
-	pageEvents = 500
+	// snapshotEvery is the most events that a load should have to fold.
+	snapshotEvery    = 128
+	maxSnapshotBytes = 16 << 20
 
 	// An aggregate whose history cannot be read fails fast for poisonFor, or
 	// until one of its dead letters is redriven.
-	poisonFor   = time.Minute
-	maxPoisoned = 10_000
+	poisonFor = time.Minute
 
-	maxCostly = 10_000
-
-	stateOverhead = 256 // bytes that an entry of the cache weighs beyond its state
+	// maxMarked bounds the streams that are remembered as poisoned, or as overdue for a snapshot.
+	maxMarked = 10_000
 )
 
-// states loads committed states, and caches them. A cached state may be behind:
-// the commit finds out.
+// states loads committed states, caches them, and takes their snapshots.
+// Goroutines share it. A cached state may be behind: the commit finds out.
 type states struct {
-	runner   *Runner
+	ctx    context.Context // of the replica, so that a load outlasts a handler that times out on it
+	loader eventsql.Loader
+	log    *slog.Logger
+	loads  singleflight.Group
+
 	cache    *otter.Cache[event.StreamID, *engine.State]
 	poisoned *otter.Cache[event.StreamID, poison]
-	costly   *otter.Cache[event.StreamID, struct{}] // to load, for want of a recent snapshot
+	overdue  *otter.Cache[event.StreamID, struct{}] // for a snapshot: loading them folded too many events
+	warned   sync.Map                               // names of the aggregates that could not be snapshotted
 }
 
 type poison struct {
@@ -44,94 +49,127 @@ type poison struct {
 	until time.Time
 }
 
-func newStates(r *Runner) *states {
+func newStates(ctx context.Context, loader eventsql.Loader, cacheBytes int64, log *slog.Logger) *states {
 	return &states{
-		runner: r,
+		ctx: ctx, loader: loader, log: log,
 		cache: otter.Must(&otter.Options[event.StreamID, *engine.State]{
-			MaximumWeight: uint64(r.config.CacheBytes),
-			Weigher: func(id event.StreamID, s *engine.State) uint32 {
-				return uint32(min(stateOverhead+len(id.ID)+s.Weight(), 1<<30))
-			},
+			MaximumWeight: uint64(cacheBytes),
+			Weigher:       func(_ event.StreamID, s *engine.State) uint32 { return uint32(min(s.Weight(), 1<<30)) },
 		}),
-		poisoned: otter.Must(&otter.Options[event.StreamID, poison]{MaximumSize: maxPoisoned}),
-		costly:   otter.Must(&otter.Options[event.StreamID, struct{}]{MaximumSize: maxCostly}),
+		poisoned: otter.Must(&otter.Options[event.StreamID, poison]{MaximumSize: maxMarked}),
+		overdue:  otter.Must(&otter.Options[event.StreamID, struct{}]{MaximumSize: maxMarked}),
 	}
 }
 
-// cached returns what is known of a stream without I/O: a state, that it is
-// poisoned, or nothing.
-func (s *states) cached(id event.StreamID) (*engine.State, error) {
-	if state, ok := s.cache.GetIfPresent(id); ok {
-		return state, nil
+// A source is a state, or what it takes to load one. It never changes, so the
+// owner of a batch can hand it to a worker.
+type source struct{ eventsql.Load }
+
+func sourceOf(state *engine.State) source {
+	return source{eventsql.Load{From: state, Through: state.Version}}
+}
+
+// ready reports whether From is the state itself.
+func (s source) ready() bool { return s.From.Version == s.Through }
+
+// exists reports whether the stream is known to have an event.
+func (s source) exists() bool {
+	if s.Through != eventsql.Latest {
+		return s.Through > 0
 	}
-	if p, ok := s.poisoned.GetIfPresent(id); ok && time.Now().Before(p.until) {
+	return s.First != nil && (!s.First.Empty() || s.First.More)
+}
+
+// admits reports whether a decision may rest on a state in place of the source's own.
+func (s source) admits(state *engine.State) bool {
+	return state.Committed() && (s.Through == eventsql.Latest || s.Through == state.Version)
+}
+
+// source returns the cheapest way to a stream's state at a version. For
+// eventsql.Latest, a cached state is taken on trust.
+func (s *states) source(stream event.StreamID, version int64) source {
+	cached, ok := s.cache.GetIfPresent(stream)
+	switch {
+	case !ok || cached.Version > version:
+		return source{eventsql.Load{From: s.loader.Registry.Empty(stream), Through: version}}
+	case version == eventsql.Latest:
+		return sourceOf(cached)
+	default:
+		return source{eventsql.Load{From: cached, Through: version}}
+	}
+}
+
+// get returns a source's state. Unless large is set, it fails with
+// eventsql.ErrLarge for a state that needs a reservation.
+func (s *states) get(from source, large bool) (*engine.State, error) {
+	if !large {
+		from.MaxBytes = smallState
+		if from.From.Weight() > smallState {
+			return nil, eventsql.ErrLarge
+		}
+	}
+	if from.ready() {
+		return from.From, nil
+	}
+	stream := from.From.Stream
+	if p, ok := s.poisoned.GetIfPresent(stream); ok && time.Now().Before(p.until) {
 		return nil, newerr.Lock(errors.CodeLockPoisoned, "the aggregate is poisoned", p.cause)
 	}
-	return nil, nil
-}
-
-func (s *states) remember(state *engine.State) { s.cache.Set(state.Stream, state) }
-
-func (s *states) forgive(id event.StreamID) { s.poisoned.Invalidate(id) }
-
-// rangeAfter names the events that follow a state, through a version.
-func (s *states) rangeAfter(from *engine.State, through int64) eventsql.Range {
-	return eventsql.Range{Stream: from.Stream, After: from.Version, Through: through, Shape: s.runner.registry.Shape(from.Stream.Aggregate)}
-}
-
-// load brings a state up to a version, which may be eventsql.Latest. First is
-// the first page of what follows it, if that has been read.
-func (s *states) load(ctx context.Context, from *engine.State, through int64, first *eventsql.History) (*engine.State, error) {
-	state, folded, err := s.fold(ctx, from, through, first)
-	if err == nil && through != eventsql.Latest && state.Version != through {
-		err = newerr.Repository(errors.CodeUnreadableHistory, "",
-			fmt.Errorf("stream %q is at version %d, but its events end at %d", from.Stream, through, state.Version))
+	if from.First != nil && !from.First.More { // no I/O, so no reason to share the work
+		return s.load(from.Load)
 	}
+	state, err, _ := s.loads.Do(fmt.Sprint(large, from.Through, stream), func() (any, error) { return s.load(from.Load) })
+	return state.(*engine.State), err
+}
+
+func (s *states) load(load eventsql.Load) (*engine.State, error) {
+	stream := load.From.Stream
+	state, folded, err := s.loader.Run(s.ctx, load)
 	if errors.CodeOf(err) == errors.CodeUnreadableHistory {
-		s.cache.Invalidate(from.Stream)
-		s.poisoned.Set(from.Stream, poison{cause: err, until: time.Now().Add(poisonFor)})
+		s.cache.Invalidate(stream)
+		s.poisoned.Set(stream, poison{cause: err, until: time.Now().Add(poisonFor)})
 	}
 	if err != nil {
 		return nil, err
 	}
 	if folded > snapshotEvery {
-		s.costly.Set(from.Stream, struct{}{})
+		s.overdue.Set(stream, struct{}{})
 	}
-	s.remember(state)
+	s.cache.Set(stream, state)
 	return state, nil
 }
 
-func (s *states) fold(ctx context.Context, state *engine.State, through int64, page *eventsql.History) (_ *engine.State, folded int, err error) {
-	registry := s.runner.registry
-	for next := s.rangeAfter(state, through); ; page, next.After, next.Shape = nil, state.Version, "" {
-		if page == nil {
-			if page, err = s.read(ctx, next); err != nil {
-				return nil, 0, err
-			}
-		}
-		if snapshot := page.Snapshot; snapshot != nil {
-			restored, err := registry.Restore(state.Stream, snapshot.Version, snapshot.State)
-			if err != nil {
-				continue // the events are the truth: read them instead
-			}
-			state = restored
-		}
-		if state, err = registry.Fold(state, page.Events); err != nil {
-			return nil, 0, err
-		}
-		if folded += len(page.Events); !page.More {
-			return state, folded, nil
-		}
+// snapshot returns a stream's new snapshot, if it is due for one.
+func (s *states) snapshot(change engine.Read) (eventsql.Snapshot, bool) {
+	state := change.After
+	if state.Version < snapshotEvery {
+		return eventsql.Snapshot{}, false
 	}
+	_, overdue := s.overdue.GetIfPresent(state.Stream)
+	if !overdue && state.Version/snapshotEvery == change.Before.Version/snapshotEvery {
+		return eventsql.Snapshot{}, false
+	}
+	registry, aggregate := s.loader.Registry, state.Stream.Aggregate
+	data, err := registry.Snapshot(state)
+	if err == nil && len(data) <= maxSnapshotBytes {
+		return eventsql.Snapshot{Stream: state.Stream, Version: state.Version, Shape: registry.Shape(aggregate), State: data}, true
+	}
+	s.overdue.Invalidate(state.Stream)
+	if _, warned := s.warned.LoadOrStore(aggregate, true); !warned {
+		s.log.Warn("cannot snapshot an aggregate, so loading it folds all its events", "aggregate", aggregate, "bytes", len(data), "error", err)
+	}
+	return eventsql.Snapshot{}, false
 }
 
-func (s *states) read(ctx context.Context, r eventsql.Range) (*eventsql.History, error) {
-	b := postgres.NewPinnedBatch()
-	read := eventsql.QueueRead(b, s.runner.schema, []eventsql.Range{r}, pageEvents)
-	if err := s.runner.send(ctx, s.runner.config.Pool, "load events", b); err != nil {
-		// Retryable in any case, which aborts the decision: whether this is an
-		// outage is for the batch to find out, not the handler.
-		return nil, newerr.Storage(errors.Retryable, "", err)
+// committed caches the states that a commit has made.
+func (s *states) committed(w *writes) {
+	for _, snapshot := range w.snapshots {
+		s.overdue.Invalidate(snapshot.Stream)
 	}
-	return &read[0], nil
+	for _, change := range w.changes {
+		if change.After != change.Before {
+			change.After.MarkCommitted()
+			s.cache.Set(change.After.Stream, change.After)
+		}
+	}
 }

@@ -2,70 +2,197 @@ package consumer
 
 import (
 	"context"
+	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
 )
 
-// A transaction is a write transaction whose BEGIN and COMMIT travel with its
-// first and last statements.
+// A transaction is a fenced write transaction. It takes a connection only when it
+// has something to send, and its BEGIN and COMMIT travel with other statements.
 type transaction struct {
-	runner   *Runner
-	conn     *pgxpool.Conn
-	leases   []lease.Lease
-	begun    bool
-	patience time.Duration // for each lock
-	models   *subscription.Gate
+	db          *database
+	registry    *engine.Registry
+	leases      []lease.Lease
+	lockTimeout time.Duration
+
+	conn   *pgxpool.Conn
+	heads  map[event.StreamID]head // that it has locked
+	models *subscription.Gate      // nil until BEGIN has been queued
 
 	// tag names an advisory lock, by which the transaction can be found and
 	// ended if its connection dies without the server noticing.
 	tag int32
 }
 
-func (r *Runner) begin(ctx context.Context, leases []lease.Lease, commands int) (*transaction, error) {
-	if err := r.orphans.end(ctx, r); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	conn, err := r.config.Pool.Acquire(ctx)
-	if err != nil {
-		return nil, postgres.Classify("get a connection", err)
-	}
-	patience := lockTimeout + time.Duration(commands)*lockTimeoutPerCommand
-	return &transaction{runner: r, conn: conn, leases: leases, patience: patience, tag: rand.Int32()}, nil
+// A head is a stream's head row that a transaction has locked.
+type head struct {
+	committed int64 // its version before the transaction
+	written   int64 // and now
 }
 
-// batch starts the statements of the next round trip.
-func (tx *transaction) batch() *pgx.Batch {
-	b := &pgx.Batch{}
-	if !tx.begun {
-		tx.begun = true
+func (db *database) transaction(registry *engine.Registry, spans []span) *transaction {
+	tx := &transaction{
+		db: db, registry: registry, heads: map[event.StreamID]head{},
+		lockTimeout: lockTimeout + time.Duration(countCommands(spans))*lockTimeoutPerCommand,
+	}
+	for _, s := range spans {
+		if !slices.Contains(tx.leases, s.Session.lease) {
+			tx.leases = append(tx.leases, s.Session.lease)
+		}
+	}
+	return tx
+}
+
+// statements starts the statements of the next round trip.
+func (tx *transaction) statements() *pgx.Batch {
+	b, schema := &pgx.Batch{}, tx.db.schema
+	if tx.models == nil {
+		tx.tag = rand.Int32()
 		b.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-		b.Queue(postgres.PinPlans+tx.runner.schema.SQL(`, set_config('lock_timeout', $2::text, true),
-			pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, $1::integer)`), tx.tag, strconv.FormatInt(tx.patience.Milliseconds(), 10))
-		lease.Fence(b, tx.runner.schema, tx.leases...)
-		tx.models = subscription.QueueGate(b, tx.runner.schema, tx.runner.registry)
+		b.Queue(postgres.PinPlans+schema.SQL(`, set_config('lock_timeout', $2::text, true),
+			pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, $1::integer)`), tx.tag, strconv.FormatInt(tx.lockTimeout.Milliseconds(), 10))
+		lease.Fence(b, schema, tx.leases...)
+		tx.models = subscription.QueueGate(b, schema, tx.registry)
 	}
 	return b
 }
 
 func (tx *transaction) send(ctx context.Context, op string, b *pgx.Batch) error {
-	return tx.runner.send(ctx, tx.conn, op, b)
+	if tx.conn == nil {
+		conn, err := tx.db.acquire(ctx)
+		if err != nil {
+			return err
+		}
+		tx.conn = conn
+	}
+	return roundTrip(ctx, tx.conn, op, b)
 }
 
-// end rolls back whatever was not committed, and returns the connection.
+// lock moves the heads to where a round's decisions leave them, locking those
+// that are new. If any head was not where the view believed, it corrects the view
+// and reports that the decisions are stale.
+func (tx *transaction) lock(ctx context.Context, v *view, w *writes) (stale bool, err error) {
+	moves := tx.plan(w.changes)
+	if len(moves) == 0 {
+		return false, nil
+	}
+	b := tx.statements()
+	eventsql.QueueMoves(b, tx.db.schema, moves, func(stream event.StreamID, version int64) {
+		h := tx.heads[stream]
+		tx.heads[stream], stale = head{committed: version, written: h.written - h.committed + version}, true
+		v.correct(stream, version)
+	})
+	if err := tx.send(ctx, "lock streams", b); err != nil || len(v.unread) == 0 {
+		return stale, err
+	}
+	b = tx.statements()
+	defer v.queueReads(b)()
+	return true, tx.send(ctx, "load events", b)
+}
+
+// plan returns the moves that make the heads say what changes says, and records them in tx.heads.
+func (tx *transaction) plan(changes []engine.Read) []eventsql.Move {
+	moves := make([]eventsql.Move, 0, len(changes))
+	move := func(stream event.StreamID, h head, to int64) {
+		moves = append(moves, eventsql.Move{Stream: stream, From: h.written, By: to - h.written})
+		tx.heads[stream] = head{committed: h.committed, written: to}
+	}
+	unused := maps.Clone(tx.heads) // locked only for an earlier round's decisions
+	for _, c := range changes {
+		stream := c.Before.Stream
+		delete(unused, stream)
+		switch h, locked := tx.heads[stream]; {
+		case !locked:
+			move(stream, head{committed: c.Before.Version, written: c.Before.Version}, c.After.Version)
+		case h.written != c.After.Version:
+			move(stream, h, c.After.Version)
+		}
+	}
+	for stream, h := range unused {
+		if h.written != h.committed {
+			move(stream, h, h.committed)
+		}
+	}
+	return moves
+}
+
+// commit stores the writes, whose heads must be locked, and commits.
+func (tx *transaction) commit(ctx context.Context, w *writes) error {
+	defer tx.end(ctx)
+	if w.empty() {
+		return nil
+	}
+	if err := tx.writeModels(ctx, w); err != nil {
+		return err
+	}
+	b := tx.statements()
+	if err := w.queue(b, tx.db.schema); err != nil {
+		return err
+	}
+	if w.repeats && len(w.entries) == 0 {
+		lease.Confirm(b, tx.db.schema, tx.leases[0])
+	}
+	b.Queue("COMMIT")
+	return tx.send(ctx, "commit", b)
+}
+
+// writeModels runs the application's statements in a round trip of their own,
+// so that a failure can be told from one of Settle's.
+func (tx *transaction) writeModels(ctx context.Context, w *writes) error {
+	if len(w.events) == 0 && w.deliveries.Empty() {
+		return nil
+	}
+	if tx.models == nil { // no head was locked, so the gate has not answered yet
+		if err := tx.send(ctx, "begin", tx.statements()); err != nil {
+			return err
+		}
+	}
+	if err := tx.models.Admit(w.deliveries); err != nil {
+		return err
+	}
+	b := tx.statements()
+	if err := queueModels(b, tx.models, w); err != nil {
+		return newerr.Repository(errors.CodeModel, "write read models", err)
+	}
+	if b.Len() == 0 {
+		return nil
+	}
+	err := tx.send(ctx, "write read models", b)
+	if len(w.projected) > 0 {
+		return subscription.NoOutage(err)
+	}
+	return err
+}
+
+func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("panic: %v", p)
+		}
+	}()
+	return models.QueueWrites(b, w.events, w.projected)
+}
+
+// end rolls back whatever was not committed, and returns the connection. It may be called again.
 func (tx *transaction) end(ctx context.Context) {
-	defer tx.conn.Release()
+	if tx.conn == nil {
+		return
+	}
 	conn := tx.conn.Conn()
 	if !conn.IsClosed() && conn.PgConn().TxStatus() != 'I' {
 		ctx, cancel := context.WithTimeout(ctx, statementTimeout)
@@ -73,48 +200,8 @@ func (tx *transaction) end(ctx context.Context) {
 		_, _ = conn.Exec(ctx, "ROLLBACK") // the pool discards a connection that is still in a transaction
 	}
 	if conn.IsClosed() {
-		tx.runner.orphans.add(tx.tag)
+		tx.db.addOrphans(tx.tag)
 	}
-}
-
-// send makes one round trip.
-func (r *Runner) send(ctx context.Context, db postgres.Querier, op string, b *pgx.Batch) error {
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	return postgres.Classify(op, db.SendBatch(ctx, b).Close())
-}
-
-// orphans are the tags of transactions whose connections died. The server may
-// not know, and would keep their locks for hours.
-type orphans struct {
-	mu   sync.Mutex
-	tags []int32
-}
-
-func (o *orphans) add(tags ...int32) {
-	const maxOrphans = 1024
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.tags = append(o.tags, tags...)
-	o.tags = slices.Delete(o.tags, min(len(o.tags), maxOrphans), len(o.tags))
-}
-
-func (o *orphans) end(ctx context.Context, r *Runner) error {
-	o.mu.Lock()
-	tags := o.tags
-	o.tags = nil
-	o.mu.Unlock()
-	if len(tags) == 0 {
-		return nil
-	}
-	b := &pgx.Batch{}
-	b.Queue(r.schema.SQL(`
-		SELECT pg_terminate_backend(pid) FROM pg_locks
-		WHERE locktype = 'advisory' AND classid = 'settle.journal'::regclass AND objsubid = 2 AND objid::bigint = ANY ($1::integer[])
-		  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())`), tags)
-	err := r.send(ctx, r.config.Pool, "end abandoned transactions", b)
-	if err != nil {
-		o.add(tags...)
-	}
-	return err
+	tx.conn.Release()
+	tx.conn = nil
 }

@@ -35,6 +35,9 @@ func TestMain(m *testing.M) {
 	if os.Getenv(childNamespace) != "" {
 		runChild()
 	}
+	if os.Getenv(measuredNamespace) != "" {
+		runMeasured()
+	}
 	testenv.Main(m)
 }
 

@@ -1,10 +1,14 @@
 package consumer
 
 import (
+	"fmt"
+
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
@@ -14,14 +18,12 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-const (
-	// snapshotEvery is the most events that a load should have to fold.
-	snapshotEvery    = 128
-	maxSnapshotBytes = 16 << 20
-)
-
 // writes are the rows of one commit.
 type writes struct {
+	// changes has each stream that the decisions depend on, as it was before
+	// them and as they leave it.
+	changes []engine.Read
+
 	events    []event.Record
 	snapshots []eventsql.Snapshot
 	entries   []*journal.Entry
@@ -42,11 +44,15 @@ func (w *writes) empty() bool {
 	return len(w.entries)+len(w.resolved)+len(w.messages)+len(w.unmarked) == 0 && !w.repeats
 }
 
-func (r *Runner) collect(d *round, changes []engine.Read) *writes {
-	w := &writes{events: make([]event.Record, 0, len(d.steps)), entries: make([]*journal.Entry, 0, len(d.steps)), deliveries: d.deliveries}
-	for _, s := range d.steps {
+// collect turns a round's steps into rows.
+func (b *batch) collect(r *round) *writes {
+	w := &writes{
+		changes: changesOf(r.steps), deliveries: r.view.deliveries,
+		events: make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
+	}
+	for _, s := range r.steps {
 		c := s.command
-		if d.kind == suspect && (s.kind == stepDecide || s.kind == stepEarly) {
+		if b.kind == scheduler.Suspect && (s.kind == stepDecide || s.kind == stepEarly) {
 			w.unmarked = append(w.unmarked, c.key)
 		}
 		w.repeats = w.repeats || s.kind == stepDuplicate || s.kind == stepVoid
@@ -56,63 +62,75 @@ func (r *Runner) collect(d *round, changes []engine.Read) *writes {
 		case s.kind == stepDuplicate && c.redrive != nil:
 			w.resolved = append(w.resolved, c.redrive.Token)
 		case s.recorded():
-			r.collectDecision(w, s)
+			b.collectDecision(w, s)
 		}
 	}
-	for _, change := range changes {
-		if snapshot, ok := r.snapshot(change); ok {
+	for _, change := range w.changes {
+		if snapshot, due := b.states.snapshot(change); due {
 			w.snapshots = append(w.snapshots, snapshot)
 		}
 	}
 	return w
 }
 
-func (r *Runner) collectDecision(w *writes, s *step) {
-	c, decision := s.command, s.call.result()
+func changesOf(steps []*step) []engine.Read {
+	changes := make([]engine.Read, 0, len(steps))
+	index := make(map[event.StreamID]int, len(steps))
+	for _, s := range steps {
+		if !s.recorded() {
+			continue
+		}
+		for _, read := range s.decision.Reads {
+			i, seen := index[read.Before.Stream]
+			switch {
+			case !seen:
+				index[read.Before.Stream] = len(changes)
+				changes = append(changes, read)
+			case read.After != read.Before:
+				changes[i].After = read.After
+			}
+		}
+	}
+	return changes
+}
+
+func (b *batch) collectDecision(w *writes, s *step) {
+	c := s.command
 	w.entries = append(w.entries, &s.entry)
-	w.events = append(w.events, decision.Events...)
-	if decision.Writes != nil {
-		w.projected = append(w.projected, decision.Writes)
+	w.events = append(w.events, s.decision.Events...)
+	if s.decision.Writes != nil {
+		w.projected = append(w.projected, s.decision.Writes)
 	}
-	for _, m := range decision.Messages {
-		w.messages = append(w.messages, r.outgoing(c.key.Stream, m))
+	for _, m := range s.decision.Messages {
+		w.messages = append(w.messages, toOutbox(b.Namespace, c.key.Stream, m))
 	}
-	switch action := s.ruling.action; {
-	case action == ack && c.redrive != nil:
+	switch action := s.ruling.Action; {
+	case action == policy.Ack && c.redrive != nil:
 		w.resolved = append(w.resolved, c.redrive.Token)
-	case action == deadLetter && c.redrive != nil:
+	case action == policy.DeadLetter && c.redrive != nil:
 		w.reopened = append(w.reopened, &s.entry)
-	case action == deadLetter:
-		letter := journal.DeadLetter{Entry: &s.entry, Subject: c.origin, Headers: c.garbled, GivenID: c.givenID}
+	case action == policy.DeadLetter:
+		letter := journal.DeadLetter{Entry: &s.entry, Subject: c.origin, Headers: c.garbled, GivenID: c.givenID, CloudEvent: c.cloudEvent}
 		if letter.Subject == "" {
-			letter.Subject = r.config.Namespace.Subject(r.config.Namespace.ParseAddress(c.subject))
+			letter.Subject = b.Namespace.Subject(b.Namespace.ParseAddress(c.subject))
 		}
 		if letter.Headers == nil {
-			letter.Headers = wire.EncodeHeaders(c.headers, r.allowed)
+			letter.Headers = wire.EncodeHeaders(c.headers, b.parser.allowed)
 		}
 		w.letters = append(w.letters, letter)
 	}
 }
 
-// snapshot returns a stream's new snapshot, if it is due for one.
-func (r *Runner) snapshot(change engine.Read) (eventsql.Snapshot, bool) {
-	state := change.After
-	if state.Version < snapshotEvery {
-		return eventsql.Snapshot{}, false
+// toOutbox returns the outbox row for a message that an aggregate sends.
+func toOutbox(namespace wire.Namespace, from event.StreamID, m engine.Message) outgoing.Message {
+	out := outgoing.Message{ID: m.ID, Topic: m.Topic, Key: from.String(), Headers: m.Headers, Body: m.Body, At: m.At, Cancel: m.Cancel}
+	if m.Command != "" {
+		out.Topic, out.Key = namespace.CommandSubject(m.Stream.Aggregate, m.Command, m.Stream.ID), m.Stream.String()
 	}
-	if _, costly := r.states.costly.GetIfPresent(state.Stream); !costly && state.Version/snapshotEvery == change.Before.Version/snapshotEvery {
-		return eventsql.Snapshot{}, false
+	if m.Timer != "" {
+		out.Timer = fmt.Sprintf("%q %s", from, m.Timer)
 	}
-	aggregate := state.Stream.Aggregate
-	data, err := r.registry.Snapshot(state)
-	if err == nil && len(data) <= maxSnapshotBytes {
-		return eventsql.Snapshot{Stream: state.Stream, Version: state.Version, Shape: r.registry.Shape(aggregate), State: data}, true
-	}
-	r.states.costly.Invalidate(state.Stream)
-	if _, warned := r.unsnapshotted.LoadOrStore(aggregate, true); !warned {
-		r.log.Warn("cannot snapshot an aggregate, so loading it folds all its events", "aggregate", aggregate, "bytes", len(data), "error", err)
-	}
-	return eventsql.Snapshot{}, false
+	return out
 }
 
 func (w *writes) queue(b *pgx.Batch, schema postgres.Schema) error {

@@ -10,11 +10,8 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 )
 
-const (
-	// maxWeight bounds the bytes of state that a session holds.
-	maxWeight     = 256 << 20
-	stateOverhead = 256
-)
+// maxWeight bounds the bytes of state that a session holds.
+const maxWeight = 256 << 20
 
 // ErrTooLarge means that a session cannot hold the states that it has changed.
 var ErrTooLarge = newerr.Handler(errors.CodeTooLarge,
@@ -27,30 +24,11 @@ func (s *Session) State(ctx context.Context, id event.StreamID) (*engine.State, 
 	if state := s.states[id]; state != nil {
 		return state, nil
 	}
-	state, err := s.load(ctx, id, s.config.Registry.Shape(id.Aggregate))
+	state, err := eventsql.Loader{DB: s.config.DB, Schema: s.config.Schema, Registry: s.config.Registry}.State(ctx, id, eventsql.Latest)
 	if err != nil {
 		return nil, err
 	}
 	s.hold(state)
-	return state, nil
-}
-
-func (s *Session) load(ctx context.Context, id event.StreamID, shape string) (*engine.State, error) {
-	registry := s.config.Registry
-	state := registry.Empty(id)
-	for page, err := range eventsql.Pages(ctx, s.config.DB, s.config.Schema, eventsql.Range{Stream: id, Through: eventsql.Latest, Shape: shape}) {
-		if err != nil {
-			return nil, newerr.Storage(errors.Retryable, "", err) // never the command's fault
-		}
-		if snapshot := page.Snapshot; snapshot != nil {
-			if state, err = registry.Restore(id, snapshot.Version, snapshot.State); err != nil {
-				return s.load(ctx, id, "") // the events are the truth
-			}
-		}
-		if state, err = registry.Fold(state, page.Events); err != nil {
-			return nil, err
-		}
-	}
 	return state, nil
 }
 
@@ -75,7 +53,8 @@ func (s *Session) Keep(r Result) error {
 func (s *Session) hold(state *engine.State) {
 	s.drop(state.Stream)
 	s.states[state.Stream] = state
-	if s.weight += weigh(state); s.weight > maxWeight {
+	s.weight += state.Weight()
+	if s.weight > maxWeight {
 		for id := range s.states {
 			if !s.changed[id] {
 				s.drop(id)
@@ -86,9 +65,7 @@ func (s *Session) hold(state *engine.State) {
 
 func (s *Session) drop(id event.StreamID) {
 	if state := s.states[id]; state != nil {
-		s.weight -= weigh(state)
+		s.weight -= state.Weight()
 		delete(s.states, id)
 	}
 }
-
-func weigh(state *engine.State) int { return stateOverhead + len(state.Stream.ID) + state.Weight() }

@@ -91,7 +91,8 @@ func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, li
 	}
 	at.version = min(at.version, page.Version)
 	b := postgres.NewPinnedBatch()
-	history := eventsql.QueueRead(b, r.Schema, []eventsql.Range{{Stream: stream, After: max(at.version-int64(limit), 0), Through: at.version}}, limit)
+	history := eventsql.QueueRead(b, r.Schema, []eventsql.Range{{Stream: stream, After: max(at.version-int64(limit), 0), Through: at.version}},
+		eventsql.Limit{Events: limit, Bytes: math.MaxInt})
 	var eventless []*Decision
 	r.queueEventless(b, stream, at.seq, limit+1, &eventless)
 	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
@@ -166,17 +167,9 @@ func (r Reader) State(ctx context.Context, stream event.StreamID, version int64)
 	case version > head && version != eventsql.Latest:
 		return result, newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s has no version %d: it is at %d", stream, version, head))
 	}
-	state := r.Registry.Empty(stream)
-	for page, err := range eventsql.Pages(ctx, r.DB, r.Schema, eventsql.Range{Stream: stream, Through: min(version, head), Shape: r.Registry.Shape(stream.Aggregate)}) {
-		if err == nil && page.Snapshot != nil {
-			state, err = r.Registry.Restore(stream, page.Snapshot.Version, page.Snapshot.State)
-		}
-		if err == nil && len(page.Events) > 0 {
-			state, err = r.Registry.Fold(state, page.Events)
-		}
-		if err != nil {
-			return result, err
-		}
+	state, err := eventsql.Loader{DB: r.DB, Schema: r.Schema, Registry: r.Registry}.State(ctx, stream, min(version, head))
+	if err != nil {
+		return result, err
 	}
 	result.Version = state.Version
 	result.State, err = state.JSON()

@@ -20,6 +20,10 @@ type DeadLetter struct {
 	Subject string // as the producer wrote it
 	Headers []byte // see wire.EncodeHeaders
 	GivenID string // the producer's command id, which the Entry's may not be
+
+	// CloudEvent is the structured-mode event whose data is the Entry's body, or nil.
+	// The letter keeps the event as its body, and the data as its edited body.
+	CloudEvent []byte
 }
 
 // QueueDeadLetters opens new dead letters. Their ids follow the order given.
@@ -28,13 +32,17 @@ func QueueDeadLetters(b *pgx.Batch, schema postgres.Schema, letters []DeadLetter
 		return
 	}
 	b.Queue(schema.SQL(`
-		INSERT INTO settle.dead_letters (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at,
-		                                 cause, subject, headers, command_id)
-		SELECT * FROM unnest(`+failureArrays+`, $13::bytea[], $14::bytea[], $15::text[])`),
+		INSERT INTO settle.dead_letters (stream, journal_id, n, command, code, class, stage, message, attempts, failed_at,
+		                                 cause, subject, headers, command_id, body, edited_body)
+		SELECT stream, journal_id, n, command, code, class, stage, message, attempts, failed_at, cause, subject, headers, command_id,
+		       coalesce(nullif(cloud_event, ''), body), CASE WHEN cloud_event <> '' THEN body END
+		FROM unnest(`+failureArrays+`, $13::bytea[], $14::bytea[], $15::text[], $16::bytea[])
+		     AS l (stream, journal_id, n, command, body, code, class, stage, message, attempts, failed_at, cause, subject, headers, command_id, cloud_event)`),
 		append(failureColumns(postgres.Column(letters, func(l *DeadLetter) *Entry { return l.Entry })),
 			postgres.Column(letters, func(l *DeadLetter) []byte { return []byte(l.Subject) }),
 			postgres.Column(letters, func(l *DeadLetter) []byte { return append([]byte{}, l.Headers...) }),
 			postgres.Column(letters, func(l *DeadLetter) string { return l.GivenID }),
+			postgres.Column(letters, func(l *DeadLetter) []byte { return l.CloudEvent }),
 		)...)
 }
 

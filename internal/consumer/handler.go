@@ -1,0 +1,162 @@
+package consumer
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/telemetry"
+)
+
+// An env is the task of running a handler, and the world as that handler sees it.
+type env struct {
+	replica  *replica
+	input    engine.Input
+	span     telemetry.Span
+	peers    *peers
+	reserved bool // the lane may load large states
+
+	// Only the worker uses these. It drops own and deliveries once they are
+	// used, so that a slow handler does not keep its batch's reads alive.
+	owner      link
+	own        source // of the addressed aggregate
+	deliveries *subscription.Deliveries
+	needs      int
+
+	held      atomic.Int64 // bytes of the states and the event that the handler has been given
+	inStorage atomic.Bool  // the handler is waiting for PostgreSQL
+	storage   atomic.Int64 // time that it has spent waiting
+}
+
+func (r *replica) newHandlerCall(ctx context.Context, in engine.Input, attempt int, e *env) *call {
+	c := &call{attempt: attempt, task: e}
+	ctx, c.cancel = context.WithTimeout(ctx, r.HandlerTimeout)
+	e.input = in
+	c.ctx, e.span = r.tracer.Handle(ctx, r.Registry, &e.input)
+	return c
+}
+
+func (e *env) do(ctx context.Context) *result {
+	registry := e.replica.Registry
+	if !registry.IsEventHandler(e.input.Stream.Aggregate) {
+		e.deliveries = nil
+	}
+	began := time.Now()
+	r := &result{input: e.input, decision: registry.Decide(ctx, e.input, e)}
+	if r.decision.Err == nil {
+		e.checkMessages(&r.decision)
+	} else if unknown, ok := errors.AsType[*engine.Unknown](r.decision.Err); ok && !r.decision.Aborted {
+		e.waitForPeer(unknown.Name, &r.decision)
+	}
+	r.slow, r.needs = time.Since(began) > timeSlice/2, e.needs
+	return r
+}
+
+func (e *env) otherwise(reason error) *result {
+	r, timeout := &result{input: e.input, slow: true}, e.replica.HandlerTimeout
+	switch {
+	case errors.Is(reason, errGoexit):
+		r.decision.Err = newerr.Handler(errors.CodePanic, reason)
+	case errors.Is(reason, context.Canceled), e.inStorage.Load(), time.Duration(e.storage.Load()) > timeout/2:
+		r.decision.Aborted = true // a shutdown or slow storage is not the command's fault
+	default:
+		r.decision.Err = newerr.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", timeout))
+	}
+	return r
+}
+
+func (e *env) ended(r *result) { e.span.End(&r.decision) }
+
+func (e *env) bytes() int { return len(e.input.Body) + int(e.held.Load()) }
+
+func (e *env) waitForStorage() (done func()) {
+	began := time.Now()
+	e.inStorage.Store(true)
+	return func() {
+		e.storage.Add(int64(time.Since(began)))
+		e.inStorage.Store(false)
+	}
+}
+
+// State implements [engine.Env].
+func (e *env) State(_ context.Context, stream event.StreamID) (*engine.State, error) {
+	defer e.waitForStorage()()
+	states := e.replica.states
+	from, known := e.own, stream == e.input.Stream
+	if known {
+		e.own = source{}
+	} else {
+		from, known = e.owner.ask(stream)
+	}
+	if !known {
+		from = states.source(stream, eventsql.Latest)
+	}
+	state, err := states.get(from, e.reserved)
+	switch {
+	case errors.Is(err, eventsql.ErrLarge) && from.ready():
+		e.needs += stateCopies * from.From.Weight()
+	case errors.Is(err, eventsql.ErrLarge):
+		e.needs += stateCopies * max(from.From.Weight(), unknownState)
+	case err != nil:
+	case state.Weight() > smallState:
+		e.needs += stateCopies * state.Weight()
+	default:
+		e.held.Add(int64(stateCopies * state.Weight()))
+	}
+	return state, err
+}
+
+// Lookup implements [engine.Env].
+func (*env) Lookup(ctx context.Context, _, _ string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
+	return fetch(ctx), nil
+}
+
+// Event implements [engine.EventEnv].
+func (e *env) Event(ctx context.Context, in engine.Input) (*engine.Delivery, error) {
+	defer e.waitForStorage()()
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	delivery, err := e.deliveries.Get(ctx, e.replica.Pool, journal.Key{Stream: in.Stream, CommandID: in.CommandID})
+	e.deliveries = nil
+	if delivery != nil {
+		e.held.Add(int64(len(delivery.Event.Data)))
+	}
+	return delivery, err
+}
+
+// waitForPeer makes a command wait if it failed on a name that another replica
+// knows. In the middle of a rollout, that replica is about to take the partition.
+func (e *env) waitForPeer(name string, d *engine.Decision) {
+	defer e.waitForStorage()()
+	switch known, err := e.peers.know(e.replica.states.ctx, name); {
+	case err != nil:
+		*d = engine.Decision{Err: err, Aborted: true}
+	case known:
+		*d = engine.Decision{Err: errors.Unavailable("waiting for the newer build that knows %s", name)}
+	}
+}
+
+// checkMessages fails a decision that would put something in the outbox which
+// NATS could never take.
+func (e *env) checkMessages(d *engine.Decision) {
+	namespace := e.replica.Namespace
+	for _, m := range d.Messages {
+		if err := outgoing.Check(namespace, toOutbox(namespace, e.input.Stream, m), e.replica.maxPayload); err != nil {
+			for i, read := range d.Reads {
+				d.Reads[i].After = read.Before
+			}
+			// Replay knows nothing of this server, so it has nothing to compare.
+			d.Events, d.Messages, d.Err, d.Handled = nil, nil, err, false
+			return
+		}
+	}
+}

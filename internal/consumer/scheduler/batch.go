@@ -1,0 +1,212 @@
+package scheduler
+
+// A Kind says how a batch is run.
+type Kind int
+
+// The kinds of batch. All but Shared have one command.
+const (
+	Shared    Kind = iota // many lanes, for a slice of time
+	Contended             // the command met a locked head, and no other should wait with it
+	Exclusive             // the command is slow and keeps losing races, so it decides holding its heads
+	Suspect               // the command may kill the process
+	kinds
+)
+
+// batchesAtOnce limits the running batches of each kind. There are two shared
+// ones so that one decides while the other commits.
+var batchesAtOnce = [kinds]int{Shared: 2, Contended: 4, Exclusive: 4, Suspect: 1}
+
+// A lane that gets through a sixteenth of a full batch before it is stopped is
+// busy, not slow, and so is not lagging.
+const busyShare = 16
+
+// A Batch is lanes that are decided together and committed together.
+type Batch[S comparable, C any] struct {
+	Kind Kind
+	Work []Work[S, C]
+}
+
+// Work is one lane's part in a batch. Whoever runs the batch fills in Result.
+type Work[S comparable, C any] struct {
+	Session  S
+	Commands []Queued[C] // the first in the lane; not to be changed
+
+	Reserved  bool // the lane may load large states
+	FreeWaits int  // how often in a row the lane has waited without spending an attempt
+	NotFound  NotFoundPeriod
+
+	Result Result[C]
+
+	lane *lane[S, C]
+}
+
+// A Result is what a batch made of a lane. It starts as the result that leaves the lane as it was.
+type Result[C any] struct {
+	Acked int // commands, from the first
+
+	// Needs is the memory that the lane's states take, if they are large. A
+	// later batch gets the lane only with a reservation of that size.
+	Needs int
+
+	// The other fields are about the first command that was not acked.
+
+	Command  *C    // the command, if the batch has it: it may carry a call or a new identity
+	Wait     *Wait // it must back off
+	FreeWait bool  // that spent no attempt
+	Kind     Kind  // of batch that it needs
+
+	// Detached means that its call is still running, and holds DetachedBytes.
+	// The lane stays out until [Scheduler.Rejoin].
+	Detached      bool
+	DetachedBytes int
+}
+
+// formBatches starts as many batches as the limits allow.
+func (s *Scheduler[S, C]) formBatches(now Time) (batches []*Batch[S, C]) {
+	if s.paused || s.outage && now < s.probeAt ||
+		s.usage.DetachedCalls >= s.limits.DetachedCalls || s.usage.DetachedBytes >= s.limits.DetachedBytes {
+		return nil
+	}
+	for kind := range kinds {
+		// During an outage, one batch at a time is the probe.
+		for s.running[kind] < batchesAtOnce[kind] && (!s.outage || s.idle()) && s.ready[kind].first() != nil {
+			s.running[kind]++
+			batches = append(batches, s.formBatch(kind))
+		}
+	}
+	return batches
+}
+
+// formBatch takes the oldest ready lanes of a kind, up to the limits of a batch.
+func (s *Scheduler[S, C]) formBatch(kind Kind) *Batch[S, C] {
+	commands, bytes, fetches := s.limits.BatchCommands, s.limits.BatchBytes, s.limits.BatchFetches
+	if kind != Shared {
+		commands = 1
+	}
+	hasRoom := func() bool { return commands > 0 && bytes > 0 && fetches > 0 }
+	ready := &s.ready[kind]
+	b := &Batch[S, C]{Kind: kind, Work: make([]Work[S, C], 0, min(len(*ready), commands))}
+	for l := ready.first(); l != nil && hasRoom(); l = ready.first() {
+		ready.dropFirst()
+		n := 0
+		for ; n < len(l.commands) && (l.takeLimit == 0 || n < l.takeLimit) && hasRoom(); n++ {
+			commands--
+			bytes -= int(l.commands[n].Bytes)
+			if l.commands[n].Command == nil {
+				fetches--
+			}
+		}
+		l.state = laneTaken
+		l.session.Taken++
+		// Deliveries only append to a taken lane, so the batch can share its commands.
+		b.Work = append(b.Work, Work[S, C]{
+			Session: l.session.name, Commands: l.commands[:n:n], lane: l,
+			Reserved: l.reserved > 0, FreeWaits: l.freeWaits, NotFound: l.notFound.after(s.resumedAt),
+			Result: Result[C]{Needs: l.needs},
+		})
+	}
+	return b
+}
+
+// A Detached is a lane whose call has outlasted its batch.
+type Detached[S comparable, C any] struct {
+	lane  *lane[S, C]
+	bytes int
+}
+
+// Detached returns what [Scheduler.Rejoin] needs, if the result says Detached.
+func (w *Work[S, C]) Detached() Detached[S, C] {
+	return Detached[S, C]{lane: w.lane, bytes: w.Result.DetachedBytes}
+}
+
+// Finish takes back a batch's lanes. Outage means that the batch had to stop
+// through no fault of its commands.
+func (s *Scheduler[S, C]) Finish(now Time, b *Batch[S, C], outage bool) {
+	s.running[b.Kind]--
+	for i := range b.Work {
+		w := &b.Work[i]
+		if w.Result.Detached {
+			s.usage.DetachedCalls++
+			s.usage.DetachedBytes += w.Result.DetachedBytes
+		} else {
+			s.endReservation(w.lane)
+		}
+		from := w.lane.session
+		from.Taken--
+		switch {
+		case !from.closed:
+			s.takeBack(now, w.lane, &w.Result)
+		case from.Taken == 0:
+			s.drained = append(s.drained, from.name)
+		}
+	}
+	s.pullsDue = 0
+	s.noteOutage(now, outage)
+}
+
+func (s *Scheduler[S, C]) takeBack(now Time, l *lane[S, C], r *Result[C]) {
+	for _, c := range l.commands[:r.Acked] {
+		s.account(l, c, -1)
+	}
+	l.drop(r.Acked)
+	if len(l.commands) == 0 {
+		delete(l.session.lanes, l.key)
+		return
+	}
+	if r.Acked > 0 {
+		l.freeWaits = 0
+	}
+	if r.FreeWait {
+		l.freeWaits++
+	}
+	l.kind, l.needs = r.Kind, r.Needs
+	if first := &l.commands[0]; first.Command == nil && r.Command != nil {
+		first.Command = r.Command
+		s.usage.CommandBytes += int(first.Bytes)
+		l.parked--
+	}
+	s.adjustPace(l, r)
+
+	switch {
+	case r.Detached:
+		l.state = laneDetached
+	case r.Wait != nil:
+		s.backOff(now, l, *r.Wait)
+	default:
+		if l.needs > 0 { // the wait for a reservation may be long
+			s.parkIfOverBudget(l, &l.commands[0])
+		}
+		s.enqueue(l)
+	}
+}
+
+// adjustPace sets how many commands the next batch takes of a lane, and whether
+// the lane is lagging, by how far this batch got.
+func (s *Scheduler[S, C]) adjustPace(l *lane[S, C], r *Result[C]) {
+	stopped := r.Wait != nil || r.Detached || r.Kind != Shared || r.Needs > 0
+	switch {
+	case stopped:
+		l.takeLimit = 2*r.Acked + 1
+	case l.takeLimit > 0 && r.Acked >= l.takeLimit:
+		l.takeLimit = min(l.takeLimit*4, s.limits.BatchCommands)
+	}
+	busy := r.Acked*busyShare >= s.limits.BatchCommands
+	switch {
+	case r.Wait != nil, stopped && !busy:
+		s.setLagging(l, true)
+	case busy && l.parked == 0:
+		s.setLagging(l, false)
+	}
+}
+
+// Rejoin takes back a lane whose detached call has ended. The lane keeps its
+// reservation, since the call's decision holds states until it is committed.
+func (s *Scheduler[S, C]) Rejoin(d Detached[S, C]) {
+	s.usage.DetachedCalls--
+	s.usage.DetachedBytes -= d.bytes
+	if d.lane.session.closed {
+		s.endReservation(d.lane)
+		return
+	}
+	s.enqueue(d.lane)
+}

@@ -1,0 +1,119 @@
+package consumer
+
+import (
+	"context"
+	"fmt"
+	"unicode/utf8"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/consumer/pull"
+	"github.com/settle/settle/internal/consumer/scheduler"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/wire/broker"
+)
+
+// A session joins one JetStream consumer to the scheduler. It is the [pull.Listener].
+type session struct {
+	replica *replica
+	lease   lease.Lease
+	source  *pull.Session
+
+	// ctx ends with the session, and is the parent of its handlers' contexts.
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	drained chan struct{} // closed once the session has ended and none of its lanes is in a batch
+}
+
+func openSession(ctx context.Context, r *replica, l lease.Lease, c jetstream.Consumer, reconnects, suspectsThrough uint64) (*session, error) {
+	s := &session{replica: r, lease: l, drained: make(chan struct{})}
+	source, err := pull.Open(r.NATS, reconnects, c, s)
+	if err != nil {
+		return nil, err
+	}
+	s.source = source
+	s.ctx, s.cancel = context.WithCancelCause(ctx)
+	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
+		sch.Open(s, suspectsThrough)
+		sch.WantPull(now, s, int(c.CachedInfo().NumPending))
+	})
+	return s, nil
+}
+
+func (s *session) pull(p scheduler.Pull[*session]) {
+	if err := s.source.Pull(p.Commands, p.Bytes, p.Deep); err != nil {
+		s.Failed(err)
+	}
+}
+
+// Delivered implements [pull.Listener].
+func (s *session) Delivered(m *nats.Msg, d pull.Delivery) {
+	r := s.replica
+	address := r.Namespace.ParseAddress(m.Subject)
+	q := queued{
+		Seq: d.Seq, Delivery: d.Number, Bytes: int32(m.Size() + commandOverhead),
+		Creates: r.Registry.Creates(address.Aggregate, address.Command),
+		Pinned:  !utf8.ValidString(m.Subject), // a fetch travels as JSON, and would not give this subject back
+	}
+	// The client drops headers that it cannot read. Parking the command gets
+	// them back, since it is then fetched whole.
+	headersDropped := m.Header == nil && m.Size() != len(m.Subject)+len(m.Reply)+len(m.Data)
+	if !headersDropped || q.Pinned {
+		q.Command = r.parser.parse(message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.Seq, stored: d.Stored}, address)
+	}
+	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
+		q.Arrived = now
+		sch.Deliver(s, address.Aggregate+"."+address.Spelling, q)
+	})
+}
+
+// PullEnded implements [pull.Listener].
+func (s *session) PullEnded(backlog int) {
+	s.replica.dispatcher.input(func(sch *schedule, now scheduler.Time) { sch.WantPull(now, s, backlog) })
+}
+
+// Failed implements [pull.Listener]. From here on the scheduler takes no delivery of the session.
+func (s *session) Failed(err error) {
+	s.replica.dispatcher.input(func(sch *schedule, _ scheduler.Time) { sch.Close(s) })
+	s.cancel(err)
+}
+
+func (s *session) check() error {
+	var status scheduler.SessionStatus
+	s.replica.dispatcher.input(func(sch *schedule, _ scheduler.Time) { status = sch.Session(s) })
+	ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
+	defer cancel()
+	return s.source.Check(ctx, status)
+}
+
+// fetch reads a parked command from the stream. If that fails it returns nil and
+// ends the session: only a new consumer can say that a message is really gone.
+func (s *session) fetch(seq uint64) *command {
+	r := s.replica
+	ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
+	defer cancel()
+	stored, err := broker.GetStored(ctx, r.NATS, r.Namespace.CommandStream(), seq)
+	if err != nil {
+		s.Failed(fmt.Errorf("fetch a parked command: %w", err))
+		return nil
+	}
+	m := message{subject: stored.Subject, data: stored.Data, seq: seq, stored: stored.Time.UnixNano()}
+	m.headers, err = stored.Header()
+	if err != nil {
+		m.garbled = stored.RawHeader
+	}
+	return r.parser.parse(m, r.Namespace.ParseAddress(m.subject))
+}
+
+// close ends the session. Commits that are under way get a moment to finish and
+// be acked, so that the next reader has little to go over again.
+func (s *session) close() {
+	s.Failed(nil)
+	s.source.Close()
+	timeout := s.replica.DrainTimeout
+	if wait.Sleep(context.Background(), timeout, s.drained) {
+		_ = s.replica.NATS.FlushTimeout(timeout / 4) // an ack that is lost costs one duplicate
+	}
+}

@@ -1,0 +1,159 @@
+package consumer
+
+import (
+	"context"
+	"runtime"
+	"time"
+
+	"github.com/settle/settle/event"
+)
+
+const (
+	// A round starts with a worker for each core, which is cheapest for handlers
+	// that only compute. If growEvery passes with jobs queued and fewer than
+	// enoughJobs done, the handlers are blocking, and the round adds workers.
+	growEvery  = 2 * time.Millisecond
+	enoughJobs = 16
+	maxWorkers = 512
+
+	// queuedJobs lets the workers go on while the owner is busy. A longer queue
+	// would let more of the jobs' states go stale before they run.
+	queuedJobs = 32
+)
+
+// A job is a call, and the cursor that waits for it.
+type job struct {
+	cursor int
+	call   *call
+}
+
+// A report comes from a worker: a cursor's call has ended or, if answer is not
+// nil, a handler wants to read a stream.
+type report struct {
+	cursor int
+	stream event.StreamID
+	answer chan<- source
+}
+
+// A link is all that a worker has of its round. It holds no command and no
+// state, so a handler that hangs keeps nothing alive but its own call.
+type link struct {
+	jobs    chan job
+	reports chan report
+	ended   chan struct{}
+}
+
+// workers run one round's calls. Only the round's owner calls their methods. Go
+// cannot stop a handler that hangs, so the round does not wait for them to exit.
+type workers struct {
+	link
+	count    int
+	inFlight int // jobs that are queued or running
+	done     int // jobs since the timer was set
+	deadline time.Time
+	timer    *time.Timer
+}
+
+func newWorkers(lanes int, slice time.Duration) *workers {
+	room := min(lanes, maxWorkers+queuedJobs) // a lane has one job at a time, so no send blocks
+	return &workers{
+		link:     link{jobs: make(chan job, room), reports: make(chan report, room), ended: make(chan struct{})},
+		deadline: time.Now().Add(slice), timer: time.NewTimer(growEvery),
+	}
+}
+
+// hasRoom reports whether a further lane should be started.
+func (w *workers) hasRoom() bool { return w.inFlight < w.count+queuedJobs }
+
+func (w *workers) submit(j job) {
+	w.inFlight++
+	w.jobs <- j
+	if w.count < min(w.inFlight, runtime.GOMAXPROCS(0)) {
+		w.grow(1)
+	}
+}
+
+func (w *workers) grow(n int) {
+	for range min(n, cap(w.jobs)-w.count, maxWorkers-w.count) {
+		w.count++
+		go w.work()
+	}
+}
+
+// next waits for a report. It returns false once no job is left, the time is up, or ctx has ended.
+func (w *workers) next(ctx context.Context) (report, bool) {
+	for w.inFlight > 0 {
+		select {
+		case r := <-w.reports:
+			if r.answer == nil {
+				w.inFlight--
+				w.done++
+			}
+			return r, true
+		case <-ctx.Done():
+			return report{}, false
+		case <-w.timer.C:
+		}
+		left := time.Until(w.deadline)
+		if left <= 0 {
+			break
+		}
+		if len(w.jobs) > 0 && w.done < max(enoughJobs, w.count) {
+			w.grow(3 * w.count)
+		}
+		if w.count < cap(w.jobs) {
+			left = min(left, growEvery)
+		}
+		w.done = 0
+		w.timer.Reset(left)
+	}
+	return report{}, false
+}
+
+// stop ends the round, and returns the jobs that no worker has begun.
+func (w *workers) stop() (unstarted []job) {
+	w.timer.Stop()
+	close(w.ended)
+	close(w.jobs)
+	for j := range w.jobs {
+		unstarted = append(unstarted, j)
+	}
+	return unstarted
+}
+
+// work runs jobs until the round ends. It has a value receiver, so that the
+// goroutine keeps only the link alive.
+func (l link) work() {
+	var current job
+	exited := true
+	defer func() {
+		if exited { // the application called runtime.Goexit
+			l.report(report{cursor: current.cursor})
+			go l.work()
+		}
+	}()
+	for current = range l.jobs {
+		current.call.run()
+		l.report(report{cursor: current.cursor})
+	}
+	exited = false
+}
+
+func (l link) report(r report) {
+	select {
+	case l.reports <- r:
+	case <-l.ended:
+	}
+}
+
+// ask returns a stream as the round has it. It reports false if the round has ended.
+func (l link) ask(stream event.StreamID) (source, bool) {
+	answer := make(chan source, 1)
+	l.report(report{stream: stream, answer: answer})
+	select {
+	case s := <-answer:
+		return s, true
+	case <-l.ended:
+		return source{}, false
+	}
+}
