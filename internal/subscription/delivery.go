@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -35,7 +36,7 @@ type Feed struct {
 // instant, so a replica that wrote one of those events is among the catalogs.
 func queueFeeds(b *pgx.Batch, schema postgres.Schema, found func(Feed)) {
 	b.Queue(schema.SQL(`
-		SELECT name, generation, position, fingerprint, secret::text, (` + selectLogEnd + `),
+		SELECT name, generation, position, fingerprint, secret::text, (` + eventlog.SelectEnd + `),
 		       CASE WHEN kind <> 'inline' THEN events END
 		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) ORDER BY name`),
 	).Query(func(rows pgx.Rows) error {
@@ -68,8 +69,8 @@ func (s Store) Behind(ctx context.Context) ([]Feed, error) {
 }
 
 // Next returns a feed's events from its position through another, without their data.
-func (s Store) Next(ctx context.Context, f Feed, through int64) ([]Logged, error) {
-	logged, err := readLog(ctx, s.Pool, s.Schema, selectLog, f.Position, through)
+func (s Store) Next(ctx context.Context, f Feed, through int64) ([]eventlog.Entry, error) {
+	logged, err := eventlog.Positions(ctx, s.Pool, s.Schema, eventlog.Logged, f.Position, through)
 	if err != nil {
 		return nil, err
 	}
@@ -129,7 +130,7 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 	}
 	if len(records) > 0 {
 		queueFeeds(b, schema, func(f Feed) { d.feeds[f.Name] = f })
-		queueLoad(b, schema, records, maxBulkData)
+		eventlog.QueueLoad(b, schema, records, maxBulkData)
 	}
 	return d
 }

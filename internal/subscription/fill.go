@@ -8,6 +8,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -17,12 +18,12 @@ const pageEvents = 2000
 // page applies the next events, and reports whether many more are waiting.
 func (r *rebuild) page(ctx context.Context, tx pgx.Tx, position int64) (more bool, err error) {
 	var end int64
-	if err := tx.QueryRow(ctx, r.Schema.SQL(selectLogEnd)).Scan(&end); err != nil {
+	if err := tx.QueryRow(ctx, r.Schema.SQL(eventlog.SelectEnd)).Scan(&end); err != nil {
 		return false, err
 	}
 	end = max(end, position)
 	through := min(position+pageEvents, end)
-	logged, err := readLog(ctx, tx, r.Schema, selectLog, position, through)
+	logged, err := eventlog.Positions(ctx, tx, r.Schema, eventlog.Logged, position, through)
 	if err != nil {
 		return false, err
 	}
@@ -34,7 +35,7 @@ func (r *rebuild) page(ctx context.Context, tx pgx.Tx, position int64) (more boo
 	return through < end, err
 }
 
-func (r *rebuild) apply(ctx context.Context, tx pgx.Tx, logged []Logged) error {
+func (r *rebuild) apply(ctx context.Context, tx pgx.Tx, logged []eventlog.Entry) error {
 	events, err := pick(ctx, tx, r.Schema, logged, r.model.Events(), maxBulkData)
 	if err != nil || len(events) == 0 {
 		return err
@@ -51,7 +52,7 @@ func (r *rebuild) apply(ctx context.Context, tx pgx.Tx, logged []Logged) error {
 
 // write halves events that fail together, until they succeed or the culprit
 // stands alone. Folding can break a constraint that each event keeps.
-func (r *rebuild) write(ctx context.Context, tx pgx.Tx, events []Logged) error {
+func (r *rebuild) write(ctx context.Context, tx pgx.Tx, events []eventlog.Entry) error {
 	err := pgx.BeginFunc(ctx, tx, func(tx pgx.Tx) error { return r.writeTogether(ctx, tx, events) })
 	if err == nil {
 		return nil
@@ -66,7 +67,7 @@ func (r *rebuild) write(ctx context.Context, tx pgx.Tx, events []Logged) error {
 	return r.write(ctx, tx, events[len(events)/2:])
 }
 
-func (r *rebuild) writeTogether(ctx context.Context, tx pgx.Tx, events []Logged) error {
+func (r *rebuild) writeTogether(ctx context.Context, tx pgx.Tx, events []eventlog.Entry) error {
 	var w engine.Writes
 	for i := range events {
 		e, err := whole(ctx, tx, r.Schema, events[i].Record)

@@ -14,18 +14,6 @@ import (
 // others. A larger one is read alone, when its turn comes.
 const maxBulkData = 16 << 10
 
-// Short names for package eventlog's.
-const (
-	selectLogEnd       = eventlog.SelectEnd
-	selectLog          = eventlog.Logged
-	selectLogAndOutbox = eventlog.LoggedAndQueued
-)
-
-// A Logged is an event with its position.
-type Logged = eventlog.Entry
-
-var readLog, queueLoad = eventlog.Positions, eventlog.QueueLoad
-
 // whole returns a loaded event with its data, however large.
 func whole(ctx context.Context, db postgres.Querier, schema postgres.Schema, e event.Record) (event.Record, error) {
 	const maxFieldBytes = 1 << 30 // PostgreSQL's
@@ -37,7 +25,7 @@ func whole(ctx context.Context, db postgres.Querier, schema postgres.Schema, e e
 }
 
 // pick loads those of the logged events that have one of the names.
-func pick(ctx context.Context, db postgres.Querier, schema postgres.Schema, logged []Logged, names []engine.EventName, maxData int) ([]Logged, error) {
+func pick(ctx context.Context, db postgres.Querier, schema postgres.Schema, logged []eventlog.Entry, names []engine.EventName, maxData int) ([]eventlog.Entry, error) {
 	wanted, sources := map[engine.EventName]bool{}, map[string]bool{}
 	for _, name := range names {
 		wanted[name], sources[name.Aggregate] = true, true
@@ -54,7 +42,7 @@ func pick(ctx context.Context, db postgres.Querier, schema postgres.Schema, logg
 	if err := eventlog.Load(ctx, db, schema, records, maxData); err != nil {
 		return nil, err
 	}
-	var picked []Logged
+	var picked []eventlog.Entry
 	for i := range logged {
 		switch e := &logged[i]; {
 		case wanted[engine.NameOf(&e.Record)]:

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -100,7 +101,7 @@ func (s Store) register(ctx context.Context, tx pgx.Tx, sub *engine.Subscriber) 
 	_, err = tx.Exec(ctx, s.Schema.SQL(`
 		INSERT INTO settle.subscriptions (name, kind, fingerprint, tables, stale, origin, position)
 		SELECT $1::text, $2::text, $3::text, $4::text::json, $2::text = 'inline' AND present > 0, origin, origin
-		FROM (SELECT (`+selectLogEnd+`) + (SELECT coalesce(sum(cardinality(versions)), 0) FROM settle.event_outbox)) p (present),
+		FROM (SELECT (`+eventlog.SelectEnd+`) + (SELECT coalesce(sum(cardinality(versions)), 0) FROM settle.event_outbox)) p (present),
 		     LATERAL (SELECT CASE WHEN $5::boolean THEN present ELSE 0 END) o (origin)`),
 		sub.Name, string(sub.Kind), sub.Fingerprint, encodeTables(tables), sub.FromNow)
 	return err

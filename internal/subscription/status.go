@@ -6,6 +6,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -36,7 +37,7 @@ func (s Store) List(ctx context.Context) ([]Status, error) {
 		SELECT s.name, s.kind, s.stale, s.fingerprint, s.tables, coalesce(s.problem, ''),
 		       CASE s.kind WHEN 'inline' THEN 0 ELSE greatest(log.last - s.position, 0) END,
 		       CASE WHEN r.position IS NOT NULL THEN greatest(log.last - r.position, 0) END
-		FROM settle.subscriptions s LEFT JOIN settle.rebuilds r ON r.subscription = s.id, (`+selectLogEnd+`) log (last)
+		FROM settle.subscriptions s LEFT JOIN settle.rebuilds r ON r.subscription = s.id, (`+eventlog.SelectEnd+`) log (last)
 		ORDER BY s.name`))
 	statuses, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (Status, error) {
 		var (

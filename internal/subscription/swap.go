@@ -9,6 +9,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -58,12 +59,12 @@ func (r *rebuild) swap(ctx context.Context, tx pgx.Tx, position int64) error {
 }
 
 // tail returns all the events that the new tables still lack, if they are few.
-func (r *rebuild) tail(ctx context.Context, tx pgx.Tx, position int64) ([]Logged, error) {
-	statement := selectLog
+func (r *rebuild) tail(ctx context.Context, tx pgx.Tx, position int64) ([]eventlog.Entry, error) {
+	statement := eventlog.Logged
 	if r.model.Kind == engine.Inline {
-		statement = selectLogAndOutbox
+		statement = eventlog.LoggedAndQueued
 	}
-	tail, err := readLog(ctx, tx, r.Schema, statement, position, position+maxTailEvents+1)
+	tail, err := eventlog.Positions(ctx, tx, r.Schema, statement, position, position+maxTailEvents+1)
 	if len(tail) > maxTailEvents {
 		return nil, errors.Unavailable("more than %d events are still to come: if this lasts, check that the relay runs", maxTailEvents)
 	}

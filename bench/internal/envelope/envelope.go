@@ -19,6 +19,7 @@ func Headers(namespace wire.Namespace, e *event.Record, set func(name, value str
 	set("ce-type", e.Stream.Aggregate+"."+e.Type)
 	set("ce-subject", e.Stream.ID)
 	set("ce-time", e.Time.UTC().Format(time.RFC3339Nano))
+	set("ce-datacontenttype", "application/json")
 	set("content-type", "application/json")
 	set(wire.HeaderAggregateVersion, strconv.FormatInt(e.Version, 10))
 	set(wire.HeaderCommandID, e.CommandID)

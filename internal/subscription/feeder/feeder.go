@@ -16,6 +16,7 @@ import (
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
+	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
@@ -140,8 +141,8 @@ func (f *feeder) turn(ctx context.Context, l lease.Lease, feed subscription.Feed
 }
 
 // publish returns how many of the events, from the first on, NATS has stored.
-func (f *feeder) publish(ctx context.Context, feed subscription.Feed, events []subscription.Logged) (stored int, err error) {
-	commands := postgres.Column(events, func(e *subscription.Logged) client.Command {
+func (f *feeder) publish(ctx context.Context, feed subscription.Feed, events []eventlog.Entry) (stored int, err error) {
+	commands := postgres.Column(events, func(e *eventlog.Entry) client.Command {
 		command := client.Command{
 			Aggregate: engine.InboxName(feed.Name, e.Stream.Aggregate), Name: e.Type, AggregateID: e.Stream.ID,
 			ID: feed.CommandID(&e.Record), CorrelationID: e.CorrelationID,
