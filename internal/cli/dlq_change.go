@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/cli/program"
@@ -40,12 +41,13 @@ type change struct {
 	env      *Env
 	flags    *changeFlags
 	progress program.Progress
-	phase    string // the label of progress
-	failed   bool   // some letter was not, or would not be, dealt with
+	phase    string         // the label of progress
+	done     map[string]int // letters, by phase
+	failed   bool           // some letter was not, or would not be, dealt with
 }
 
 func newChange(env *Env, verb deadletter.Verb, flags *changeFlags, run runFlags) *change {
-	c := &change{env: env, flags: flags}
+	c := &change{env: env, flags: flags, done: map[string]int{}}
 	c.Request = deadletter.Request{
 		Verb: verb, Actor: flags.Who.name(), Filter: flags.Choose.filter(flags.All), Note: flags.Note, Rate: flags.Rate, DryRun: flags.DryRun,
 		WithEarlier: run.WithEarlier, Overtake: run.Overtake, WaitForEach: true,
@@ -69,11 +71,14 @@ func (c *change) run(ctx context.Context, limits dryRunLimits) error {
 	}
 	c.OnSelected, c.OnResult = c.printSelection, c.printResult
 	asks := !c.flags.Yes && (c.flags.bulk() || c.Verb == deadletter.Repair || c.WithEarlier)
-	if asks {
+	if asks && !c.DryRun {
 		c.Approve = func(plan deadletter.Report) error { return c.ask(ctx, plan) }
 	}
 	err = service.Run(ctx, &c.Operation)
 	c.progress.Clear()
+	if errors.Is(err, errNothingToRepair) {
+		err = nil
+	}
 	report := c.Report()
 	if err == nil && c.Verb == deadletter.Repair && (c.DryRun || !asks) {
 		c.printDiagnoses(report)
@@ -127,6 +132,9 @@ func (c *change) printOvertaking(report deadletter.Report) {
 	}
 }
 
+// errNothingToRepair ends a repair that nobody was asked about, so that its diagnoses are not counted.
+var errNothingToRepair = errors.New("nothing to repair")
+
 // ask returns nil if the operator approves the plan, or if it changes nothing.
 func (c *change) ask(ctx context.Context, plan deadletter.Report) error {
 	c.progress.Clear()
@@ -134,6 +142,9 @@ func (c *change) ask(ctx context.Context, plan deadletter.Report) error {
 	switch c.Verb {
 	case deadletter.Repair:
 		c.printDiagnoses(plan)
+		if plan.Planned == 0 {
+			return errNothingToRepair
+		}
 		question = "Redrive " + count(int(plan.Planned), "dead letter") + " as shown?"
 	case deadletter.Discard:
 		question = "Discard " + count(int(plan.Planned), "dead letter") + "?"
@@ -168,12 +179,14 @@ func (c *change) printResult(r deadletter.Result) error {
 	}
 }
 
-// advance counts one more letter on the progress line, which starts again with each phase.
+// advance counts one more letter on the progress line, which shows one phase at a time.
 func (c *change) advance(phase string) {
 	if phase != c.phase {
 		c.progress.Clear()
 		c.progress, c.phase = c.env.Progress(phase, int(c.Report().Selected)), phase
+		c.progress.Add(c.done[phase])
 	}
+	c.done[phase]++
 	c.progress.Add(1)
 }
 

@@ -58,12 +58,7 @@ func (c *Console) postChange(verb deadletter.Verb) func(*http.Request) (deadlett
 
 // change runs a request while its sender waits.
 func (c *Console) change(ctx context.Context, request deadletter.Request) (deadletter.Report, error) {
-	operation := &deadletter.Operation{Request: request, MaxResults: maxResults, Approve: func(plan deadletter.Report) error {
-		if plan.Guesses > 0 && request.Approval == "" {
-			return respond.Problemf(http.StatusConflict, "guesses need approval: make a dry run, and send its approval")
-		}
-		return nil
-	}}
+	operation := &deadletter.Operation{Request: request, MaxResults: maxResults}
 	err := c.runOperation(ctx, operation)
 	report := operation.Report()
 	if n := report.Effects[deadletter.Changed]; err != nil && n > 0 {
@@ -90,6 +85,12 @@ func (c *Console) runOperation(ctx context.Context, operation *deadletter.Operat
 		defer c.summary.forget()
 	}
 	operation.MaxAwaited = maxAwaited
+	operation.Approve = func(plan deadletter.Report) error {
+		if plan.Guesses > 0 && operation.Approval == "" {
+			return respond.Problemf(http.StatusConflict, "guesses need approval: make a dry run, and send its approval")
+		}
+		return nil
+	}
 	err := c.letters.Run(ctx, operation)
 	if errors.Is(err, deadletter.ErrNotApproved) {
 		return respond.Problemf(http.StatusConflict, "%v", err)

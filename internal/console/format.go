@@ -22,7 +22,7 @@ const (
 )
 
 // functions all return plain values and never template.HTML, so that nothing
-// can pass around the templates' escaping.
+// can bypass the templates' escaping.
 var functions = template.FuncMap{
 	"id":        showID,
 	"brief":     func(v any) string { return wire.Printable(strings.Join(strings.Fields(asText(v)), " "), maxBrief) },
@@ -146,7 +146,8 @@ func withQuery(target string, pairs ...any) string {
 	query, _ := url.ParseQuery(raw) // what cannot be read is left out
 	for i := 0; i+1 < len(pairs); i += 2 {
 		name, value := fmt.Sprint(pairs[i]), fmt.Sprint(pairs[i+1])
-		if query.Del(name); value != "" {
+		query.Del(name)
+		if value != "" {
 			query.Set(name, value)
 		}
 	}

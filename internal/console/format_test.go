@@ -12,7 +12,7 @@ import (
 
 func TestADiffMarksOnlyWhatChanged(t *testing.T) {
 	t.Parallel()
-	show := func(spans []span) string {
+	show := func(spans []textRun) string {
 		var out strings.Builder
 		for _, s := range spans {
 			if s.Changed {
@@ -28,12 +28,17 @@ func TestADiffMarksOnlyWhatChanged(t *testing.T) {
 		{`{«'»zoë«'»: «10»}`, `{«"»zoë«"»: «100»}`},
 		{``, `«new»`},
 		{"same\n", "same\n"},
-		{"(«a " + long + "b»)", "(«c " + long + "d»)"}, // past the limit on alignment
+		{"(«a» " + long + "«b»)", "(«c» " + long + "«d»)"},
 	} {
 		plain := strings.NewReplacer("«", "", "»", "").Replace
 		d := compare(plain(want[0]), plain(want[1]))
 		require.Equal(t, want, [2]string{show(d.Before), show(d.After)})
 	}
+
+	// With more differences than are worth aligning, both texts are still whole.
+	before, after := strings.Repeat("a, ", maxBlock/3), strings.Repeat("b; ", maxBlock/3)
+	d, plain := compare(before, after), strings.NewReplacer("«", "", "»", "").Replace
+	require.Equal(t, []string{before, after}, []string{plain(show(d.Before)), plain(show(d.After))})
 }
 
 func TestAChartLeavesAGapForAnOutage(t *testing.T) {

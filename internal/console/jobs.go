@@ -14,7 +14,7 @@ import (
 const (
 	jobWorkers = 2
 	maxQueued  = 8
-	maxJobs    = 32 // that are remembered
+	maxJobs    = 32 // that a replica remembers, finished ones included
 	jobResults = 20
 )
 

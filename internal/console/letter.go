@@ -161,7 +161,7 @@ func (c *Console) letterAction(r *http.Request) (view, error) {
 		page.Problem = c.submit(ctx, page, request)
 	}
 	if page.Problem != nil {
-		return c.showLetter(ctx, page), nil
+		return c.showLetter(ctx, page), nil //nolint:nilerr // The page shows the problem.
 	}
 	return seeOther(fmt.Sprint("/dead-letters/", page.ID))
 }

@@ -91,7 +91,7 @@ func (c *Console) getRepairs(r *http.Request) (repairList, error) {
 	return repairList{counts}, err
 }
 
-// A search is what both lists of dead letters have above them.
+// A search is the filter form above both lists of dead letters.
 type search struct {
 	Filter deadletter.Filter
 	Since  string // as it was typed
@@ -100,7 +100,7 @@ type search struct {
 }
 
 func searchOf(r *http.Request, listed bool) search {
-	filter, _ := filterOf(r) // the caller has read it too
+	filter, _ := filterOf(r) // the page's own query reports any error
 	return search{Filter: filter, Since: r.FormValue("since"), Self: r.URL.RequestURI(), Listed: listed}
 }
 
@@ -122,7 +122,8 @@ type causesPage struct {
 
 func (c *Console) causesPage(r *http.Request) (v view, err error) {
 	page := causesPage{search: searchOf(r, false)}
-	if page.Grouping, err = c.getCauses(r); err == nil {
+	page.Grouping, err = c.getCauses(r)
+	if err == nil {
 		page.repairList, err = c.getRepairs(r)
 	}
 	return view{template: "causes", Title: "Dead letters", Section: "dead-letters", Data: page}, err
@@ -137,9 +138,11 @@ type lettersPage struct {
 
 func (c *Console) lettersPage(r *http.Request) (v view, err error) {
 	page := lettersPage{search: searchOf(r, true), Older: r.FormValue("cursor") != ""}
-	if page.Listing, err = c.getLetters(r); err == nil && page.Filter.Cause != "" {
+	page.Listing, err = c.getLetters(r)
+	if err == nil && page.Filter.Cause != "" {
 		var causes deadletter.Grouping
-		if causes, err = c.getCauses(r); len(causes.Groups) > 0 {
+		causes, err = c.getCauses(r)
+		if len(causes.Groups) > 0 {
 			page.Group = &causes.Groups[0]
 		}
 	}

@@ -88,7 +88,8 @@ func (c *Console) overviewPage(r *http.Request) (view, error) {
 	defer cancel()
 	page := overviewPage{Charts: charts(c.meter.Points())}
 	page.summary, page.Problem = c.summary.get(func() (s summary, err error) {
-		if s.Report, err = c.getStatus(r.WithContext(ctx)); err == nil {
+		s.Report, err = c.getStatus(r.WithContext(ctx))
+		if err == nil {
 			s.Causes, err = c.letters.Groups(ctx, deadletter.Filter{}, overviewCauses)
 		}
 		if err == nil {

@@ -44,11 +44,11 @@ func (c *Console) replay(ctx context.Context, request replayRequest) (*replay.Re
 	}
 	request.HandlerTimeout = c.config.HandlerTimeout
 	replayer, err := replay.New(c.config.Registry, c.config.Build, request.Options)
-	if err = cmp.Or(err, request.Validate()); err != nil {
+	if err := cmp.Or(err, request.Validate()); err != nil {
 		return nil, newerr.Handler(errors.CodeInvalid, err)
 	}
 	oneCommand := request.AggregateID != "" && request.CommandID != ""
-	if !oneCommand { // a range takes memory and cores that the runner needs too
+	if !oneCommand { // a range takes memory and cores that the consumer needs too
 		select {
 		case c.replaying <- struct{}{}:
 			defer func() { <-c.replaying }()
@@ -74,7 +74,8 @@ type replayPage struct {
 func (c *Console) replayPage(r *http.Request) (v view, err error) {
 	var page replayPage
 	for name, into := range map[string]*string{"aggregate": &page.Stream.Aggregate, "id": &page.Stream.ID, "command_id": &page.CommandID} {
-		if *into, err = url.QueryUnescape(r.PostFormValue(name)); err != nil || *into == "" {
+		*into, err = url.QueryUnescape(r.PostFormValue(name))
+		if err != nil || *into == "" {
 			return v, errors.Invalid("the form's %s is missing or damaged", name)
 		}
 	}

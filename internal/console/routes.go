@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// maxWorking keeps most of the pool for the runner, however many people look.
+	// maxWorking keeps most of the pool for the consumer, however many people look.
 	maxWorking = 6
 
 	// getTimeout bounds a GET. A POST lasts for as long as its sender waits.

@@ -35,7 +35,7 @@ type Listing struct {
 // List returns a page of the letters that match.
 func (s *Service) List(ctx context.Context, f Filter, page Page) (Listing, error) {
 	limit, err := checkLimit(page.Limit)
-	if err = cmp.Or(f.Validate(), err); err != nil {
+	if err := cmp.Or(f.Validate(), err); err != nil {
 		return Listing{}, err
 	}
 	var listing Listing
@@ -99,7 +99,7 @@ type Grouping struct {
 // Groups sorts the letters that match by their cause.
 func (s *Service) Groups(ctx context.Context, f Filter, limit int) (Grouping, error) {
 	limit, err := checkLimit(limit)
-	if err = cmp.Or(f.Validate(), err); err != nil {
+	if err := cmp.Or(f.Validate(), err); err != nil {
 		return Grouping{}, err
 	}
 	var all Grouping

@@ -27,9 +27,9 @@ type Operation struct {
 	// OnSelected is called once the letters are chosen, before any handler runs.
 	OnSelected func(Report)
 
-	// Approve is asked once the plan is complete, and an error from it means that
-	// nothing is written. Without Approve or an Approval, a large repair is
-	// applied in parts as it is diagnosed.
+	// Approve is asked once the plan is complete, except in a dry run. An error from
+	// it means that nothing is written. With Approve or an Approval, a repair is held
+	// in memory whole, up to a limit. Otherwise it goes in parts, and has no limit.
 	Approve func(Report) error
 
 	// OnResult is called with a letter's result after each of its steps: its

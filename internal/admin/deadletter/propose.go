@@ -74,7 +74,7 @@ var errHeldEnough = errors.New("one approval covers no more proposals")
 func (r *run) repair(ctx context.Context) error {
 	var (
 		proposer = r.newProposer(r.Request)
-		inParts  = !r.DryRun && r.Approve == nil && r.Approval == ""
+		inParts  = r.Approve == nil && r.Approval == ""
 		held     []*Proposal
 		size     int
 	)
@@ -94,7 +94,9 @@ func (r *run) repair(ctx context.Context) error {
 			return err
 		}
 		if inParts && (size >= partBytes || len(held) == pageLetters) {
-			err = r.applyProposals(ctx, held)
+			if !r.DryRun {
+				err = r.applyProposals(ctx, held)
+			}
 			held, size = nil, 0
 		}
 		return err

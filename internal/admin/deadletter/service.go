@@ -14,7 +14,7 @@
 //	auto.go      repairs new letters in the background
 //
 // A redrive is a row in dead_letter_actions, which holds what is to run, and an
-// outbox message that carries only the row's token. The runner resolves or
+// outbox message that carries only the row's token. The consumer resolves or
 // reopens the letter in the commit that decides it.
 //
 // An error with the code invalid or too_large is the caller's mistake.

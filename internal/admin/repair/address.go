@@ -70,12 +70,13 @@ func resolve(word string, meanings map[string]string, match func(string, []strin
 	return slices.Compact(found)
 }
 
-// mendID replaces the id that a dry run did not find with its one existing twin.
+// mendID replaces the id that a dry run did not find with the one existing id
+// that differs from it only in letter case or surrounding space.
 func (s *search) mendID(ctx context.Context, d *draft) ([]change, error) {
 	if s.SimilarIDs == nil || errors.CodeOf(d.err) != errors.CodeNotFound {
 		return nil, nil
 	}
-	// A handler stops at the read that fails it. Earlier ones it could do without.
+	// Only the last read counts: the handler went on after any earlier aggregate that was missing.
 	missing := d.to.Stream
 	if reads := d.decision.Reads; len(reads) > 0 {
 		last := reads[len(reads)-1].Before
@@ -84,37 +85,37 @@ func (s *search) mendID(ctx context.Context, d *draft) ([]change, error) {
 		}
 		missing = last.Stream
 	}
-	twins, err := s.SimilarIDs(ctx, missing)
+	similar, err := s.SimilarIDs(ctx, missing)
 	if err != nil {
-		return nil, fmt.Errorf("look for twins of an id: %w", err)
+		return nil, fmt.Errorf("look for similar ids: %w", err)
 	}
-	twins = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(twins))), func(id string) bool {
+	similar = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(similar))), func(id string) bool {
 		return id == missing.ID || !strings.EqualFold(strings.TrimSpace(id), strings.TrimSpace(missing.ID))
 	})
-	if len(twins) != 1 {
-		if len(twins) > 1 {
-			s.refuse(IDTwin, "%s %s could be %s", missing.Aggregate, quoted(missing.ID), quotedList(twins))
+	if len(similar) != 1 {
+		if len(similar) > 1 {
+			s.refuse(IDTwin, "%s %s could be %s", missing.Aggregate, quoted(missing.ID), quotedList(similar))
 		}
 		return nil, nil
 	}
-	c, r := d.to, twinReason(missing, twins[0])
+	c, r := d.to, similarIDReason(missing, similar[0])
 	if missing != c.Stream {
-		return s.mendReference(c, r, missing.ID, twins[0]), nil
+		return s.mendReference(c, r, missing.ID, similar[0]), nil
 	}
-	c.Stream.ID = twins[0]
-	return []change{{c, []Step{r.step(quoted(missing.ID), quoted(twins[0]))}}}, nil
+	c.Stream.ID = similar[0]
+	return []change{{c, []Step{r.step(quoted(missing.ID), quoted(similar[0]))}}}, nil
 }
 
-func twinReason(missing event.StreamID, twin string) reason {
+func similarIDReason(missing event.StreamID, existing string) reason {
 	if id := strings.TrimSpace(missing.ID); strings.Count(id, "-") == 4 && uuid.Validate(id) == nil {
-		return certain(IDTwin, "%s and the existing %s are the same UUID", quoted(missing.ID), quoted(twin))
+		return certain(IDTwin, "%s and the existing %s are the same UUID", quoted(missing.ID), quoted(existing))
 	}
 	return guessed(IDTwin, "%s %s does not exist and %s does, but ids are exact, so it may be one that has yet to be created",
-		missing.Aggregate, quoted(missing.ID), quoted(twin))
+		missing.Aggregate, quoted(missing.ID), quoted(existing))
 }
 
 // mendReference replaces an id in the body, if just one value holds it.
-func (s *search) mendReference(c Command, r reason, id, twin string) []change {
+func (s *search) mendReference(c Command, r reason, id, existing string) []change {
 	root := parse(textOf(c.Body))
 	if root == nil {
 		return nil
@@ -126,9 +127,9 @@ func (s *search) mendReference(c Command, r reason, id, twin string) []change {
 		}
 	})
 	if len(holders) != 1 {
-		s.refuse(IDTwin, "%s exists, but the body has %s in %d places, not one", quoted(twin), quoted(id), len(holders))
+		s.refuse(IDTwin, "%s exists, but the body has %s in %d places, not one", quoted(existing), quoted(id), len(holders))
 		return nil
 	}
-	holders[0].raw = quote(twin)
+	holders[0].raw = quote(existing)
 	return []change{change{to: c}.rewrite(r, root.String())}
 }

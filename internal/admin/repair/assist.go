@@ -24,9 +24,9 @@ Error:
 Body, from the next line to the end:
 %s`
 
-// assist hands a dead end to the assistant, and returns a draft that passes or
-// else the dead end. A command that is well formed is not handed over: the only
-// way to make it pass would be to ask for something else.
+// assist asks the assistant about a draft that no rule could mend. It returns a
+// draft that passes, or else the same one. A well-formed command is not handed
+// over, because only a change of its meaning could make it pass.
 func (s *search) assist(ctx context.Context, end *draft) (*draft, error) {
 	schema, code := s.Registry.Schema(end.to.Stream.Aggregate, end.to.Name), errors.CodeOf(end.err)
 	switch {

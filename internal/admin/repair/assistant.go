@@ -48,7 +48,7 @@ func (a Assistant) Ask(ctx context.Context, prompt []byte) ([]byte, error) {
 		return nil, fmt.Errorf("start the assistant: %w", err)
 	}
 	err := cmd.Wait()
-	_ = cmd.Cancel() // ends what it left behind, and fails if there is nothing
+	_ = cmd.Cancel() // kills any processes that the program left, and fails if there are none
 	switch {
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)

@@ -38,7 +38,7 @@ func (e *refusedError) Error() string { return e.why }
 func mendSyntax(c Command) (change, error) {
 	mended, text := change{to: c}, textOf(c.Body)
 	for _, unwrap := range []func(string) (string, reason){fromUTF16, fromFence, fromQuotes} {
-		// A blank body would pass as {}, so only what may hold an object comes out.
+		// A blank body would pass as {}, so a wrapping is removed only if its contents may hold an object.
 		if inner, r := unwrap(text); strings.Contains(inner, "{") {
 			return mended.rewrite(r, inner), nil
 		}
@@ -47,7 +47,7 @@ func mendSyntax(c Command) (change, error) {
 	if err != nil {
 		return mended, err
 	}
-	// The steps all come from one reading, and stand or fall together.
+	// The steps all come from one reading, so all of them are made or none.
 	done := map[kind]bool{}
 	for _, r := range summarise(edits, func(e edit) reason { return e.reason }) {
 		done[r.kind()] = true

@@ -20,7 +20,8 @@ func (v *survey) unknownKey(p *place, m *member, present map[string]*member) {
 		return
 	}
 	doubt := "is close to"
-	if near = misspellings(key, names); len(near) == 0 {
+	near = misspellings(key, names)
+	if len(near) == 0 {
 		if v.misplaced(p, m, present) {
 			return
 		}

@@ -17,7 +17,7 @@ type edit struct {
 	with     string
 }
 
-// applyEdits makes the edits of some kinds. They are in order and do not overlap.
+// applyEdits makes the edits of the chosen kinds. The edits are in order and do not overlap.
 func applyEdits(text string, edits []edit, kinds map[kind]bool) string {
 	var out strings.Builder
 	at := 0
@@ -88,7 +88,8 @@ func (r *looseReader) document() error {
 	if err := r.value(1, false); err != nil {
 		return err
 	}
-	if r.space(); r.atEnd() {
+	r.space()
+	if r.atEnd() {
 		return nil
 	}
 	return r.dropText(len(r.rest()))
@@ -164,7 +165,8 @@ func (r *looseReader) container(depth int, closing string) error {
 		case first, r.atEnd():
 		case r.at(","):
 			r.pos++
-			if r.space(); r.at(closing) {
+			r.space()
+			if r.at(closing) {
 				r.edits = append(r.edits, edit{certain(TrailingComma, "JSON allows no comma before a closing bracket"), start, start + 1, ""})
 				continue
 			}

@@ -22,7 +22,7 @@ var (
 // closers gives the quotes that end a string, by the quote that starts it.
 var closers = map[rune]string{'"': `"`, '\'': "'", '“': "”“", '”': "”“", '„': "”“", '‘': "’‘", '’': "’‘"}
 
-// retyped is what the programs that curl quotes also do to plain text.
+// retyped lists the other characters that word processors substitute when they curl quotes.
 const retyped = `"‘’“”–—…` + "\u00a0"
 
 func (r *looseReader) atQuote() bool {

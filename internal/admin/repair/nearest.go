@@ -4,13 +4,15 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/hbollon/go-edlib"
 )
 
 // Limits on what counts as a misspelling.
 const (
 	maxWordBytes = 256
-	codeLength   = 3 // up to here, a word with one other letter is another word: USD and USN
-	longWord     = 6 // from here, two slips are allowed
+	codeLength   = 3 // up to this length, a word with one other letter is another word: USD and USN
+	longWord     = 6 // from this length, two typos are allowed
 )
 
 // respellings returns the known words that differ from word only in letter
@@ -19,13 +21,13 @@ func respellings(word string, known []string) []string {
 	if len(word) > maxWordBytes {
 		return nil
 	}
-	bare := skeleton(word)
-	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !slices.Equal(skeleton(k), bare) })
+	bare := normalize(word)
+	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !slices.Equal(normalize(k), bare) })
 }
 
-// skeleton keeps a separator beside a digit or at an end, where it may be a
-// sign or a range: "A-" is not "A", nor "1-2" "12".
-func skeleton(word string) []rune {
+// normalize lowers a word's case and drops the separators between its letters. It keeps
+// one beside a digit or at an end, where it may be a sign or a range: "A-" is not "A", nor "1-2" "12".
+func normalize(word string) []rune {
 	runes := []rune(strings.ToLower(strings.TrimSpace(word)))
 	var kept []rune
 	for i, r := range runes {
@@ -37,22 +39,23 @@ func skeleton(word string) []rune {
 	return kept
 }
 
-// misspellings returns every known word that word could be a slip for. More
+// misspellings returns every known word that word could be a typo of. More
 // than one is a reason to choose none, even if one is a little nearer.
 func misspellings(word string, known []string) []string {
 	if len(word) > maxWordBytes {
 		return nil
 	}
-	bare := skeleton(word)
-	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !isSlip(bare, skeleton(k)) })
+	bare := normalize(word)
+	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !isTypo(bare, normalize(k)) })
 }
 
-func isSlip(a, b []rune) bool {
+func isTypo(a, b []rune) bool {
 	shorter := min(len(a), len(b))
 	if shorter == 0 || max(len(a), len(b))-shorter > 2 || digitsOf(a) != digitsOf(b) {
 		return false
 	}
-	switch distance := editDistance(a, b); {
+	// The distance counts insertions, deletions, substitutions and swaps of neighbours.
+	switch distance := edlib.OSADamerauLevenshteinDistance(string(a), string(b)); {
 	case shorter <= codeLength:
 		return distance <= 1 && slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
 	case distance == 2:
@@ -65,27 +68,4 @@ func isSlip(a, b []rune) bool {
 
 func digitsOf(word []rune) string {
 	return string(slices.DeleteFunc(slices.Clone(word), func(r rune) bool { return !unicode.IsDigit(r) }))
-}
-
-// editDistance counts insertions, deletions, substitutions and swaps of neighbours.
-func editDistance(a, b []rune) int {
-	older, previous, row := make([]int, len(b)+1), make([]int, len(b)+1), make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range a {
-		older, previous, row = previous, row, older
-		row[0] = i + 1
-		for j := range b {
-			replace := previous[j]
-			if a[i] != b[j] {
-				replace++
-			}
-			row[j+1] = min(replace, previous[j+1]+1, row[j]+1)
-			if i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j] {
-				row[j+1] = min(row[j+1], older[j-1]+1)
-			}
-		}
-	}
-	return row[len(b)]
 }

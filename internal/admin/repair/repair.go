@@ -96,7 +96,7 @@ type Outcome string
 // The outcomes.
 const (
 	Repaired   Outcome = "repaired"   // Proposal.Fixed passes the schema and a dry run
-	Redrive    Outcome = "redrive"    // the command passes now as it is; that it should run is the operator's call
+	Redrive    Outcome = "redrive"    // the command passes now as it is; the operator decides whether it should run
 	Unrepaired Outcome = "unrepaired" // Proposal.Failure and Proposal.Refusals say why
 )
 

@@ -80,7 +80,7 @@ func TestAnOutageIsNoDiagnosis(t *testing.T) {
 				return engine.Decision{Err: outage, Aborted: true}, nil
 			}
 		},
-		"twins": func(o *repair.Options) {
+		"similar ids": func(o *repair.Options) {
 			o.SimilarIDs = func(context.Context, event.StreamID) ([]string, error) { return nil, outage }
 		},
 	} {

@@ -9,7 +9,7 @@ import (
 	"github.com/settle/settle/internal/engine/body"
 )
 
-// askRules returns the fixes of the application's own rules that make headway.
+// askRules returns the fixes of the application's own rules that get further than the draft did.
 func (s *search) askRules(d *draft) []change {
 	repairs, err := s.Registry.Repairs(d.to.Stream, d.to.Name, d.to.Body, d.err)
 	if err != nil {

@@ -28,8 +28,8 @@ type search struct {
 type draft struct {
 	change
 	parent   *draft
-	err      error            // nil if it passed its dry run
-	decision *engine.Decision // nil if it did not get as far as one
+	err      error            // nil if the command passed its dry run
+	decision *engine.Decision // of its dry run; nil if it failed a check before that
 }
 
 func (d *draft) allSteps() []Step {
@@ -44,7 +44,8 @@ func (d *draft) visited(c Command) bool {
 	return d != nil && (d.to.Stream == c.Stream && d.to.Name == c.Name && bytes.Equal(d.to.Body, c.Body) || d.parent.visited(c))
 }
 
-// examine is the only maker of drafts, so none passes without every check.
+// examine checks a changed command and makes a dry run of it. Every draft comes
+// from here, so none passes without every check.
 func (s *search) examine(ctx context.Context, parent *draft, c change) (*draft, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -86,11 +87,12 @@ func (s *search) from(ctx context.Context, d *draft) (*draft, error) {
 	}
 	deadEnd := d
 	for _, c := range changes {
-		if s.rounds++; s.rounds > maxRounds {
+		s.rounds++
+		if s.rounds > maxRounds {
 			s.refuse(c.steps[0].Strategy, "repair stops after %d rounds", maxRounds)
 			break
 		}
-		// What was refused here may be mended later, and is refused again if not.
+		// Forget this round's refusals: a later round either mends those faults or refuses them again.
 		if deadEnd == d {
 			s.refusals = s.refusals[:known]
 		}

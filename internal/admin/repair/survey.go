@@ -30,7 +30,8 @@ type place struct {
 }
 
 func (p *place) pathTo(key string) string {
-	if key = wire.Printable(key, maxQuoted); p.path == "" {
+	key = wire.Printable(key, maxQuoted)
+	if p.path == "" {
 		return key
 	}
 	return p.path + "." + key
@@ -55,7 +56,7 @@ func (s *search) mendSchema(c Command, root *node) []change {
 	var changes []change
 	for _, r := range summarise(findings, func(f finding) reason { return f.reason }) {
 		if len(changes) > 0 {
-			root = parse(textOf(c.Body)) // the last change has used up the tree
+			root = parse(textOf(c.Body)) // the previous change has modified the tree
 			findings = s.survey(c, root)
 		}
 		for _, f := range findings {
@@ -79,7 +80,7 @@ func (s *search) survey(c Command, root *node) []finding {
 
 func (v *survey) find(r reason, apply func()) { v.findings = append(v.findings, finding{r, apply}) }
 
-// become finds that the value at p should be another.
+// become records a finding that replaces the value at p.
 func (v *survey) become(p *place, value *node, r reason) { v.find(r, func() { *p.node = *value }) }
 
 func (v *survey) value(p *place) {
@@ -112,7 +113,7 @@ func (v *survey) items(p *place, elem *body.Schema) {
 func (v *survey) entries(p *place, elem *body.Schema) {
 	seen := map[string]*member{}
 	for _, m := range p.members {
-		v.once(p, seen, m.key(), m)
+		v.checkRepeat(p, seen, m.key(), m)
 		v.value(&place{node: m.value, schema: elem, path: p.pathTo(m.key())})
 	}
 }
@@ -126,7 +127,7 @@ func (v *survey) fields(p *place) {
 			unknown = append(unknown, m)
 			continue
 		}
-		v.once(p, present, field.Name, m)
+		v.checkRepeat(p, present, field.Name, m)
 		if child := (&place{m.value, field.Schema, p.pathTo(field.Name), p}); !v.blank(child, field) {
 			v.value(child)
 		}
@@ -136,11 +137,12 @@ func (v *survey) fields(p *place) {
 	}
 }
 
-// once enters m in seen, and deals with a key that is already there.
-func (v *survey) once(p *place, seen map[string]*member, key string, m *member) {
-	// Each is compared with the one before, so that a long value is read only twice.
+// checkRepeat enters m in seen, and mends or refuses a key that is already there.
+func (v *survey) checkRepeat(p *place, seen map[string]*member, key string, m *member) {
+	// Each repeat is compared only with the one before it, so that a long value is read only twice.
 	earlier := seen[key]
-	switch seen[key] = m; {
+	seen[key] = m
+	switch {
 	case earlier == nil:
 	case body.Equal(earlier.value.appendTo(nil), m.value.appendTo(nil)):
 		v.find(certain(RepeatedKey, `"%s" is repeated with the same value`, p.pathTo(key)), func() { m.removed = true })

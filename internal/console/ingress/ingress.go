@@ -64,10 +64,11 @@ func New(config Config) (*Handler, error) {
 	h := &Handler{config: config, conn: config.NATS, limit: int64(config.MaxBody)*4/3 + envelopeRoom}
 	h.held = semaphore.NewWeighted(max(maxHeldBytes, h.limit))
 	var err error
-	if !strings.HasPrefix(h.conn.NewInbox(), config.InboxPrefix+".") { // a connection has one prefix for life
+	if !strings.HasPrefix(h.conn.NewInbox(), config.InboxPrefix+".") { // a connection's inbox prefix cannot be changed
 		options := h.conn.Opts
 		options.InboxPrefix = config.InboxPrefix
-		if h.conn, err = options.Connect(); err != nil {
+		h.conn, err = options.Connect()
+		if err != nil {
 			return nil, broker.Classify("connect to NATS", err)
 		}
 	}

@@ -81,7 +81,7 @@ func (m *Meter) add(p Point) {
 	m.points = append(slices.DeleteFunc(m.points, func(old Point) bool { return p.Time.Sub(old.Time) > Window }), p)
 }
 
-// read logs no failure: the runner reports outages, and here they show as gaps.
+// read logs no failure: the consumer reports outages, and here they show as gaps.
 func (m *Meter) read(ctx context.Context) reading {
 	ctx, cancel := context.WithTimeout(ctx, Interval)
 	defer cancel()
