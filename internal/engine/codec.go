@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"reflect"
-	"sync"
-	"unicode/utf8"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -15,88 +13,11 @@ import (
 	"github.com/settle/settle/internal/engine/lossless"
 )
 
-// maxPooledBytes keeps one large event from pinning a large buffer.
-const maxPooledBytes = 64 << 10
+// marshal encodes a state or a read model's cell, which may leave parts out.
+func marshal(value any) ([]byte, error) { return lossless.Marshal(value) }
 
-type encoder struct {
-	buffer bytes.Buffer
-	json   *json.Encoder
-}
-
-var encoders = sync.Pool{New: func() any {
-	e := new(encoder)
-	e.json = json.NewEncoder(&e.buffer)
-	e.json.SetEscapeHTML(false)
-	return e
-}}
-
-// marshal is json.Marshal without the escapes for HTML, which would make text
-// that fits in a command up to six times as long in its event.
-func marshal(value any) ([]byte, error) {
-	e, _ := encoders.Get().(*encoder)
-	e.buffer.Reset()
-	if err := e.json.Encode(value); err != nil {
-		return nil, err
-	}
-	data := bytes.Clone(bytes.TrimSuffix(e.buffer.Bytes(), []byte("\n")))
-	if e.buffer.Cap() <= maxPooledBytes {
-		encoders.Put(e)
-	}
-	if !utf8.Valid(data) { // encoding/json trusts raw messages and marshalers
-		return nil, errors.New("the JSON is not valid UTF-8")
-	}
-	return data, nil
-}
-
-// encode is marshal for a value that must lose nothing. Its error names the field.
-func encode(value any, use lossless.Use) ([]byte, error) {
-	if value == nil {
-		return marshal(nil)
-	}
-	pointer := addressable(value)
-	plan, err := lossless.For(reflect.TypeOf(pointer).Elem(), use)
-	if err != nil {
-		return nil, err
-	}
-	return encodeWith(plan, pointer)
-}
-
-func encodeWith(plan *lossless.Plan, pointer any) ([]byte, error) {
-	data, err := marshal(pointer)
-	if err := plan.Check(pointer, data, err); err != nil {
-		return nil, err
-	}
-	return data, nil
-}
-
-// Payload returns the body of a command: bytes as they are, nil as {}, and
-// anything else as JSON, unless a part of the value would be lost.
-func Payload(value any) ([]byte, error) { return payload(value, lossless.Send) }
-
-func payload(value any, use lossless.Use) ([]byte, error) {
-	switch value := value.(type) {
-	case nil:
-		return []byte("{}"), nil
-	case []byte:
-		return bytes.Clone(value), nil
-	case json.RawMessage:
-		return bytes.Clone(value), nil
-	default:
-		return encode(value, use)
-	}
-}
-
-// addressable returns a pointer to a copy of value, so that encoding/json finds
-// marshalers with pointer receivers, such as big.Int's.
-func addressable(value any) any {
-	v := reflect.ValueOf(value)
-	if v.Kind() == reflect.Pointer {
-		return value
-	}
-	p := reflect.New(v.Type())
-	p.Elem().Set(v)
-	return p.Interface()
-}
+// Payload returns the body of a command. See [lossless.Body].
+func Payload(value any) ([]byte, error) { return lossless.Body(value, lossless.Send) }
 
 // An unmarshaler reads stored JSON. Unlike the decoder of bodies it is lenient,
 // since history must stay readable when a field is added or dropped.
@@ -249,7 +170,7 @@ func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, erro
 		cause := fmt.Errorf("%T is nil or not an event of %s; declare events with handlers.On", value, a.Name)
 		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", cause)
 	}
-	data, err := encodeWith(e.plan, addressable(value))
+	data, err := e.plan.Encode(value)
 	if err != nil {
 		return event.Record{}, newerr.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
 	}

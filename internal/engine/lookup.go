@@ -26,12 +26,12 @@ func LookupKey(key any) (string, error) {
 		}
 		return text, nil
 	}
-	data, err := encode(key, lossless.Publish)
+	data, err := lossless.Encode(key, lossless.Publish)
 	return string(data), err
 }
 
 // LookupValue gives the value of a lookup its stored form, unless a part would be lost.
-func LookupValue(pointer any) ([]byte, error) { return encode(pointer, lossless.Store) }
+func LookupValue(pointer any) ([]byte, error) { return lossless.Encode(pointer, lossless.Store) }
 
 // Lookup answers a lookup through the Env, and decodes the value into result.
 // Fetch returns a pointer of the same type as result. The handler gets the value

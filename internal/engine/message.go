@@ -87,7 +87,7 @@ func (m Message) Encode(value any) ([]byte, error) {
 	if m.isCommand() {
 		return Payload(value)
 	}
-	return payload(value, lossless.Publish)
+	return lossless.Body(value, lossless.Publish)
 }
 
 func (m Message) isCommand() bool { return m.Command != "" || m.Stream != event.StreamID{} }

@@ -79,7 +79,7 @@ func (w *Writes) encode(name string, value any) string {
 			return `"\\x` + hex.EncodeToString(value) + `"`
 		}
 	}
-	data, err := marshal(addressable(value))
+	data, err := marshal(value)
 	if err != nil {
 		w.fail(fmt.Errorf("encode a value for %s: %w", name, readable(err)))
 	}

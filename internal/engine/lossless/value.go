@@ -19,10 +19,10 @@ const (
 	maxPathNames = 16
 )
 
-// Check returns an error that names the field, if encoding the value behind
+// check returns an error that names the field, if encoding the value behind
 // pointer has failed or lost something. Data and encodeErr are the encoder's
-// results. For most types, Check only searches data for a replacement character.
-func (p *Plan) Check(pointer any, data []byte, encodeErr error) error {
+// results. For most types, check only searches data for a replacement character.
+func (p *Plan) check(pointer any, data []byte, encodeErr error) error {
 	// The encoder writes U+FFFD in place of invalid UTF-8.
 	suspect := encodeErr != nil || bytes.Contains(data, []byte(`\ufffd`)) || bytes.Contains(data, []byte("\uFFFD"))
 	if !suspect && !p.walkEvery {
