@@ -1,86 +1,117 @@
 package otlp
 
 import (
-	"compress/gzip"
-	"encoding/pem"
+	"bytes"
+	"context"
 	"io"
+	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"strings"
-	"sync/atomic"
 	"testing"
 
-	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
-	"google.golang.org/protobuf/proto"
+	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/propagation"
+	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/settle/settle/internal/test/must"
 )
 
-// variables reads "NAME=value" pairs, where a leading _ stands for the exporter's prefix.
-func variables(pairs string) environment {
-	return func(name string) string {
-		for pair := range strings.FieldsSeq(pairs) {
-			if value, ok := strings.CutPrefix(pair, strings.Replace(name, prefix, "_", 1)+"="); ok {
-				return value
-			}
+// setenv sets "NAME=value" pairs, where a leading _ stands for the exporter's prefix.
+func setenv(t *testing.T, pairs string) {
+	for pair := range strings.FieldsSeq(pairs) {
+		name, value, _ := strings.Cut(pair, "=")
+		if name[0] == '_' {
+			name = "OTEL_EXPORTER_OTLP" + name
 		}
-		return ""
+		t.Setenv(name, value)
 	}
 }
 
-func TestSettings(t *testing.T) {
-	t.Parallel()
+func TestTheVariablesChooseTheProtocol(t *testing.T) {
 	for pairs, want := range map[string]string{
-		"": "off",
-		"_ENDPOINT=http://c OTEL_SDK_DISABLED=TRUE":        "off",
-		"_ENDPOINT=http://c OTEL_TRACES_EXPORTER=none":     "off",
-		"OTEL_TRACES_EXPORTER=otlp":                        "http://localhost:4318/v1/traces",
-		"_ENDPOINT=http://c/base/":                         "http://c/base/v1/traces",
-		"_ENDPOINT=http://c _TRACES_ENDPOINT=https://d/in": "https://d/in",
-		"OTEL_TRACES_EXPORTER=zipkin":                      "must be otlp or none",
-		"_ENDPOINT=http://c _PROTOCOL=grpc":                "must be http/protobuf",
-		"_ENDPOINT=me:secret@c":                            "ENDPOINT must be like",
-		"_ENDPOINT=http://c _HEADERS=secret":               "HEADERS must be like",
-		"_ENDPOINT=http://c _TIMEOUT=5s":                   "milliseconds",
-		"_ENDPOINT=http://c _COMPRESSION=zstd":             "gzip or none",
-		"_ENDPOINT=http://c _CLIENT_KEY=secret":            "belong together",
+		"": "",
+		"_ENDPOINT=http://c OTEL_SDK_DISABLED=TRUE":                    "",
+		"_ENDPOINT=http://c OTEL_TRACES_EXPORTER=none":                 "",
+		"OTEL_TRACES_EXPORTER=otlp":                                    "http/protobuf",
+		"_TRACES_ENDPOINT=http://c":                                    "http/protobuf",
+		"_ENDPOINT=http://c _PROTOCOL=http/json _TRACES_PROTOCOL=grpc": "grpc",
+		"OTEL_TRACES_EXPORTER=zipkin":                                  `OTEL_TRACES_EXPORTER must be otlp or none, not "zipkin"`,
+		"_ENDPOINT=http://c _PROTOCOL=udp":                             `OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, http/json or grpc, not "udp"`,
 	} {
-		got := "off"
-		if c, err := newClient(variables(pairs)); err != nil {
-			got = err.Error()
-		} else if c != nil {
-			got = c.endpoint.String()
-		}
-		if !strings.Contains(got, want) || strings.Contains(got, "secret") {
-			t.Errorf("%q gives %q, want %q", pairs, got, want)
-		}
+		t.Run(pairs, func(t *testing.T) {
+			setenv(t, pairs)
+			got, err := chosenProtocol()
+			if err != nil {
+				got = err.Error()
+			}
+			require.Equal(t, want, got)
+		})
 	}
 }
 
-func TestAnUploadIsRepeatedOnlyIfThatMayHelp(t *testing.T) {
-	t.Parallel()
-	answers := []int{http.StatusServiceUnavailable, http.StatusOK, http.StatusBadRequest}
-	var requests atomic.Int64
-	collector := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		var data tracepb.TracesData
-		must.Get(0, proto.Unmarshal(must.Get(io.ReadAll(must.Get(gzip.NewReader(r.Body)))), &data))
-		if r.URL.Path != "/v1/traces" || r.Header.Get("Api-Key") != "a b=" || data.ResourceSpans[0].SchemaUrl != "mark" {
-			t.Errorf("got %s %v %v", r.URL, r.Header, &data)
-		}
-		w.WriteHeader(answers[requests.Add(1)-1])
-	}))
-	defer collector.Close()
-	authority := filepath.Join(t.TempDir(), "ca.pem")
-	must.Get(0, os.WriteFile(authority, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: collector.Certificate().Raw}), 0o600))
-	c := must.Get(newClient(variables("_TIMEOUT=90000 _COMPRESSION=gzip _HEADERS=api-key=a%20b= _ENDPOINT=" + collector.URL + " _CERTIFICATE=" + authority)))
+// An upload is what a collector received.
+type upload struct{ key, kind, body string }
 
-	spans := []*tracepb.ResourceSpans{{SchemaUrl: "mark"}}
-	if err := c.UploadTraces(t.Context(), spans); err != nil || requests.Load() != 2 {
-		t.Errorf("past a busy collector: %v after %d requests", err, requests.Load())
+type grpcCollector struct {
+	collector.UnimplementedTraceServiceServer
+	uploads chan<- upload
+}
+
+func (c grpcCollector) Export(ctx context.Context, r *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
+	c.uploads <- upload{strings.Join(metadata.ValueFromIncomingContext(ctx, "api-key"), ","), "grpc", r.String()}
+	return new(collector.ExportTraceServiceResponse), nil
+}
+
+func TestSpansReachTheCollector(t *testing.T) {
+	uploads := make(chan upload, 8)
+	web := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		uploads <- upload{r.Header.Get("Api-Key"), r.URL.Path + " " + r.Header.Get("Content-Type"), string(must.Get(io.ReadAll(r.Body)))}
+	}))
+	defer web.Close()
+	listener := must.Get(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
+	server := grpc.NewServer()
+	collector.RegisterTraceServiceServer(server, grpcCollector{uploads: uploads})
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+
+	for protocol, c := range map[string]struct{ endpoint, kind string }{
+		"http/protobuf": {web.URL, "/v1/traces application/x-protobuf"},
+		"http/json":     {web.URL, "/v1/traces application/json"},
+		"grpc":          {"http://" + listener.Addr().String(), "grpc"},
+	} {
+		t.Run(protocol, func(t *testing.T) {
+			setenv(t, "OTEL_PROPAGATORS=b3multi _HEADERS=api-key=a%20b _TIMEOUT=soon _PROTOCOL="+protocol+" _ENDPOINT="+c.endpoint)
+			otel.SetTextMapPropagator(propagation.NewCompositeTextMapPropagator())
+			var log bytes.Buffer
+			process := Process{Name: "the-service", Logger: slog.New(slog.NewTextHandler(&log, nil))}
+			provider := must.Get(process.start(must.Get(chosenProtocol())))
+			_, span := otel.Tracer("test").Start(t.Context(), "the-span")
+			span.End()
+			require.NoError(t, provider.Shutdown(t.Context()))
+
+			require.Len(t, uploads, 1, log.String())
+			got := <-uploads
+			require.Equal(t, upload{"a b", c.kind, got.body}, got)
+			require.Contains(t, got.body, "the-span")
+			require.Contains(t, got.body, "the-service")
+			require.Contains(t, otel.GetTextMapPropagator().Fields(), "x-b3-traceid")
+			require.Contains(t, log.String(), "TIMEOUT", "a bad setting is logged")
+		})
 	}
-	if err := c.UploadTraces(t.Context(), spans); err == nil || requests.Load() != 3 {
-		t.Errorf("after a refusal: %v after %d requests", err, requests.Load())
-	}
+}
+
+func TestABadSettingLogsNoSecret(t *testing.T) {
+	web := httptest.NewServer(http.NotFoundHandler())
+	defer web.Close()
+	setenv(t, "_HEADERS=s3cr3t,key=s3cr3t%zz _ENDPOINT=http://me:s3cr3t@%zz _TRACES_ENDPOINT="+web.URL)
+	var log bytes.Buffer
+	provider := must.Get(Process{Logger: slog.New(slog.NewTextHandler(&log, nil))}.start("http/protobuf"))
+	require.NoError(t, provider.Shutdown(t.Context()))
+	require.Contains(t, log.String(), "ENDPOINT")
+	require.NotContains(t, log.String(), "s3cr3t")
 }
