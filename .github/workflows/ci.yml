@@ -20,6 +20,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # .ci/api compares with the released commit
       - uses: actions/setup-go@v6
         with:
           go-version: 1.26.x
