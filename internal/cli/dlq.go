@@ -85,6 +85,9 @@ func deadLetterService(ctx context.Context, env *Env, limits dryRunLimits, wake 
 	config := deadletter.Config{
 		Namespace: env.Namespace(), Pool: pool, Registry: env.Registry, HandlerTimeout: limits.HandlerTimeout, MaxBody: limits.MaxBody,
 	}
+	if limits.MaxBody > 0 { // only the subcommands that make dry runs have the flag
+		config.Registry = env.registryFor(ctx, limits.MaxBody)
+	}
 	if wake {
 		config.NATS, _ = env.NATS() // without it, a redrive waits in the outbox for the relay's poll
 	}
