@@ -94,7 +94,7 @@ func QueueResolve(b *pgx.Batch, schema postgres.Schema, tokens []uuid.UUID) {
 		WHERE a.token = ANY ($1::uuid[]) AND d.id = a.dead_letter AND d.redrive = a.token`), tokenColumn(tokens))
 }
 
-// A Redrive is an operator's order to run a dead letter again.
+// A Redrive is an operator's request to run a dead letter again.
 type Redrive struct {
 	Key
 	Token      uuid.UUID
