@@ -7,8 +7,8 @@ import (
 
 // Describe classifies any error. It returns the zero Detail for nil.
 //
-// Along a chain of wrapped errors the outermost typed error counts, and an
-// error with none is a retryable [CodeOther]. Among joined errors a permanent
+// In a chain of wrapped errors, the outermost of this package's errors decides.
+// A chain with none is a retryable [CodeOther]. Among joined errors a permanent
 // part wins, since no retry can cure it, and the order of the parts never
 // matters.
 func Describe(err error) Detail {
@@ -37,7 +37,7 @@ func CodeOf(err error) Code { return Describe(err).Code }
 // IsRetryable reports whether err is an error that trying again may cure.
 func IsRetryable(err error) bool { return Describe(err).Class == Retryable }
 
-// complete fills what a Detail written as a literal may have left out.
+// complete fills in the fields that a Detail written as a literal may lack.
 func (d Detail) complete() Detail {
 	d.Code = cmp.Or(d.Code, CodeOther)
 	if d.Class != Retryable && d.Class != Permanent {
@@ -51,17 +51,17 @@ func gravest(parts []error) Detail {
 	var worst Detail
 	for _, part := range parts {
 		d := Describe(part)
-		if cmp.Or(cmp.Compare(d.gravity(), worst.gravity()), cmp.Compare(worst.Code, d.Code), cmp.Compare(worst.Stage, d.Stage)) > 0 {
+		if cmp.Or(cmp.Compare(d.severity(), worst.severity()), cmp.Compare(worst.Code, d.Code), cmp.Compare(worst.Stage, d.Stage)) > 0 {
 			worst = d
 		}
 	}
 	return worst
 }
 
-// gravity ranks the parts of a join. A fault outranks a business rejection, so
-// that it is never merely recorded, and whatever spends attempts outranks
-// waiting, so that a join cannot wait for ever by accident.
-func (d Detail) gravity() int {
+// severity ranks the parts of a join. A fault outranks a business rejection, so
+// that the fault is never recorded as a mere rejection. An error that spends
+// attempts outranks one that waits, so that a join cannot wait for ever by accident.
+func (d Detail) severity() int {
 	switch {
 	case d.Code == "":
 		return 0

@@ -3,7 +3,7 @@ package errors
 import "fmt"
 
 // Detail is what the four error types have in common.
-type Detail struct { //nolint:errname // It is a part of errors, not one to return.
+type Detail struct { //nolint:errname // Detail is embedded in errors, and is not returned by itself.
 	_ struct{}
 
 	Code  Code

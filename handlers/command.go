@@ -63,7 +63,7 @@ type Fix struct {
 
 	Body   any    // a value to encode as JSON, or bytes to take as they are
 	Reason string // shown to the operator who approves it
-	Guess  bool   // it may not be what the sender meant, so conservative repair leaves it out
+	Guess  bool   // the fix may not be what the sender meant, so conservative repair skips it
 }
 
 // Repair adds a rule that "dlq repair" asks about this command's dead letters.

@@ -9,8 +9,8 @@ import (
 	"github.com/settle/settle/internal/engine"
 )
 
-// A Context is a handler's only window on the world. What it shows is recorded
-// with the decision, so that replay can show the same.
+// A Context gives a handler everything beside its state and command. What the
+// handler reads from it is recorded with the decision, so that replay gives the same.
 //
 // It is also a [context.Context], which ends when the handler's time is up. Its
 // other methods are for the handler's own goroutine, until the handler returns.
@@ -33,11 +33,11 @@ func (c *Context) CommandID() string { return c.run.CommandID() }
 // Version returns how many events the addressed aggregate has so far.
 func (c *Context) Version() int64 { return c.run.Version() }
 
-// Now returns the time of the decision, in UTC. It stands still.
+// Now returns the time of the decision, in UTC. Every call returns the same time.
 func (c *Context) Now() time.Time { return c.run.Time() }
 
 // NewID returns a new UUID on each call. The same command always gets the same
-// ones, in the same order, so they are no secret.
+// UUIDs, in the same order, so do not use them as secrets.
 func (c *Context) NewID() string { return c.run.NewID().String() }
 
 // Header returns a header of the command, named in any letter case, or "" if it
@@ -65,10 +65,10 @@ type Loaded[S any] struct {
 	id  event.StreamID
 }
 
-// Load reads another aggregate, whose state must be an S. The decision commits
-// only if that aggregate is then still as it was read, and is otherwise made again.
+// Load reads another aggregate, whose state must be an S. If that aggregate
+// changes before the decision commits, the handler runs again.
 //
-// If it does not exist the error has the code not_found. A handler that returns
+// If the aggregate does not exist the error has the code not_found. A handler that returns
 // that error is tried again later.
 func Load[S any](ctx *Context, aggregate, id string) (*Loaded[S], error) {
 	stream := event.StreamID{Aggregate: aggregate, ID: id}

@@ -165,7 +165,8 @@ func TestAThrottleLimitsAllCommandsTogether(t *testing.T) {
 		if n := handled.Load(); n != 10 {
 			t.Errorf("%d commands ran in the first second, want 10", n)
 		}
-		if commands.Wait(); handled.Load() != 30 {
+		commands.Wait()
+		if handled.Load() != 30 {
 			t.Errorf("%d commands ran in all, want 30", handled.Load())
 		}
 	})

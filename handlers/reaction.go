@@ -14,7 +14,7 @@ import (
 // errors mean what a handler's do: a retry, a wait or a dead letter.
 //
 // It runs at least once for each event, so a call to the outside world should
-// carry [ReactionContext.IdempotencyKey]. The messages that it sends leave once.
+// carry [ReactionContext.IdempotencyKey]. Its messages are queued only once.
 // Replay, dry runs and rebuilds never run it, and [Middleware] does not wrap it.
 type Reaction struct {
 	part
@@ -68,7 +68,7 @@ func (c *ReactionContext) IdempotencyKey() string { return c.run.IdempotencyKey(
 // Now returns the time at which the attempt began, in UTC.
 func (c *ReactionContext) Now() time.Time { return c.run.Time() }
 
-// Send is [Context.Send]. The command leaves if the reaction returns nil, and has
+// Send is [Context.Send]. The command is sent if the reaction returns nil, and has
 // the event's id as its causation id.
 func (c *ReactionContext) Send(aggregate, command, id string, body any, options ...SendOption) {
 	send(c.run, engine.Message{Stream: event.StreamID{Aggregate: aggregate, ID: id}, Command: command}, body, options)

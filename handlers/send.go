@@ -24,9 +24,9 @@ func (c *Context) Publish(topic string, body any, options ...SendOption) {
 	send(c.run, engine.Message{Topic: topic}, body, options)
 }
 
-// Cancel withdraws the message that this aggregate scheduled under a [Timer]. It
-// is too late once the message is due, so the handler of a time-out must check
-// that it still applies.
+// Cancel withdraws the message that this aggregate scheduled under a [Timer]. A
+// message that is already due cannot be withdrawn, so the handler of a timeout
+// must check that the timeout still applies.
 func (c *Context) Cancel(timer string) { c.run.Cancel(timer) }
 
 func send(run *engine.Run, m engine.Message, body any, options []SendOption) {
@@ -41,7 +41,7 @@ type SendOption struct {
 	apply func(m *engine.Message, now time.Time)
 }
 
-// At holds a message back until a time. It survives restarts.
+// At holds a message back until a time. The schedule survives restarts.
 func At(t time.Time) SendOption {
 	return SendOption{func(m *engine.Message, _ time.Time) { m.At = t }}
 }

@@ -23,7 +23,7 @@ const (
 )
 
 // A Bundle is recorded decisions, as `replay --export` writes them, and the
-// application to make them again. It needs no servers and makes no lookups.
+// application that decides them again. A Bundle needs no servers and makes no lookups.
 type Bundle struct {
 	t        T
 	path     string
@@ -84,7 +84,7 @@ func (b *Bundle) Matches() {
 	}
 }
 
-// A Replayed is what today's code makes of a recorded command.
+// A Replayed is the outcome of a recorded command under today's code.
 type Replayed struct {
 	Outcome client.Outcome // [client.Pending] if the command would be tried again
 	Err     error          // nil if it is applied; errors.CodeOf gives its code

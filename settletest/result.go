@@ -12,7 +12,7 @@ import (
 	"github.com/settle/settle/internal/engine/body"
 )
 
-// A Result is what a command came to. Its Then methods stop the test on a mismatch.
+// A Result is the outcome of a command. Its Then methods stop the test on a mismatch.
 type Result struct {
 	scenario *Scenario
 	name     string

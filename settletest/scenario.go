@@ -48,7 +48,7 @@ type T interface {
 type Scenario struct {
 	t        T
 	registry *engine.Registry
-	world    world
+	world    memoryEnv
 	now      time.Time
 	headers  map[string]string
 	commands int
@@ -64,7 +64,7 @@ func For(t T, parts ...handlers.Part) *Scenario {
 	return &Scenario{
 		t:        t,
 		registry: registry,
-		world:    world{registry: registry, states: map[event.StreamID]*engine.State{}, stubs: map[[2]string]engine.Lookup{}},
+		world:    memoryEnv{registry: registry, states: map[event.StreamID]*engine.State{}, stubs: map[[2]string]engine.Lookup{}},
 		now:      time.Date(2030, time.January, 1, 0, 0, 0, 0, time.UTC),
 		headers:  map[string]string{},
 	}
@@ -101,12 +101,15 @@ func (s *Scenario) encode(stream event.StreamID, events []any) []event.Record {
 	s.t.Helper()
 	records := make([]event.Record, len(events))
 	for i, e := range events {
-		var err error
 		if old, ok := e.(Stored); ok {
 			records[i] = event.Record{Stream: stream, Type: old.Type, SchemaVersion: old.SchemaVersion, Data: json.RawMessage(old.JSON)}
-		} else if records[i], err = s.registry.EncodeEvent(stream, e); err != nil {
+			continue
+		}
+		record, err := s.registry.EncodeEvent(stream, e)
+		if err != nil {
 			s.t.Fatalf("%v", err)
 		}
+		records[i] = record
 	}
 	return records
 }
@@ -122,7 +125,8 @@ func (s *Scenario) Header(name, value string) *Scenario {
 	s.t.Helper()
 	allowed := append(s.registry.AllowedHeaders(),
 		wire.HeaderExpectedVersion, wire.HeaderCorrelationID, wire.HeaderCausationID, wire.HeaderTraceparent)
-	switch i := slices.IndexFunc(allowed, func(known string) bool { return strings.EqualFold(known, name) }); {
+	i := slices.IndexFunc(allowed, func(known string) bool { return strings.EqualFold(known, name) })
+	switch {
 	case i < 0:
 		s.t.Fatalf("handlers cannot see the header %q; allow it with handlers.AllowHeaders", name)
 	case value == "":
@@ -202,26 +206,26 @@ func (s *Scenario) bytes(body any, encode func(any) ([]byte, error)) []byte {
 	return data
 }
 
-// world is the engine.Env of a scenario.
-type world struct {
+// memoryEnv is the engine.Env of a scenario: its states and stubbed lookups.
+type memoryEnv struct {
 	registry  *engine.Registry
 	states    map[event.StreamID]*engine.State
 	stubs     map[[2]string]engine.Lookup // by name and key
 	unstubbed error
 }
 
-func (w *world) state(id event.StreamID) *engine.State {
+func (w *memoryEnv) state(id event.StreamID) *engine.State {
 	if s := w.states[id]; s != nil {
 		return s
 	}
 	return w.registry.Empty(id)
 }
 
-func (w *world) State(_ context.Context, id event.StreamID) (*engine.State, error) {
+func (w *memoryEnv) State(_ context.Context, id event.StreamID) (*engine.State, error) {
 	return w.state(id), nil
 }
 
-func (w *world) Lookup(_ context.Context, name, key string, _ func(context.Context) engine.Lookup) (engine.Lookup, error) {
+func (w *memoryEnv) Lookup(_ context.Context, name, key string, _ func(context.Context) engine.Lookup) (engine.Lookup, error) {
 	answer, ok := w.stubs[[2]string{name, key}]
 	if !ok {
 		w.unstubbed = fmt.Errorf("the lookup %s has no answer for the key %s; give it one with settletest.Stub", name, key)

@@ -25,7 +25,7 @@ type servers struct {
 
 var shared servers
 
-// join gives a test a namespace on the servers until it ends.
+// join gives a test a namespace on the servers until the test ends.
 func (s *servers) join(t testing.TB) (namespace, databaseURL, natsURL string) {
 	t.Helper()
 	s.mu.Lock()
@@ -40,7 +40,8 @@ func (s *servers) join(t testing.TB) (namespace, databaseURL, natsURL string) {
 	t.Cleanup(func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.users--; s.users > 0 {
+		s.users--
+		if s.users > 0 {
 			return
 		}
 		if err := s.stop(); err != nil {
@@ -51,7 +52,8 @@ func (s *servers) join(t testing.TB) (namespace, databaseURL, natsURL string) {
 }
 
 func (s *servers) start(ctx context.Context) (err error) {
-	if s.dir, err = os.MkdirTemp("", "settletest-"); err != nil {
+	s.dir, err = os.MkdirTemp("", "settletest-")
+	if err != nil {
 		return err
 	}
 	s.postgres, err = devstack.StartPostgres(ctx, devstack.PostgresOptions{

@@ -22,9 +22,9 @@ import (
 )
 
 const (
-	// patience is how long a Stack waits. Only a failing test waits it out.
-	patience  = 90 * time.Second
-	pollEvery = 20 * time.Millisecond
+	// waitTimeout is how long a Stack waits. Only a failing test waits that long.
+	waitTimeout = 90 * time.Second
+	pollEvery   = 20 * time.Millisecond
 )
 
 // A Stack is a namespace of one test's own, on a real PostgreSQL and a real NATS
@@ -66,10 +66,10 @@ func NewStack(t testing.TB) *Stack {
 	s.Pool, err = pgxpool.NewWithConfig(context.Background(), config)
 	s.must(err)
 	t.Cleanup(s.Pool.Close)
-	s.NATS, err = broker.Connect(s.NATSURL, "settletest", nats.Timeout(patience))
+	s.NATS, err = broker.Connect(s.NATSURL, "settletest", nats.Timeout(waitTimeout))
 	s.must(err)
 	t.Cleanup(s.NATS.Close)
-	s.Client, err = client.New(s.NATS, client.Options{Namespace: s.Namespace, StoreTimeout: patience, VerdictTimeout: patience})
+	s.Client, err = client.New(s.NATS, client.Options{Namespace: s.Namespace, StoreTimeout: waitTimeout, VerdictTimeout: waitTimeout})
 	s.must(err)
 	t.Cleanup(s.Client.Close)
 	return s
@@ -111,8 +111,8 @@ func (s *Stack) Serve(app *settle.App, adjust ...func(*settle.Options)) (stop fu
 	case <-ready:
 	case <-done:
 		s.t.FailNow()
-	case <-time.After(patience):
-		s.t.Fatalf("the service was not ready after %s", patience)
+	case <-time.After(waitTimeout):
+		s.t.Fatalf("the service was not ready after %s", waitTimeout)
 	}
 	return stop
 }
@@ -146,7 +146,7 @@ func (s *Stack) FireTimers() {
 // It does not wait for a read model or reaction that no running replica declares.
 func (s *Stack) Wait() {
 	s.t.Helper()
-	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(s.t.Context(), waitTimeout)
 	defer cancel()
 	js, err := jetstream.New(s.NATS)
 	s.must(err)
@@ -154,7 +154,7 @@ func (s *Stack) Wait() {
 		reason, err := s.busy(ctx, js)
 		switch {
 		case err != nil && busy != "" && ctx.Err() != nil:
-			s.t.Fatalf("after %s, %s", patience, busy)
+			s.t.Fatalf("after %s, %s", waitTimeout, busy)
 		case err != nil:
 			s.t.Fatalf("wait: %v", err)
 		case reason == "":
@@ -164,8 +164,8 @@ func (s *Stack) Wait() {
 	}
 }
 
-// busy says what is still to do. Work moves from PostgreSQL to NATS and back, so
-// it looks at PostgreSQL on both sides of NATS.
+// busy describes the work that remains. Work moves from PostgreSQL to NATS and
+// back, so busy checks PostgreSQL both before and after it checks NATS.
 func (s *Stack) busy(ctx context.Context, js jetstream.JetStream) (string, error) {
 	before, reason, err := s.busyInDatabase(ctx)
 	if err != nil || reason != "" {

@@ -49,7 +49,8 @@ func TestWaitIgnoresWhatIsNoLongerDeployed(t *testing.T) {
 			for id := range greeted {
 				got = append(got, id)
 			}
-			if slices.Sort(got); !slices.Equal(got, []string{"a", "b", "c"}) {
+			slices.Sort(got)
+			if !slices.Equal(got, []string{"a", "b", "c"}) {
 				t.Errorf("greeted %v after the reaction came back", got)
 			}
 		})

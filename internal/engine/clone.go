@@ -130,7 +130,8 @@ func (c *copier) referent(v reflect.Value) reflect.Value {
 	return copied
 }
 
-// exposed lifts reflect's ban on using the addressable v, if it is an unexported field.
+// exposed returns the addressable v in a form that reflect can read and set, even
+// if v is an unexported field.
 func exposed(v reflect.Value) reflect.Value {
 	if v.CanSet() {
 		return v
@@ -141,7 +142,7 @@ func exposed(v reflect.Value) reflect.Value {
 // flatTypes caches isFlat for structs. A program has a bounded number of types.
 var flatTypes sync.Map
 
-// isFlat reports whether assignment copies all of a value that can change.
+// isFlat reports whether assignment is a deep enough copy for a type.
 func isFlat(t reflect.Type) bool {
 	switch t.Kind() {
 	case reflect.Slice, reflect.Map, reflect.Interface:

@@ -34,7 +34,7 @@ func unmarshalerFor(t reflect.Type) unmarshaler {
 	return func(data []byte, into any) error { return withFixedZones(unmarshal, data, into) }
 }
 
-// unmarshalAny is right for every type, and slower than most need.
+// unmarshalAny works for every type, but is slower than what unmarshalerFor picks.
 func unmarshalAny(data []byte, into any) error { return withFixedZones(unmarshalExact, data, into) }
 
 func withFixedZones(unmarshal unmarshaler, data []byte, into any) error {
@@ -96,8 +96,9 @@ func (c *command) check(aggregate, name string, data []byte) (any, error) {
 	}
 	if v, ok := value.(interface{ Validate() error }); ok {
 		if err := v.Validate(); err != nil {
-			// Validate sees only the body, so no retry could change its mind.
-			if err = readable(err); errors.IsRetryable(err) {
+			// Validate sees only the body, so a retry would give the same error.
+			err = readable(err)
+			if errors.IsRetryable(err) {
 				err = newerr.Handler(errors.CodeInvalid, err)
 			}
 			return nil, err
@@ -184,7 +185,7 @@ func tooLarge(format string, args ...any) error {
 	return newerr.HandlerAt(errors.StageExecution, errors.CodeTooLarge, fmt.Errorf(format, args...))
 }
 
-// misuse is the permanent error of a handler that asks for the impossible.
+// misuse returns the permanent error for a handler that calls its Context wrongly.
 func misuse(format string, args ...any) error {
 	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }

@@ -52,7 +52,7 @@ type CommandDef struct {
 	Rules   []RepairRule
 }
 
-// A Presence is what a command needs of its aggregate.
+// A Presence says whether a command needs its aggregate to exist.
 type Presence int
 
 // The presences.

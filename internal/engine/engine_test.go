@@ -136,7 +136,8 @@ func TestStateFollowsFromTheStoredEvents(t *testing.T) {
 	if !reflect.DeepEqual(after.Value(), loaded.Value()) || after.Version != 3 || after.Same(loaded) {
 		t.Errorf("decided %+v, loaded %+v", after, loaded)
 	}
-	if after.MarkCommitted(); !after.Same(loaded) {
+	after.MarkCommitted()
+	if !after.Same(loaded) {
 		t.Error("committed states of one version differ")
 	}
 	if d.Events[0].ID == d.Events[1].ID || d.Events[0].ID != decide(r, e).Events[0].ID {
@@ -160,7 +161,8 @@ func TestEnvErrorsCannotBeSwallowed(t *testing.T) {
 func TestLookupsAreFetchedOnceAndRecorded(t *testing.T) {
 	fetches := 0
 	rate := handlers.NewLookup("rate", func(_ context.Context, key string) (int64, error) {
-		if fetches++; key == "XXX" {
+		fetches++
+		if key == "XXX" {
 			return 0, errors.Rejected("no such currency")
 		}
 		return math.MaxInt64, nil

@@ -58,46 +58,51 @@ type storedError struct{ failure Failure }
 
 func (e *storedError) Error() string { return e.failure.Message }
 
-// readable returns err if it has a text and all its causes can be read, and
-// otherwise a stand-in that says what is wrong with it, in the same class.
+// readable returns err if it has a text and all its causes can be read. Otherwise
+// it returns a substitute of the same class, which says what is wrong with err.
 func readable(err error) (safe error) {
 	var detail errors.Detail
-	standIn := func(format string, args ...any) error {
+	substitute := func(format string, args ...any) error {
 		detail.Op, detail.Err = "", fmt.Errorf(format, args...)
 		detail.Code, detail.Class = cmp.Or(detail.Code, errors.CodeOther), cmp.Or(detail.Class, errors.Retryable)
 		return newerr.Of(detail)
 	}
 	if isNilPointer(err) {
-		return standIn("a nil %T was returned as an error; return a plain nil for success", err)
+		return substitute("a nil %T was returned as an error; return a plain nil for success", err)
 	}
 	text := fmt.Sprintf("an error of type %T", err)
 	defer func() {
 		if recover() != nil {
-			safe = standIn("%s (reading it or its cause panics)", text)
+			safe = substitute("%s (reading it or its cause panics)", text)
 		}
 	}()
 	// Describe and Error would follow a cycle for ever, so look for one first.
 	budget := maxCauses
-	if walk(err, &budget, func(error) {}); budget < 0 {
-		return standIn("%s has more than %d causes, or is its own cause", text, maxCauses)
+	walk(err, &budget, func(error) {})
+	if budget < 0 {
+		return substitute("%s has more than %d causes, or is its own cause", text, maxCauses)
 	}
 	detail = errors.Describe(err)
-	if text = err.Error(); strings.TrimSpace(text) == "" {
-		return standIn("an error of type %T with no text", err)
+	text = err.Error()
+	if strings.TrimSpace(text) == "" {
+		return substitute("an error of type %T with no text", err)
 	}
 	walk(err, new(maxCauses), func(link error) { _, _ = link.Error(), errors.Unwrap(link) })
 	return err
 }
 
-// walk visits err and its causes, outermost first, spending one of budget on each.
+// walk visits err and its causes, outermost first. Each visit lowers budget by
+// one, and the walk stops when budget is negative.
 func walk(err error, budget *int, visit func(error)) {
 	if err == nil {
 		return
 	}
-	if *budget--; *budget < 0 {
+	*budget--
+	if *budget < 0 {
 		return
 	}
-	if visit(err); isNilPointer(err) {
+	visit(err)
+	if isNilPointer(err) {
 		return
 	}
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
@@ -114,8 +119,8 @@ func isNilPointer(x any) bool {
 	return v.Kind() == reflect.Pointer && v.IsNil()
 }
 
-// A panicError keeps a panic's text and not its value, whose methods may panic
-// in turn, and whose class must not count.
+// A panicError keeps a panic's text and not its value. The value's methods might
+// panic too, and a retryable error as the value must not make the panic retryable.
 type panicError struct {
 	text  string
 	stack []byte

@@ -56,8 +56,8 @@ func (run *Run) Cancel(timer string) {
 	}
 }
 
-// queue keeps only the last word on each timer, so that the order in which a
-// decision's messages are stored cannot matter.
+// queue adds a message to the output. Only the last message or cancellation for
+// each timer is kept, so the order in which they are stored does not matter.
 func (run *Run) queue(m Message) {
 	out := &run.out
 	if m.Timer != "" {
@@ -82,7 +82,8 @@ func (r *Registry) Prepare(m Message, value any) (Message, error) {
 	return m, r.checkMessage(m)
 }
 
-// Encode is [Payload] for the body of m. Only another program reads a message to a topic.
+// Encode is [Payload] for the body of m. A message to a topic need not be readable
+// as its own type, since only other programs read it.
 func (m Message) Encode(value any) ([]byte, error) {
 	if m.isCommand() {
 		return Payload(value)
@@ -110,8 +111,8 @@ func (r *Registry) checkMessage(m Message) error {
 		err = cmp.Or(err, checkTopic(m.Topic))
 	}
 	if err != nil {
-		// Only the text is kept: the fault is the handler's, and must not pass for
-		// one of the incoming body, which a repair or a newer build could cure.
+		// Only the error's text is kept. With its code, the handler's mistake would look
+		// like a bad incoming body, which a repair or a newer build could fix.
 		return misuse("%s: %s", m.operation(), err.Error())
 	}
 	return nil

@@ -67,7 +67,8 @@ func handleMessage(msg *message.Message) ([]*message.Message, error) {
 	if run.called {
 		// The last call may have changed the maps and slices of its command.
 		var err error
-		if run.value, err = run.command.check(run.in.Stream.Aggregate, run.in.Command, run.in.Body); err != nil {
+		run.value, err = run.command.check(run.in.Stream.Aggregate, run.in.Command, run.in.Body)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -76,7 +77,7 @@ func handleMessage(msg *message.Message) ([]*message.Message, error) {
 	}
 	run.called = true
 	if err := run.handle(); err != nil {
-		// Middleware may swallow the error, and half a decision must not commit then.
+		// Middleware may swallow the error, so drop the failed call's partial output.
 		run.out = output{mistake: run.out.mistake}
 		return nil, err
 	}
@@ -91,7 +92,7 @@ func handleMessage(msg *message.Message) ([]*message.Message, error) {
 	return produced, nil
 }
 
-// adopt takes back the handler's messages as middleware has left them.
+// adopt updates the handler's messages with what middleware changed or dropped.
 func (run *Run) adopt(produced []*message.Message) error {
 	if len(produced) == 0 && len(run.out.messages) == 0 {
 		return nil

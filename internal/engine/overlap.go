@@ -13,17 +13,17 @@ func copiesItself(t reflect.Type) bool {
 	return ok && m.Type.NumIn() == 1 && m.Type.NumOut() == 1 && m.Type.Out(0) == t
 }
 
-// checkOverlap fails if a copy of the state would behave otherwise than the state
-// itself: if a pointer leads into a slice or a field, or two slices have one array.
-// A copy parts them, so later states would depend on when copies were made.
+// checkOverlap fails if parts of the state share memory: a pointer leads into a
+// slice or a field, or two slices have one array. A copy would separate those
+// parts, so later states would depend on when copies were made.
 func checkOverlap(state any) error {
 	root := reflect.ValueOf(state)
 	var l layout
 	l.add(root, root.Type().Elem().Size())
 	l.walk(root.Elem())
-	slices.SortFunc(l.spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
-	for i := 1; i < len(l.spans); i++ {
-		if a, b := l.spans[i-1], l.spans[i]; b.start < a.end {
+	slices.SortFunc(l.blocks, func(a, b block) int { return cmp.Compare(a.start, b.start) })
+	for i := 1; i < len(l.blocks); i++ {
+		if a, b := l.blocks[i-1], l.blocks[i]; b.start < a.end {
 			return fmt.Errorf("a %s and a %s in the state share memory, which a copy would not: keep an index, or a copy such as slices.Clone gives", a.t, b.t)
 		}
 	}
@@ -32,23 +32,23 @@ func checkOverlap(state any) error {
 
 // A layout lists the blocks of memory that a [copier] would copy one by one.
 type layout struct {
-	spans []span
-	seen  map[reference]bool
+	blocks []block
+	seen   map[reference]bool
 }
 
-type span struct {
+type block struct {
 	t          reflect.Type
 	start, end uintptr
 }
 
 func (l *layout) add(v reflect.Value, size uintptr) {
 	if size > 0 {
-		l.spans = append(l.spans, span{v.Type(), v.Pointer(), v.Pointer() + size})
+		l.blocks = append(l.blocks, block{v.Type(), v.Pointer(), v.Pointer() + size})
 	}
 }
 
-// first reports whether v refers to something that has not been walked yet.
-func (l *layout) first(v reflect.Value) bool {
+// firstVisit reports whether v refers to something that has not been walked yet.
+func (l *layout) firstVisit(v reflect.Value) bool {
 	ref := reference{v.Type(), v.Pointer()}
 	if v.IsNil() || l.seen[ref] {
 		return false
@@ -73,18 +73,18 @@ func (l *layout) walk(v reflect.Value) {
 		l.walkItems(v)
 	case reflect.Slice:
 		l.add(v, uintptr(v.Cap())*t.Elem().Size())
-		if !isFlat(t.Elem()) && l.first(v) {
+		if !isFlat(t.Elem()) && l.firstVisit(v) {
 			l.walkItems(v)
 		}
 	case reflect.Interface:
 		l.walk(v.Elem())
 	case reflect.Pointer:
-		if l.first(v) {
+		if l.firstVisit(v) {
 			l.add(v, t.Elem().Size())
 			l.walk(v.Elem())
 		}
 	case reflect.Map:
-		if l.first(v) {
+		if l.firstVisit(v) {
 			l.add(v, 1)
 			l.walkEntries(v)
 		}

@@ -33,7 +33,7 @@ type aggregate struct {
 	AggregateDef
 	zero     any
 	shape    string
-	fragile  bool                  // its state is copied by reflection, so it needs checkOverlap
+	fragile  bool                  // the state is copied by reflection, so it needs checkOverlap
 	commands map[string]*command   // by name and alias
 	events   map[string]*eventType // by name and alias
 	eventOf  map[reflect.Type]*eventType
@@ -92,7 +92,7 @@ func (r *Registry) Schema(aggregate, command string) *body.Schema {
 	return nil
 }
 
-// SameCommand reports whether two commands to one aggregate say the same: the
+// SameCommand reports whether two commands to one aggregate are equal: the
 // same JSON value, or bodies that the handler could not tell apart, such as with
 // keys in another letter case. An alias is the same as its name.
 func (r *Registry) SameCommand(aggregate, nameA string, bodyA []byte, nameB string, bodyB []byte) bool {

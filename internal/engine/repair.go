@@ -15,7 +15,7 @@ import (
 type Repair struct {
 	Body   []byte
 	Reason string
-	Guess  bool // it may change what the sender meant
+	Guess  bool // the new body may not be what the sender meant
 }
 
 // Repairs asks the rules of a failed command for new bodies, in the order of
@@ -42,7 +42,7 @@ func (c *command) try(rule RepairRule, id event.StreamID, body []byte, failure e
 	defer catch(&err, errors.CodePanic)
 	partial, err := c.decode(body)
 	if err != nil {
-		// The strict decoder stopped at the first fault; this one reads past it.
+		// The strict decoder stopped at the first fault; encoding/json reads on.
 		_ = json.Unmarshal(bytes.TrimPrefix(body, []byte("\uFEFF")), partial)
 	}
 	fix := rule(id, body, partial, failure)
@@ -52,7 +52,8 @@ func (c *command) try(rule RepairRule, id event.StreamID, body []byte, failure e
 	if fix.Body == nil {
 		return nil, misuse("a repair rule of %s gave a fix with no body", c.Name)
 	}
-	if body, err = Payload(fix.Body); err != nil {
+	body, err = Payload(fix.Body)
+	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the fix of a repair rule of "+c.Name, readable(err))
 	}
 	return &Repair{Body: body, Reason: wire.Printable(fix.Reason, maxCauseBytes), Guess: fix.Guess}, nil

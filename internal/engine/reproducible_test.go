@@ -57,7 +57,8 @@ type selfCopied struct {
 }
 
 func (s selfCopied) Clone() selfCopied {
-	if s.Lines = slices.Clone(s.Lines); s.Last != nil {
+	s.Lines = slices.Clone(s.Lines)
+	if s.Last != nil {
 		s.Last = &s.Lines[0]
 	}
 	return s

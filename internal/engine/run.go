@@ -23,10 +23,10 @@ type Run struct {
 	value    any      // the decoded body
 	called   bool     // middleware has called the handler
 
-	reads     []Read
-	lookups   []Lookup
-	envErr    error // the Env's first error, which stands whatever the handler makes of it
-	out       output
+	reads   []Read
+	lookups []Lookup
+	envErr  error // the Env's first error, which stands whatever the handler makes of it
+	out     output
 }
 
 // output is what one call of the handler has produced.

@@ -56,7 +56,8 @@ func Typed[E any](e *event.Record, data any) event.Of[E] {
 type Subscriber struct {
 	SubscriberDef
 
-	// Fingerprint changes when what the subscriber has written is no longer of use.
+	// Fingerprint changes with the subscriber's kind, version or tables. A read
+	// model then needs a rebuild.
 	Fingerprint string
 
 	registry *Registry
@@ -161,7 +162,8 @@ func (w *wiring) subscribe(s *Subscriber, h *HandlerDef, where string) (found bo
 			s.handlers[EventName{source, name}] = h
 		}
 		name := InboxName(s.Name, source)
-		switch other := r.inboxes[name].subscriber; {
+		other := r.inboxes[name].subscriber
+		switch {
 		case other == s:
 		case other != nil || r.aggregates[name] != nil:
 			w.mistake("%s: its events are addressed to %q, and that name is taken", where, name)

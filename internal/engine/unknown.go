@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/hbollon/go-edlib"
+
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/wire"
@@ -14,9 +16,9 @@ import (
 // maxSuggestions is how many known names an unknown_command error offers.
 const maxSuggestions = 5
 
-// Unknown marks a failure that another build might not have: this one lacks an
-// aggregate, command or event, or has a schema that the body does not fit.
-type Unknown struct { //nolint:errname // It marks another error, and reads as a question: is it Unknown?
+// Unknown marks a failure that another build might not have. This build lacks the
+// aggregate, command or event, or the body does not fit this build's schema.
+type Unknown struct { //nolint:errname // Unknown is a marker around another error.
 	Name string // a key of [Registry.Catalog], in a build that knows it
 	Err  error
 }
@@ -43,7 +45,8 @@ func (r *Registry) unknownCommand(aggregate, name string) error {
 	return newerr.Handler(errors.CodeUnknownCommand, &Unknown{Name: commandKey(aggregate, name), Err: cause})
 }
 
-// nearest ends a sentence with the known names that are most like name.
+// nearest returns the end of an error message, which lists the known names that
+// are most like name.
 func nearest[T any](name string, known map[string]T) string {
 	if len(known) == 0 {
 		return ""
@@ -51,27 +54,9 @@ func nearest[T any](name string, known map[string]T) string {
 	name = strings.ToLower(name[:min(len(name), wire.MaxNameBytes)])
 	names := slices.Sorted(maps.Keys(known))
 	slices.SortStableFunc(names, func(a, b string) int {
-		return editDistance(name, strings.ToLower(a)) - editDistance(name, strings.ToLower(b))
+		return edlib.LevenshteinDistance(name, strings.ToLower(a)) - edlib.LevenshteinDistance(name, strings.ToLower(b))
 	})
 	return "; known names, nearest first: " + strings.Join(names[:min(len(names), maxSuggestions)], ", ")
-}
-
-func editDistance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0] = i + 1
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
 }
 
 func printableName(name string) string { return wire.Printable(name, wire.MaxNameBytes) }

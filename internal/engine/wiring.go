@@ -40,7 +40,7 @@ func (w *wiring) mistake(format string, args ...any) {
 	w.mistakes = append(w.mistakes, fmt.Errorf(format, args...))
 }
 
-// check notes err, or each of the errors that it joins.
+// check records as mistakes err, or each of the errors that it joins.
 func (w *wiring) check(where string, err error) {
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
 		for _, part := range joined.Unwrap() {
@@ -111,7 +111,7 @@ func (def *AggregateDef) addTo(w *wiring) {
 }
 
 func (w *wiring) addCommand(a *aggregate, c *command, where string) {
-	enter(w, a.commands, c, c.Name, c.Aliases, where)
+	register(w, a.commands, c, c.Name, c.Aliases, where)
 	c.schema = w.schema(c.Type, where)
 	w.plan(c.Type, lossless.Receive, where)
 	if c.schema != nil && !slices.Contains([]body.Kind{body.Object, body.Map, body.Any}, c.schema.Kind) {
@@ -126,7 +126,7 @@ func (w *wiring) addCommand(a *aggregate, c *command, where string) {
 }
 
 func (w *wiring) addEvent(a *aggregate, e *eventType, where string) {
-	enter(w, a.events, e, e.Name, e.Aliases, where)
+	register(w, a.events, e, e.Name, e.Aliases, where)
 	e.schema, e.plan = w.schema(e.Type, where), w.plan(e.Type, lossless.Store, where)
 	if other := a.eventOf[e.Type]; other != nil {
 		w.mistake("%s: %s is already the type of the event %q", where, e.Type, other.Name)
@@ -167,15 +167,15 @@ func (w *wiring) schema(t reflect.Type, where string) *body.Schema {
 	return schema
 }
 
-// plan notes each part of a type that would not survive JSON.
+// plan records as a mistake each part of a type that would not survive JSON.
 func (w *wiring) plan(t reflect.Type, use lossless.Use, where string) *lossless.Plan {
 	plan, err := lossless.For(t, use)
 	w.check(where, err)
 	return plan
 }
 
-// enter files a command or event under its name and its aliases.
-func enter[T any](w *wiring, byName map[string]*T, entry *T, name string, aliases []string, where string) {
+// register adds a command or event to byName, under its name and its aliases.
+func register[T any](w *wiring, byName map[string]*T, entry *T, name string, aliases []string, where string) {
 	for _, name := range append([]string{name}, aliases...) {
 		w.check(where, wire.CheckName("the name", name))
 		if byName[name] != nil {

@@ -178,7 +178,7 @@ func (d *decoder) items(s *Schema, v reflect.Value) *Error {
 			v.SetLen(count)
 		}
 		if i >= v.Len() {
-			return d.skip() // only to count them
+			return d.skip() // an item past the limit is only counted
 		}
 		return d.value(s.Elem, v.Index(i))
 	})

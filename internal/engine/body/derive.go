@@ -70,8 +70,8 @@ func (d *deriver) schema(t reflect.Type, where string) Schema {
 	return s
 }
 
-// derive enters a container in d.known before it fills its Elem or Fields, which
-// copies share. That is what ends the descent into a recursive type.
+// derive adds a container's schema to d.known before filling in Elem or Fields,
+// which all copies of the schema share. A recursive type thus finds itself there.
 func (d *deriver) derive(t reflect.Type, where string) Schema {
 	s := Schema{Type: t}
 	zero := reflect.Zero(t)

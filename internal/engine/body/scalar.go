@@ -211,7 +211,8 @@ func parseDecimal(literal string) decimal {
 	}
 	whole, fraction, _ := strings.Cut(literal, ".")
 	padded := strings.TrimLeft(whole+fraction, "0")
-	if n.digits = strings.TrimRight(padded, "0"); n.digits == "" {
+	n.digits = strings.TrimRight(padded, "0")
+	if n.digits == "" {
 		return decimal{}
 	}
 	n.exponent += int64(len(padded) - len(n.digits) - len(fraction))

@@ -58,7 +58,8 @@ func (s *scanner) expected(what string) *Error {
 
 // enter consumes the bracket that opens an object or array.
 func (s *scanner) enter() *Error {
-	if s.depth++; s.depth > MaxDepth {
+	s.depth++
+	if s.depth > MaxDepth {
 		return problem(TooDeep, s.pos, "nesting is deeper than the limit of %d", MaxDepth)
 	}
 	s.pos++
@@ -83,7 +84,8 @@ func (s *scanner) more(n int, closing byte) (bool, *Error) {
 	}
 }
 
-// object calls each with every key and its offset. Each must consume the value.
+// object calls the function each with every key and its offset. That function
+// must consume the value.
 func (s *scanner) object(each func(key []byte, at int) *Error) *Error {
 	if err := s.enter(); err != nil {
 		return err
@@ -110,7 +112,7 @@ func (s *scanner) object(each func(key []byte, at int) *Error) *Error {
 	}
 }
 
-// array calls each for every item, which it must consume.
+// array calls the function each for every item. That function must consume the item.
 func (s *scanner) array(each func(i int) *Error) *Error {
 	if err := s.enter(); err != nil {
 		return err
@@ -223,7 +225,8 @@ func (s *scanner) escape() (rune, *Error) {
 	}
 	if utf16.IsSurrogate(r) {
 		low, _ := s.codeUnit()
-		if r = utf16.DecodeRune(r, low); r == utf8.RuneError {
+		r = utf16.DecodeRune(r, low)
+		if r == utf8.RuneError {
 			return 0, problem(Syntax, start, "%s is half of a surrogate pair", s.data[start:start+6])
 		}
 	}

@@ -93,7 +93,7 @@ func (z zoneFixer) fixEntries(v reflect.Value) {
 
 // fixZone leaves a named zone alone: only a type's own decoder can have chosen it.
 func fixZone(t *time.Time) {
-	if zone := t.Location(); zone != time.Local && zone.String() != "" { //nolint:gosmopolitan // It is what must go.
+	if zone := t.Location(); zone != time.Local && zone.String() != "" { //nolint:gosmopolitan // The local zone is only detected here, to be replaced.
 		return
 	}
 	if _, offset := t.Zone(); offset != 0 {
