@@ -38,6 +38,7 @@ type (
 		time.Time
 		Amount int64
 	}
+	tiny        struct{ text []byte } // its marshaler is small enough to be inlined
 	writtenOnly struct{ cents int64 }
 	readOnly    struct{ cents int64 }
 	euros       int64 // writes whole euros, and reads cents
@@ -53,6 +54,7 @@ type (
 	}
 )
 
+func (t tiny) MarshalJSON() ([]byte, error)        { return t.text, nil }
 func (w writtenOnly) MarshalJSON() ([]byte, error) { return json.Marshal(w.cents) }
 func (r *readOnly) UnmarshalJSON(b []byte) error   { return json.Unmarshal(b, &r.cents) }
 func (e euros) MarshalJSON() ([]byte, error)       { return json.Marshal(int64(e) / 100) }
@@ -209,7 +211,11 @@ func TestATypeThatWouldNotSurviveJSONIsRefused(t *testing.T) {
 			A int `json:"B"`
 			B int
 		}{}), ".Part.B", everywhere},
-		"promoted marshaler":       {using(stamped{}), ".Part.Amount", everywhere},
+		"promoted marshaler": {using(stamped{}), ".Part.Amount", everywhere},
+		"promoted and inlined": {using(struct {
+			Amount int
+			tiny
+		}{1, tiny{[]byte("1")}}), ".Part.Amount", []place{inKey, inTopic}},
 		"promoted twice":           {using(struct{ stamped }{}), ".Amount", everywhere},
 		"promoted from a pointer":  {using(struct{ *time.Time }{}), ".Part", whenRead},
 		"no unmarshaler":           {using(writtenOnly{}), ".Part.cents", whenRead},
