@@ -171,7 +171,6 @@ func using[T any](value T) func(place) *handlers.Aggregate[note] {
 var (
 	everywhere  = []place{inEvent, inCommand, inUpcaster, inLookup, inKey, inTopic}
 	whenRead    = []place{inEvent, inCommand, inUpcaster, inLookup}
-	whenStored  = []place{inEvent, inLookup}
 	whenSent    = []place{inEvent, inLookup, inFollowUp}
 	whenWritten = []place{inEvent, inLookup, inKey, inTopic, inFollowUp}
 )
@@ -316,7 +315,7 @@ func TestWhatSurvivesJSONIsAccepted(t *testing.T) {
 	for where, app := range map[place]func(place) *handlers.Aggregate[note]{
 		inEvent: using(labelled{1, now}), inCommand: using(readOnly{}), inTopic: using(writtenOnly{}), inKey: using(euros(1)),
 		inFollowUp: using(map[currency]currency{"EUR": "USD"}),
-		inLookup:   using(struct{ ID, Id int }{1, 2}), //nolint:revive,staticcheck // The names differ only in case.
+		inLookup:   using(struct{ ID, Id int }{1, 2}), //nolint:revive // The names differ only in case.
 	} {
 		if d := decider(t, app(where))("note", "{}"); d.Err != nil {
 			t.Errorf("%s: %v", where, d.Err)
