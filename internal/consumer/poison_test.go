@@ -361,5 +361,6 @@ func TestHeadersThatCannotBeReadAreNotIgnored(t *testing.T) {
 	w.drain()
 	w.awaitItems("a", "next")
 	w.wantLetters("invalid×1")
-	equal(t, "headers", query[string](w, `SELECT convert_from(headers, 'UTF8') FROM settle.dead_letters`), block)
+	equal(t, "headers", query[string](w, `SELECT convert_from(headers, 'UTF8') FROM settle.dead_letters`),
+		"(masked)\r\nSettle-Expected-Version: 99\r\nNote: (masked)\r\n(masked)\r\n(masked)\r\n")
 }

@@ -110,12 +110,13 @@ func (b *batch) collectDecision(w *writes, s *step) {
 	case action == policy.DeadLetter && c.redrive != nil:
 		w.reopened = append(w.reopened, &s.entry)
 	case action == policy.DeadLetter:
-		letter := journal.DeadLetter{Entry: &s.entry, Subject: c.origin, Headers: c.garbled, GivenID: c.givenID, CloudEvent: c.cloudEvent}
+		letter := journal.DeadLetter{Entry: &s.entry, Subject: c.origin, GivenID: c.givenID, CloudEvent: c.cloudEvent}
 		if letter.Subject == "" {
 			letter.Subject = b.Namespace.Subject(b.Namespace.ParseAddress(c.subject))
 		}
-		if letter.Headers == nil {
-			letter.Headers = wire.EncodeHeaders(c.headers, b.parser.allowed)
+		letter.Headers = wire.EncodeHeaders(c.headers, b.parser.allowed)
+		if c.garbled != nil {
+			letter.Headers = wire.MaskHeaders(c.garbled, b.parser.allowed)
 		}
 		w.letters = append(w.letters, letter)
 	}
