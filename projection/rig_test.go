@@ -155,8 +155,8 @@ func (r rig) redriveAll(parts ...handlers.Part) {
 	r.t.Helper()
 	store := r.store(parts...)
 	letters := deadletter.New(deadletter.Config{Namespace: wire.Namespace(r.Namespace), Pool: store.Pool, Registry: store.Registry, NATS: r.NATS})
-	_, err := letters.Redrive(r.t.Context(), deadletter.Order{Filter: deadletter.Filter{All: true}, Actor: "test"}, nil)
-	r.must(err)
+	request := deadletter.Request{Verb: deadletter.Redrive, Filter: deadletter.Filter{All: true}, Actor: "test"}
+	r.must(letters.Run(r.t.Context(), &deadletter.Operation{Request: request}))
 }
 
 // flow keeps commands coming until stop is called. Awaiting more returns once

@@ -192,8 +192,8 @@ func (r *ledgerRun) process(commands int) (took time.Duration) {
 	r.check(err)
 	letters := deadletter.New(deadletter.Config{Namespace: r.Namespace, Pool: r.Pool, Registry: registry, NATS: r.NATS})
 	for _, code := range []errors.Code{errors.CodeNotFound, errors.CodeRejected} {
-		_, err := letters.Redrive(r.t.Context(), deadletter.Order{Filter: deadletter.Filter{Code: code}, Actor: "test"}, nil)
-		r.check(err)
+		request := deadletter.Request{Verb: deadletter.Redrive, Filter: deadletter.Filter{Code: code}, Overtake: true, Actor: "test"}
+		r.check(letters.Run(r.t.Context(), &deadletter.Operation{Request: request}))
 	}
 	testenv.Eventually(r.t, "the redrives", func() (done bool) {
 		r.check(r.Pool.QueryRow(r.t.Context(), r.Schema.SQL(`SELECT count(*) = 0 FROM settle.dead_letters WHERE status = 'redriving'`)).Scan(&done))
