@@ -73,16 +73,17 @@ func TestBadCommandsAreRefusedUnsent(t *testing.T) {
 	env := testenv.New(t)
 	c := newClient(t, env, env.NATS, client.Options{})
 	for want, spoil := range map[string]func(*client.Command){
-		"aggregate name":   func(c *client.Command) { c.Aggregate = "a.b" },
-		"command name":     func(c *client.Command) { c.Name = "*" },
-		"limit is 256":     func(c *client.Command) { c.AggregateID = strings.Repeat("x", 5000) },
-		"not valid UTF-8":  func(c *client.Command) { c.AggregateID = "\xff" },
-		"space at one end": func(c *client.Command) { c.ID = "id " },
-		"correlation id":   func(c *client.Command) { c.CorrelationID = "a\r\nb" },
-		"negative":         func(c *client.Command) { c.ExpectedVersion = new(int64(-1)) },
-		"limit is 524288":  func(c *client.Command) { c.Body = make([]byte, wire.DefaultMaxBody+1) },
-		"a JSON object":    func(c *client.Command) { c.Body = "{}" },
-		"reserved":         func(c *client.Command) { c.Header = nats.Header{"nats-msg-id": {"1"}} },
+		"aggregate name":           func(c *client.Command) { c.Aggregate = "a.b" },
+		"command name":             func(c *client.Command) { c.Name = "*" },
+		"limit is 256":             func(c *client.Command) { c.AggregateID = strings.Repeat("x", 5000) },
+		"not valid UTF-8":          func(c *client.Command) { c.AggregateID = "\xff" },
+		"space at one end":         func(c *client.Command) { c.ID = "id " },
+		"correlation id":           func(c *client.Command) { c.CorrelationID = "a\r\nb" },
+		"negative":                 func(c *client.Command) { c.ExpectedVersion = new(int64(-1)) },
+		"limit is 524288":          func(c *client.Command) { c.Body = make([]byte, wire.DefaultMaxBody+1) },
+		"a JSON object":            func(c *client.Command) { c.Body = "{}" },
+		".amount: JSON would lose": func(c *client.Command) { c.Body = struct{ amount int }{5} },
+		"reserved":                 func(c *client.Command) { c.Header = nats.Header{"nats-msg-id": {"1"}} },
 	} {
 		command := deposit("alice", 1)
 		spoil(&command)

@@ -1,7 +1,6 @@
 package client
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -16,6 +15,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -147,22 +147,16 @@ func changesInHeader(value string) bool {
 // encodeBody copies raw bytes, since a caller of SendAll may reuse them while
 // the command is still being resent.
 func encodeBody(body any) ([]byte, error) {
-	switch raw := body.(type) {
-	case nil:
-		return []byte("{}"), nil
-	case []byte:
-		return bytes.Clone(raw), nil
-	case json.RawMessage:
-		return bytes.Clone(raw), nil
-	}
-	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	if err := encoder.Encode(body); err != nil {
+	data, err := lossless.Body(body, lossless.Send)
+	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the body", err)
 	}
-	if out.Bytes()[0] != '{' {
-		return nil, newerr.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", body))
+	switch body.(type) {
+	case []byte, json.RawMessage: // the consumer judges these
+	default:
+		if data[0] != '{' {
+			return nil, newerr.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", body))
+		}
 	}
-	return bytes.TrimSpace(out.Bytes()), nil
+	return data, nil
 }
