@@ -51,7 +51,8 @@ func gravest(parts []error) Detail {
 	var worst Detail
 	for _, part := range parts {
 		d := Describe(part)
-		if cmp.Or(cmp.Compare(d.severity(), worst.severity()), cmp.Compare(worst.Code, d.Code), cmp.Compare(worst.Stage, d.Stage)) > 0 {
+		if cmp.Or(cmp.Compare(d.severity(), worst.severity()), cmp.Compare(worst.Code, d.Code), cmp.Compare(worst.Stage, d.Stage),
+			cmp.Compare(d.RetryAfter, worst.RetryAfter)) > 0 {
 			worst = d
 		}
 	}

@@ -1,6 +1,9 @@
 package errors
 
-import "fmt"
+import (
+	"fmt"
+	"time"
+)
 
 // Detail is what the four error types have in common.
 type Detail struct { //nolint:errname // Detail is embedded in errors, and is not returned by itself.
@@ -11,6 +14,9 @@ type Detail struct { //nolint:errname // Detail is embedded in errors, and is no
 	Stage Stage
 	Op    string // what was being done, such as "append events"; may be empty
 	Err   error  // the cause; may be nil
+
+	// RetryAfter is how long an unavailable error asks to wait. If it is 0, the usual backoff applies.
+	RetryAfter time.Duration
 }
 
 // Error gives the operation and the cause, or the code if there is no cause.
@@ -75,4 +81,13 @@ func Unauthorized(format string, args ...any) error {
 // attempt. Later commands of the same aggregate wait behind it.
 func Unavailable(format string, args ...any) error {
 	return &HandlerError{detailFor(CodeUnavailable, "", fmt.Errorf(format, args...))}
+}
+
+// RetryAfter is [Unavailable] for a service that has said how long to wait, as
+// with HTTP's Retry-After. A delay over 24 hours counts as 24 hours, and one of
+// zero or less as not given.
+func RetryAfter(delay time.Duration, format string, args ...any) error {
+	d := detailFor(CodeUnavailable, "", fmt.Errorf(format, args...))
+	d.RetryAfter = max(delay, 0)
+	return &HandlerError{d}
 }

@@ -1,6 +1,7 @@
 package handlers
 
 import (
+	"cmp"
 	"context"
 	"reflect"
 	"time"
@@ -39,6 +40,21 @@ func (r *Reaction) FromBeginning() *Reaction {
 // dead-lettered. They become dead letters too, to be redriven in order.
 func (r *Reaction) StopAtDeadLetter() *Reaction {
 	r.def.StopsAtDeadLetter = true
+	return r
+}
+
+// Concurrency limits how many calls of the reaction each replica makes at once.
+// The default is 32.
+func (r *Reaction) Concurrency(calls int) *Reaction {
+	r.def.Concurrency = cmp.Or(calls, -1) // 0 would mean the default, and is a mistake here
+	return r
+}
+
+// Rate limits the calls of the reaction in the whole service, retries included,
+// as in Rate(100, time.Second). Calls are spread evenly over the time, and each
+// replica makes the share of them that it has of the partitions.
+func (r *Reaction) Rate(calls int, per time.Duration) *Reaction {
+	r.def.Rate, r.def.RatePer = cmp.Or(calls, -1), per // 0 would mean no limit, and is a mistake here
 	return r
 }
 

@@ -33,7 +33,7 @@ type root struct {
 	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
 	Status      statusCmd        `cmd:"" help:"Print lag, partition owners, the outbox backlog and open dead letters."`
 	DLQ         dlqCmd           `cmd:"" name:"dlq" help:"List, show, repair, redrive and discard dead letters."`
-	Pause       pauseCmd         `cmd:"" help:"Stop every consumer from taking commands."`
+	Pause       pauseCmd         `cmd:"" help:"Stop every consumer from taking commands, or stop one reaction or read model."`
 	Resume      resumeCmd        `cmd:"" help:"Undo pause."`
 }
 

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/settle/settle/internal/admin/status"
@@ -13,7 +14,8 @@ type holdReport struct {
 }
 
 type pauseCmd struct {
-	Who actorFlag `embed:""`
+	Name string    `arg:"" optional:"" help:"A reaction or an async read model. Without one, the whole service."`
+	Who  actorFlag `embed:""`
 }
 
 func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
@@ -21,12 +23,14 @@ func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	hold, changed, err := status.Pause(ctx, pool, env.Namespace(), c.Who.name())
+	hold, changed, err := status.Pause(ctx, pool, env.Namespace(), c.Name, c.Who.name())
 	switch {
 	case err != nil:
 		return err
 	case env.JSON:
 		return env.PrintJSON(holdReport{hold, changed})
+	case changed && c.Name != "":
+		env.Printf("Paused. %[2]s stops within a second, and its events wait until \"%[1]s resume %[2]s\".\n", env.Name, c.Name)
 	case changed:
 		env.Printf("Paused. Consumers stop within a second, and commands wait in the stream until \"%s resume\".\n", env.Name)
 	default:
@@ -35,14 +39,16 @@ func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
 	return nil
 }
 
-type resumeCmd struct{}
+type resumeCmd struct {
+	Name string `arg:"" optional:"" help:"A reaction or an async read model. Without one, the whole service."`
+}
 
-func (resumeCmd) Run(ctx context.Context, env *Env) error {
+func (c *resumeCmd) Run(ctx context.Context, env *Env) error {
 	pool, err := env.Pool(ctx)
 	if err != nil {
 		return err
 	}
-	hold, changed, err := status.Resume(ctx, pool, env.Namespace())
+	hold, changed, err := status.Resume(ctx, pool, env.Namespace(), c.Name)
 	switch {
 	case err != nil:
 		return err
@@ -51,7 +57,7 @@ func (resumeCmd) Run(ctx context.Context, env *Env) error {
 	case changed:
 		env.Printf("Resumed.\n")
 	default:
-		env.Printf("The service was not paused.\n")
+		env.Printf("%s was not paused.\n", cmp.Or(c.Name, "The service"))
 	}
 	return nil
 }

@@ -53,6 +53,9 @@ func printStatus(env *Env, r *status.Report) error {
 	if r.Paused {
 		table.Row("Paused", "by "+r.PausedBy+" at "+stamp(r.PausedAt))
 	}
+	for _, hold := range r.PausedSubscriptions {
+		table.Row("Paused", hold.Name+", by "+hold.PausedBy+" at "+stamp(hold.PausedAt))
+	}
 	if r.Lag == nil {
 		table.Row("Lag", "unknown: "+r.NATSError)
 	} else {

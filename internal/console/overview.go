@@ -36,19 +36,19 @@ type holdChange struct {
 }
 
 func (c *Console) pause(r *http.Request) (holdChange, error) {
-	hold, changed, err := status.Pause(r.Context(), c.config.Pool, c.config.Namespace, actorOf(r))
+	hold, changed, err := status.Pause(r.Context(), c.config.Pool, c.config.Namespace, r.PathValue("name"), actorOf(r))
 	return c.held(r, holdChange{hold, changed}), err
 }
 
 func (c *Console) resume(r *http.Request) (holdChange, error) {
-	hold, changed, err := status.Resume(r.Context(), c.config.Pool, c.config.Namespace)
+	hold, changed, err := status.Resume(r.Context(), c.config.Pool, c.config.Namespace, r.PathValue("name"))
 	return c.held(r, holdChange{hold, changed}), err
 }
 
 func (c *Console) held(r *http.Request, change holdChange) holdChange {
 	c.summary.forget()
 	if change.Changed {
-		c.config.Logger.Info("an operator has paused or resumed the service", "paused", change.Paused, "actor", actorOf(r))
+		c.config.Logger.Info("an operator has paused or resumed the service", "subscription", change.Name, "paused", change.Paused, "actor", actorOf(r))
 	}
 	return change
 }

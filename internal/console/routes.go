@@ -38,6 +38,9 @@ func (c *Console) routes() *http.ServeMux {
 		"POST /api/v1/pause":  endpoint(c, withoutOptions(c.pause)),
 		"POST /api/v1/resume": endpoint(c, withoutOptions(c.resume)),
 
+		"POST /api/v1/pause/{name}":  endpoint(c, withoutOptions(c.pause)),
+		"POST /api/v1/resume/{name}": endpoint(c, withoutOptions(c.resume)),
+
 		"GET /api/v1/dead-letters":                   endpoint(c, c.getLetters, append(searchKeys, "cursor")...),
 		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses, searchKeys...),
 		"GET /api/v1/dead-letters/repairs":           endpoint(c, c.getRepairs),

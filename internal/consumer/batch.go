@@ -20,8 +20,10 @@ const maxRounds = 8
 // goroutine owns it, along with its commands, views, rounds and transactions.
 type batch struct {
 	*replica
-	kind  scheduler.Kind
+	*plan
 	lanes []lane
+
+	freeSlots int // of plan.Slots, which no running call has
 }
 
 // A lane is one aggregate's commands in a batch. Its Result says what has become of them.
@@ -40,7 +42,7 @@ type span struct {
 
 // runBatch carries out a plan, and gives its lanes back to the scheduler.
 func runBatch(ctx context.Context, r *replica, p *plan) {
-	b := &batch{replica: r, kind: p.Kind, lanes: make([]lane, len(p.Work))}
+	b := &batch{replica: r, plan: p, freeSlots: p.Slots, lanes: make([]lane, len(p.Work))}
 	spans := make([]span, len(p.Work))
 	for i := range p.Work {
 		b.lanes[i].work = &p.Work[i]
@@ -141,7 +143,7 @@ func (l *lane) leave(outage bool) {
 			c.call = nil
 		}
 	}
-	if len(left) > 0 {
+	if len(left) > 0 && left[0] != nil && (l.running != nil || left[0].renamed && l.Result.Wait == nil) {
 		l.Result.Command = left[0]
 	}
 	if l.running != nil {

@@ -20,6 +20,7 @@ const (
 	sourceStartUp = -1 - iota
 	sourceLeases
 	sourceBatches
+	sourcePauses
 )
 
 // health is what currently keeps a replica from working. It logs when problems

@@ -51,6 +51,9 @@ const (
 	commandOverhead = 600
 )
 
+// defaultConcurrency is how many calls of one reaction a replica makes at once, unless the reaction says otherwise.
+const defaultConcurrency = 32
+
 // schedulerLimits returns a replica's budgets. All of its pulls together ask for
 // about 32 MiB, half of what a NATS server lets one connection have pending.
 func schedulerLimits(sessions, maxPayload int) scheduler.Limits {

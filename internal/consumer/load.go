@@ -72,7 +72,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 		return nil, err
 	}
 	done()
-	if b.kind == scheduler.Suspect {
+	if b.Kind == scheduler.Suspect {
 		return v, b.markSuspect(ctx, v, spans[0].all()[0])
 	}
 	return v, nil

@@ -29,6 +29,7 @@ type round struct {
 	locked map[event.StreamID]head
 
 	cursors []cursor
+	blocked []*cursor                        // that wait for one of the batch's slots
 	latest  map[event.StreamID]*engine.State // of each stream that a step has read
 	steps   []*step
 	bytes   int   // of the states, events and messages that the steps hold
@@ -64,7 +65,8 @@ func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[ev
 	}
 	r.workers = newWorkers(len(spans), slice)
 
-	for next := 0; r.failure == nil && r.bytes < maxRoundBytes; {
+	next := 0
+	for r.failure == nil && r.bytes < maxRoundBytes {
 		if next < len(spans) && r.workers.hasRoom() {
 			r.cursors[next] = cursor{span: spans[next], index: next, at: spans[next].from, needs: spans[next].Result.Needs}
 			r.advance(&r.cursors[next])
@@ -79,21 +81,28 @@ func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[ev
 			report.answer <- r.source(report.stream)
 			continue
 		}
+		b.freeSlots++
 		r.advance(&r.cursors[report.cursor])
+		for len(r.blocked) > 0 && b.freeSlots > 0 {
+			c := r.blocked[0]
+			r.blocked = r.blocked[1:]
+			r.advance(c)
+		}
 	}
 
 	for _, unstarted := range r.workers.stop() {
 		c := &r.cursors[unstarted.cursor]
 		unstarted.call.withdraw()
+		b.freeSlots++
 		c.commands[c.at].call, c.running = nil, nil
 	}
-	r.cursors = slices.DeleteFunc(r.cursors, func(c cursor) bool { return c.lane == nil })
+	r.cursors = r.cursors[:next]
 	return r, r.failure
 }
 
 // waitsForItsHandler reports whether the batch's rounds last until its one handler has returned.
 func (b *batch) waitsForItsHandler() bool {
-	return b.kind == scheduler.Exclusive || b.kind == scheduler.Suspect
+	return b.Kind == scheduler.Exclusive || b.Kind == scheduler.Suspect
 }
 
 // source returns a stream as the steps so far have left it.
@@ -231,8 +240,14 @@ func (r *round) obstacle(c *cursor, command *command) error {
 }
 
 func (r *round) callHandler(c *cursor, command *command, attempt int) {
-	if c.Session.ctx.Err() != nil {
+	switch b := r.batch; {
+	case c.Session.ctx.Err() != nil, b.Limited() && b.Calls == 0:
 		return
+	case b.Limited() && b.freeSlots <= 0:
+		r.blocked = append(r.blocked, c)
+		return
+	case b.Limited():
+		b.Calls--
 	}
 	c.redone = command.call != nil
 	r.start(c, r.batch.newHandlerCall(c.Session.ctx, command.input(), attempt, &env{
@@ -243,6 +258,7 @@ func (r *round) callHandler(c *cursor, command *command, attempt int) {
 
 func (r *round) start(c *cursor, call *call) {
 	c.commands[c.at].call, c.running = call, call
+	r.batch.freeSlots--
 	r.workers.submit(job{cursor: c.index, call: call})
 }
 

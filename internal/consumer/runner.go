@@ -1,12 +1,15 @@
 package consumer
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
+	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/time/rate"
 
@@ -118,23 +121,51 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 	}
 	rep.parser = parser{Config: &rep.Config, allowed: registry.AllowedHeaders(), maxPayload: rep.maxPayload}
 	rep.dispatcher = newDispatcher(schedulerLimits(sessions, rep.maxPayload), func(plan *plan) { runBatch(ctx, rep, plan) })
+	rep.dispatcher.input(func(s *schedule, _ scheduler.Time) {
+		for _, reaction := range registry.Subscribers() {
+			s.AddGroup(reaction.Name, scheduler.GroupLimits{Concurrency: cmp.Or(reaction.Concurrency, defaultConcurrency), Rate: reaction.Rate, Per: reaction.RatePer})
+			s.SetGroupPaused(reaction.Name, true) // until the first heartbeat says otherwise
+		}
+	})
 	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
 		Role: lease.RoleConsumer, Slots: sessions, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
-		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Beat: rep.heartbeat,
+		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
 	})
 	return rep
 }
 
 // heartbeat hears how each renewal of the leases went.
-func (r *replica) heartbeat(paused bool, err error) {
+func (r *replica) heartbeat(ctx context.Context, paused bool, err error) {
 	r.health.note(sourceLeases, err) // the keeper logs it
 	r.health.note(sourceStartUp, nil)
 	if err == nil {
 		r.dispatcher.input(func(s *schedule, now scheduler.Time) { s.SetPaused(now, paused) })
+		r.health.report(sourcePauses, r.readPauses(ctx))
 	}
 	if !r.dispatcher.status().Outage {
 		r.health.report(sourceBatches, nil)
 	}
+}
+
+// readPauses tells the scheduler which reactions an operator has paused.
+func (r *replica) readPauses(ctx context.Context) error {
+	reactions := r.Registry.Subscribers()
+	if len(reactions) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	rows, _ := r.Pool.Query(ctx, r.db.schema.SQL(`SELECT name FROM settle.paused_subscriptions`))
+	paused, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	if err != nil {
+		return postgres.Classify("read the paused reactions", err)
+	}
+	r.dispatcher.input(func(s *schedule, _ scheduler.Time) {
+		for _, reaction := range reactions {
+			s.SetGroupPaused(reaction.Name, slices.Contains(paused, reaction.Name))
+		}
+	})
+	return nil
 }
 
 // awaitServers returns the number of partitions once the servers have been

@@ -34,9 +34,13 @@ func openSession(ctx context.Context, r *replica, l lease.Lease, c jetstream.Con
 		return nil, err
 	}
 	s.source = source
+	share := 1 / float64(r.partitions)
+	if l.Slot == r.partitions {
+		share = 0 // stray subjects
+	}
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
-		sch.Open(s, suspectsThrough)
+		sch.Open(s, share, suspectsThrough)
 		sch.WantPull(now, s, int(c.CachedInfo().NumPending))
 	})
 	return s, nil
@@ -63,9 +67,13 @@ func (s *session) Delivered(m *nats.Msg, d pull.Delivery) {
 	if !headersDropped || q.Pinned {
 		q.Command = r.parser.parse(message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.Seq, stored: d.Stored}, address)
 	}
+	var group string
+	if reaction, _ := r.Registry.Inbox(address.Aggregate); reaction != nil {
+		group = reaction.Name
+	}
 	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
 		q.Arrived = now
-		sch.Deliver(s, address.Aggregate+"."+address.Spelling, q)
+		sch.Deliver(s, address.Aggregate+"."+address.Spelling, group, q)
 	})
 }
 

@@ -52,7 +52,7 @@ func (b *batch) collect(r *round) *writes {
 	}
 	for _, s := range r.steps {
 		c := s.command
-		if b.kind == scheduler.Suspect && (s.kind == stepDecide || s.kind == stepEarly) {
+		if b.Kind == scheduler.Suspect && (s.kind == stepDecide || s.kind == stepEarly) {
 			w.unmarked = append(w.unmarked, c.key)
 		}
 		w.repeats = w.repeats || s.kind == stepDuplicate || s.kind == stepVoid

@@ -84,6 +84,8 @@ type Failure struct {
 	Message string       `json:"message"`
 	Chain   []string     `json:"chain,omitempty"` // the causes, outermost first, as "type: text"
 	Stack   string       `json:"stack,omitempty"` // of a panic
+
+	RetryAfter time.Duration `json:"retry_after,omitempty"` // in nanoseconds
 }
 
 // A Message is something that a decision sends through the outbox: a follow-up

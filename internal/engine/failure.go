@@ -31,7 +31,7 @@ func FailureOf(err error) *Failure {
 	}
 	err = readable(err)
 	d := errors.Describe(err)
-	f := &Failure{Code: d.Code, Class: d.Class, Stage: d.Stage, Message: wire.Printable(err.Error(), maxMessageBytes)}
+	f := &Failure{Code: d.Code, Class: d.Class, Stage: d.Stage, RetryAfter: d.RetryAfter, Message: wire.Printable(err.Error(), maxMessageBytes)}
 	walk(err, new(maxCauses), func(link error) {
 		causes := []string{fmt.Sprintf("%T: %s", link, wire.Printable(link.Error(), maxCauseBytes))}
 		switch link := link.(type) { //nolint:errorlint // walk has done the unwrapping.
@@ -51,7 +51,7 @@ func (f *Failure) Err() error {
 	if f == nil {
 		return nil
 	}
-	return newerr.Of(errors.Detail{Code: f.Code, Class: f.Class, Stage: f.Stage, Err: &storedError{*f}})
+	return newerr.Of(errors.Detail{Code: f.Code, Class: f.Class, Stage: f.Stage, RetryAfter: f.RetryAfter, Err: &storedError{*f}})
 }
 
 type storedError struct{ failure Failure }

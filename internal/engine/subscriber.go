@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/wire"
@@ -32,6 +33,11 @@ type SubscriberDef struct {
 
 	FromNow           bool
 	StopsAtDeadLetter bool
+
+	// A reaction makes at most Concurrency calls at once in a replica, and Rate
+	// calls in RatePer in the whole service. Zero means the default.
+	Concurrency, Rate int
+	RatePer           time.Duration
 
 	Handlers []HandlerDef
 }
@@ -129,6 +135,10 @@ func (w *wiring) addSubscriber(def *SubscriberDef) {
 		w.mistake("%s handles no event", where)
 	case def.Kind != Reaction && strings.TrimSpace(def.Tables) == "":
 		w.mistake("%s declares no table", where)
+	case def.Concurrency < 0:
+		w.mistake("%s: the concurrency must be at least 1", where)
+	case def.Rate < 0 || def.Rate > 0 && def.RatePer <= 0:
+		w.mistake("%s: a rate needs at least 1 call and a positive time", where)
 	case def.Kind == Inline && def.FromNow:
 		w.mistake("%s: an inline model covers all events, so it cannot start from now", where)
 	}

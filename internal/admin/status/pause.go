@@ -1,17 +1,24 @@
 package status
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 
-// A Hold says whether an operator has paused the service.
+// A Hold says whether an operator has paused the service, or one reaction or read model.
 type Hold struct {
+	Name     string    `json:"name,omitempty"` // of the reaction or read model
 	Paused   bool      `json:"paused"`
 	PausedAt time.Time `json:"paused_at,omitzero"`
 	PausedBy string    `json:"paused_by,omitempty"`
@@ -29,25 +36,64 @@ func (h *Hold) scan(row pgx.Row) error {
 	return err
 }
 
-// Pause stops every consumer from starting work, from its next heartbeat on.
-// Commands wait in the stream and spend no attempts, and the relay goes on. It
-// reports false if the service was paused already, and that pause then stands.
-func Pause(ctx context.Context, db postgres.Querier, namespace wire.Namespace, actor string) (hold Hold, changed bool, err error) {
-	return change(ctx, db, namespace, "pause", `UPDATE settle.service SET paused_at = now(), paused_by = $1::text WHERE paused_at IS NULL`,
-		wire.Printable(actor, wire.MaxIDBytes))
+// Pause stops every consumer from starting work, from its next heartbeat on: all
+// work if name is empty, and otherwise that of one reaction or async read model.
+// Work waits and spends no attempts, and the relay goes on. Pause reports false
+// if there was a pause already, which then stands.
+func Pause(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, actor string) (hold Hold, changed bool, err error) {
+	actor = wire.Printable(actor, wire.MaxIDBytes)
+	if name == "" {
+		return change(ctx, db, namespace, name, `UPDATE settle.service SET paused_at = now(), paused_by = $1::text WHERE paused_at IS NULL`, actor)
+	}
+	if err := checkPausable(ctx, db, postgres.Schema(namespace), name); err != nil {
+		return hold, false, err
+	}
+	return change(ctx, db, namespace, name, `INSERT INTO settle.paused_subscriptions (name, paused_by) VALUES ($1::text, $2::text) ON CONFLICT DO NOTHING`, name, actor)
 }
 
-// Resume undoes [Pause]. It reports false if the service was not paused.
-func Resume(ctx context.Context, db postgres.Querier, namespace wire.Namespace) (hold Hold, changed bool, err error) {
-	return change(ctx, db, namespace, "resume", `UPDATE settle.service SET paused_at = NULL, paused_by = NULL WHERE paused_at IS NOT NULL`)
+// Resume undoes [Pause]. It reports false if there was no such pause.
+func Resume(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name string) (hold Hold, changed bool, err error) {
+	if name == "" {
+		return change(ctx, db, namespace, name, `UPDATE settle.service SET paused_at = NULL, paused_by = NULL WHERE paused_at IS NOT NULL`)
+	}
+	if err := checkPausable(ctx, db, postgres.Schema(namespace), name); err != nil {
+		return hold, false, err
+	}
+	return change(ctx, db, namespace, name, `DELETE FROM settle.paused_subscriptions WHERE name = $1::text`, name)
 }
 
-func change(ctx context.Context, db postgres.Querier, namespace wire.Namespace, op, update string, args ...any) (hold Hold, changed bool, err error) {
+// checkPausable returns a not_found error unless name is a reaction or an async model, or is paused.
+func checkPausable(ctx context.Context, db postgres.Querier, schema postgres.Schema, name string) error {
+	rows, _ := db.Query(ctx, schema.SQL(`
+		SELECT name FROM settle.subscriptions WHERE kind <> 'inline' UNION SELECT name FROM settle.paused_subscriptions ORDER BY name`))
+	names, err := pgx.CollectRows(rows, pgx.RowTo[string])
+	if err != nil || slices.Contains(names, name) {
+		return postgres.Classify("list the reactions and read models", err)
+	}
+	return newerr.Repository(errors.CodeNotFound, "", fmt.Errorf(
+		"%.80q is no reaction or async read model; the service has %s. An inline model is part of each commit, and pauses only with the service",
+		name, cmp.Or(strings.Join(names, ", "), "none")))
+}
+
+func change(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, update string, args ...any) (hold Hold, changed bool, err error) {
 	schema := postgres.Schema(namespace)
 	b := &pgx.Batch{}
 	b.Queue(schema.SQL(`WITH changed AS (`+update+` RETURNING 1) SELECT EXISTS (SELECT FROM changed)`), args...).
 		QueryRow(func(row pgx.Row) error { return row.Scan(&changed) })
-	b.Queue(schema.SQL(selectHold)).QueryRow(hold.scan)
+	if name == "" {
+		b.Queue(schema.SQL(selectHold)).QueryRow(hold.scan)
+	} else {
+		b.Queue(schema.SQL(`SELECT max(paused_at), coalesce(max(paused_by), '') FROM settle.paused_subscriptions WHERE name = $1::text`), name).QueryRow(hold.scan)
+	}
+	hold.Name = name
 	err = db.SendBatch(ctx, b).Close()
-	return hold, changed, postgres.Classify(op, err)
+	return hold, changed, postgres.Classify("change the pause", err)
+}
+
+// queueHolds reads the pauses of reactions and read models.
+func queueHolds(b *pgx.Batch, schema postgres.Schema, holds *[]Hold) {
+	b.Queue(schema.SQL(`SELECT name, true, paused_at, paused_by FROM settle.paused_subscriptions ORDER BY name`)).Query(func(rows pgx.Rows) (err error) {
+		*holds, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Hold])
+		return err
+	})
 }

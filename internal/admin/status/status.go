@@ -28,6 +28,8 @@ type Report struct {
 	Members     []Member      `json:"members"` // the live ones
 	Outbox      relay.Backlog `json:"outbox"`
 	DeadLetters DeadLetters   `json:"dead_letters"`
+
+	PausedSubscriptions []Hold `json:"paused_subscriptions"`
 }
 
 // A Partition is one share of the command stream.
@@ -64,6 +66,7 @@ func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, name
 	b := &pgx.Batch{}
 	b.Queue(`SELECT now(), set_config('jit', 'off', true)`).QueryRow(func(row pgx.Row) error { return row.Scan(&r.Time, nil) })
 	b.Queue(schema.SQL(selectHold)).QueryRow(r.scan)
+	queueHolds(b, schema, &r.PausedSubscriptions)
 	b.Queue(schema.SQL(`
 		SELECT l.slot, coalesce(m.name, ''), l.epoch
 		FROM settle.leases l LEFT JOIN settle.members m ON m.id = l.owner AND m.expires_at > now()

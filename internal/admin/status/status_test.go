@@ -20,7 +20,7 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 	t.Parallel()
 	env, ctx := testenv.New(t), t.Context()
 	read := func() status.Report { return must.Get(status.Read(ctx, env.Pool, env.JS, env.Namespace)) }
-	if _, changed, err := status.Pause(ctx, env.Pool, env.Namespace, "ada\x00"); err != nil || !changed {
+	if _, changed, err := status.Pause(ctx, env.Pool, env.Namespace, "", "ada\x00"); err != nil || !changed {
 		t.Fatalf("pause: %v, %v", changed, err)
 	}
 	for _, tail := range []string{"account.open.alice", "account.open.alice", "stray"} {
@@ -54,7 +54,7 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 		t.Errorf("while paused: %+v, %+v", r.Hold, r.Lag)
 	}
 
-	if _, changed, err := status.Resume(ctx, env.Pool, env.Namespace); err != nil || !changed {
+	if _, changed, err := status.Resume(ctx, env.Pool, env.Namespace, ""); err != nil || !changed {
 		t.Fatalf("resume: %v, %v", changed, err)
 	}
 	testenv.Eventually(t, "three verdicts", func() bool { return read().Lag.Settled == 3 })

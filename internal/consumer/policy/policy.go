@@ -72,6 +72,7 @@ type Ruling struct {
 // Rule says what follows from an attempt.
 func (p Policy) Rule(a Attempt) Ruling {
 	failure := errors.Describe(a.Err)
+	waits := failure.Code == errors.CodeUnavailable && failure.Class == errors.Retryable
 	giveUp := Ruling{Action: DeadLetter, Outcome: journal.DeadLettered}
 	switch {
 	case a.Err == nil:
@@ -80,7 +81,9 @@ func (p Policy) Rule(a Attempt) Ruling {
 		return Ruling{Action: Ack, Outcome: journal.Rejected}
 	case failure.Code == errors.CodeRejected:
 		return Ruling{Action: DeadLetter, Outcome: journal.Rejected}
-	case failure.Code == errors.CodeUnavailable && failure.Class == errors.Retryable:
+	case waits && failure.RetryAfter > 0:
+		return Ruling{Action: Retry, Delay: min(max(failure.RetryAfter, time.Millisecond), MaxDelay)}
+	case waits:
 		return Ruling{Action: Retry, Delay: p.Delay(a.FreeWaits+1, a.Jitter)}
 	}
 	delay, retry := p.Proposal(a)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
 	"github.com/settle/settle/errors"
@@ -42,6 +43,14 @@ func TestRulings(t *testing.T) {
 		if got := p.Rule(c.attempt); got.Action != c.action || got.Outcome != c.outcome {
 			t.Errorf("%s: got %+v", name, got)
 		}
+	}
+}
+
+func TestRetryAfterWaitsThatLongAndSpendsNoAttempt(t *testing.T) {
+	p := Policy{MaxAttempts: 1, BackoffInitial: time.Second, BackoffMax: time.Minute}
+	for asked, want := range map[time.Duration]time.Duration{time.Hour: time.Hour, 1: time.Millisecond, 99 * time.Hour: MaxDelay, -5: time.Second} {
+		err := errors.Join(errors.Unavailable("also"), fmt.Errorf("wrapped: %w", errors.RetryAfter(asked, "slow down")))
+		require.Equal(t, Ruling{Action: Retry, Delay: want}, p.Rule(Attempt{Err: err, Number: 1}))
 	}
 }
 

@@ -3,9 +3,10 @@ package scheduler
 // A Kind says how a batch is run.
 type Kind int
 
-// The kinds of batch. All but Shared have one command.
+// The kinds of batch. All but the first two have one command.
 const (
 	Shared    Kind = iota // many lanes, for a slice of time
+	Grouped               // many lanes of one group, for a slice of time
 	Contended             // the command met a locked head, and no other should wait with it
 	Exclusive             // the command is slow and keeps losing races, so it decides holding its heads
 	Suspect               // the command may kill the process
@@ -14,17 +15,23 @@ const (
 
 // batchesAtOnce limits the running batches of each kind. There are two shared
 // ones so that one decides while the other commits.
-var batchesAtOnce = [kinds]int{Shared: 2, Contended: 4, Exclusive: 4, Suspect: 1}
-
-// A lane that gets through a sixteenth of a full batch before it is stopped is
-// busy, not slow, and so is not lagging.
-const busyShare = 16
+var batchesAtOnce = [kinds]int{Shared: 2, Grouped: 4, Contended: 4, Exclusive: 4, Suspect: 1}
 
 // A Batch is lanes that are decided together and committed together.
 type Batch[S comparable, C any] struct {
 	Kind Kind
 	Work []Work[S, C]
+
+	// The batch of a group may have Slots calls running at once. Calls is how
+	// many more it may start, and whoever runs the batch counts it down.
+	Slots, Calls int
+
+	group *group[S, C]
+	lent  int // Calls, at first
 }
+
+// Limited reports whether Slots and Calls apply.
+func (b *Batch[S, C]) Limited() bool { return b.group != nil }
 
 // Work is one lane's part in a batch. Whoever runs the batch fills in Result.
 type Work[S comparable, C any] struct {
@@ -50,7 +57,7 @@ type Result[C any] struct {
 
 	// The other fields are about the first command that was not acked.
 
-	Command  *C    // the command, if the batch has it: it may carry a call or a new identity
+	Command  *C    // the command, if it must not be parked now, since it carries a call or a new identity
 	Wait     *Wait // it must back off
 	FreeWait bool  // that spent no attempt
 	Kind     Kind  // of batch that it needs
@@ -61,51 +68,64 @@ type Result[C any] struct {
 	DetachedBytes int
 }
 
-// formBatches starts as many batches as the limits allow.
-func (s *Scheduler[S, C]) formBatches(now Time) (batches []*Batch[S, C]) {
-	if s.paused || s.outage && now < s.probeAt ||
-		s.usage.DetachedCalls >= s.limits.DetachedCalls || s.usage.DetachedBytes >= s.limits.DetachedBytes {
-		return nil
+// formBatches starts as many batches as the limits allow, and says when to come back.
+func (s *Scheduler[S, C]) formBatches(now Time) (batches []*Batch[S, C], wakeAt Time) {
+	if s.outage && now < s.probeAt {
+		return nil, s.probeAt
+	}
+	if s.paused || s.usage.DetachedCalls >= s.limits.DetachedCalls || s.usage.DetachedBytes >= s.limits.DetachedBytes {
+		return nil, Never
 	}
 	for kind := range kinds {
-		// During an outage, one batch at a time is the probe.
-		for s.running[kind] < batchesAtOnce[kind] && (!s.outage || s.idle()) && s.ready[kind].first() != nil {
-			s.running[kind]++
-			batches = append(batches, s.formBatch(kind))
+		for ready := &s.ready[kind]; s.mayStart(kind) && ready.next() != nil; s.running[kind]++ {
+			room := s.newRoom()
+			if kind != Shared {
+				room.commands = 1
+			}
+			b := &Batch[S, C]{Kind: kind, Work: make([]Work[S, C], 0, min(len(ready.finished)+len(ready.others), room.commands))}
+			for list := ready.next(); list != nil && room.left(); list = ready.next() {
+				b.Work = append(b.Work, s.take(list.first(), &room))
+				list.dropFirst()
+			}
+			batches = append(batches, b)
 		}
 	}
-	return batches
+	return s.formGroupBatches(now, batches)
 }
 
-// formBatch takes the oldest ready lanes of a kind, up to the limits of a batch.
-func (s *Scheduler[S, C]) formBatch(kind Kind) *Batch[S, C] {
-	commands, bytes, fetches := s.limits.BatchCommands, s.limits.BatchBytes, s.limits.BatchFetches
-	if kind != Shared {
-		commands = 1
-	}
-	hasRoom := func() bool { return commands > 0 && bytes > 0 && fetches > 0 }
-	ready := &s.ready[kind]
-	b := &Batch[S, C]{Kind: kind, Work: make([]Work[S, C], 0, min(len(*ready), commands))}
-	for l := ready.first(); l != nil && hasRoom(); l = ready.first() {
-		ready.dropFirst()
-		n := 0
-		for ; n < len(l.commands) && (l.takeLimit == 0 || n < l.takeLimit) && hasRoom(); n++ {
-			commands--
-			bytes -= int(l.commands[n].Bytes)
-			if l.commands[n].Command == nil {
-				fetches--
-			}
+// mayStart reports whether another batch of a kind may run. During an outage,
+// one batch at a time is the probe.
+func (s *Scheduler[S, C]) mayStart(kind Kind) bool {
+	return s.running[kind] < batchesAtOnce[kind] && (!s.outage || s.idle())
+}
+
+// room is what a batch that is being formed may still take.
+type room struct{ commands, bytes, fetches int }
+
+func (s *Scheduler[S, C]) newRoom() room {
+	return room{commands: s.limits.BatchCommands, bytes: s.limits.BatchBytes, fetches: s.limits.BatchFetches}
+}
+
+func (r room) left() bool { return r.commands > 0 && r.bytes > 0 && r.fetches > 0 }
+
+// take gives a batch the first commands of a lane.
+func (s *Scheduler[S, C]) take(l *lane[S, C], r *room) Work[S, C] {
+	n := 0
+	for ; n < len(l.commands) && (l.takeLimit == 0 || n < l.takeLimit) && r.left(); n++ {
+		r.commands--
+		r.bytes -= int(l.commands[n].Bytes)
+		if l.commands[n].Command == nil {
+			r.fetches--
 		}
-		l.state = laneTaken
-		l.session.Taken++
-		// Deliveries only append to a taken lane, so the batch can share its commands.
-		b.Work = append(b.Work, Work[S, C]{
-			Session: l.session.name, Commands: l.commands[:n:n], lane: l,
-			Reserved: l.reserved > 0, FreeWaits: l.freeWaits, NotFound: l.notFound.after(s.resumedAt),
-			Result: Result[C]{Needs: l.needs},
-		})
 	}
-	return b
+	l.state = laneTaken
+	l.session.Taken++
+	// Deliveries only append to a taken lane, so the batch can share its commands.
+	return Work[S, C]{
+		Session: l.session.name, Commands: l.commands[:n:n], lane: l,
+		Reserved: l.reserved > 0, FreeWaits: l.freeWaits, NotFound: l.notFound.after(s.resumedAt),
+		Result: Result[C]{Needs: l.needs},
+	}
 }
 
 // A Detached is a lane whose call has outlasted its batch.
@@ -123,6 +143,9 @@ func (w *Work[S, C]) Detached() Detached[S, C] {
 // through no fault of its commands.
 func (s *Scheduler[S, C]) Finish(now Time, b *Batch[S, C], outage bool) {
 	s.running[b.Kind]--
+	if b.group != nil {
+		s.finishGroupBatch(b)
+	}
 	for i := range b.Work {
 		w := &b.Work[i]
 		if w.Result.Detached {
@@ -160,6 +183,7 @@ func (s *Scheduler[S, C]) takeBack(now Time, l *lane[S, C], r *Result[C]) {
 		l.freeWaits++
 	}
 	l.kind, l.needs = r.Kind, r.Needs
+	l.keepFirst = r.Command != nil
 	if first := &l.commands[0]; first.Command == nil && r.Command != nil {
 		first.Command = r.Command
 		s.usage.CommandBytes += int(first.Bytes)
@@ -174,7 +198,7 @@ func (s *Scheduler[S, C]) takeBack(now Time, l *lane[S, C], r *Result[C]) {
 		s.backOff(now, l, *r.Wait)
 	default:
 		if l.needs > 0 { // the wait for a reservation may be long
-			s.parkIfOverBudget(l, &l.commands[0])
+			s.sideline(l)
 		}
 		s.enqueue(l)
 	}
@@ -190,7 +214,7 @@ func (s *Scheduler[S, C]) adjustPace(l *lane[S, C], r *Result[C]) {
 	case l.takeLimit > 0 && r.Acked >= l.takeLimit:
 		l.takeLimit = min(l.takeLimit*4, s.limits.BatchCommands)
 	}
-	busy := r.Acked*busyShare >= s.limits.BatchCommands
+	busy := s.busy(r.Acked)
 	switch {
 	case r.Wait != nil, stopped && !busy:
 		s.setLagging(l, true)
@@ -199,11 +223,18 @@ func (s *Scheduler[S, C]) adjustPace(l *lane[S, C], r *Result[C]) {
 	}
 }
 
+// busy reports whether getting through this many commands before being stopped
+// shows a lane or a group to be busy, and not slow.
+func (s *Scheduler[S, C]) busy(acked int) bool { return 16*acked >= s.limits.BatchCommands }
+
 // Rejoin takes back a lane whose detached call has ended. The lane keeps its
 // reservation, since the call's decision holds states until it is committed.
 func (s *Scheduler[S, C]) Rejoin(d Detached[S, C]) {
 	s.usage.DetachedCalls--
 	s.usage.DetachedBytes -= d.bytes
+	if d.lane.group != nil {
+		d.lane.group.slotsUsed--
+	}
 	if d.lane.session.closed {
 		s.endReservation(d.lane)
 		return

@@ -7,7 +7,7 @@ type laneState uint8
 
 const (
 	laneUnfunded  laneState = iota // in Scheduler.unfunded
-	laneReady                      // in one of Scheduler.ready
+	laneReady                      // in one of Scheduler.ready, or in a list of its group
 	laneTaken                      // by a batch
 	laneDetached                   // with a call that has outlasted its batch
 	laneBackedOff                  // in Scheduler.backedOff
@@ -18,6 +18,7 @@ type lane[S comparable, C any] struct {
 	queue[C]
 	key     string
 	session *session[S, C]
+	group   *group[S, C] // or nil
 	state   laneState
 
 	bytes  int // of all its commands, parked or not
@@ -27,6 +28,7 @@ type lane[S comparable, C any] struct {
 	// do not count as read-ahead, so the partition is read on past them.
 	lagging bool
 
+	keepFirst bool // the first command must not be parked
 	kind      Kind // of batch that the first command needs
 	takeLimit int  // how many commands a batch may take; 0 for any number
 	freeWaits int  // in a row, that spent no attempt
@@ -41,15 +43,31 @@ type lane[S comparable, C any] struct {
 // enqueue puts a lane in line: for a reservation if it needs one, and else for a batch.
 func (s *Scheduler[S, C]) enqueue(l *lane[S, C]) {
 	l.missing = false
-	if l.needs > 0 && l.reserved == 0 {
+	switch kind := l.neededKind(); {
+	case l.needs > 0 && l.reserved == 0:
 		l.state, s.unfunded = laneUnfunded, append(s.unfunded, l)
-		return
+	case l.group != nil:
+		s.enqueueInGroup(l)
+	case l.state == laneDetached:
+		l.state, s.ready[kind].finished = laneReady, append(s.ready[kind].finished, l)
+	default:
+		l.state, s.ready[kind].others = laneReady, append(s.ready[kind].others, l)
 	}
-	kind := l.kind
+}
+
+func (l *lane[S, C]) neededKind() Kind {
 	if l.commands[0].Seq <= l.session.suspectsThrough {
-		kind = Suspect
+		return Suspect
 	}
-	l.state, s.ready[kind] = laneReady, append(s.ready[kind], l)
+	return l.kind
+}
+
+// sideline makes a lane that may wait for long take little memory and no read-ahead.
+func (s *Scheduler[S, C]) sideline(l *lane[S, C]) {
+	s.setLagging(l, true)
+	if !l.keepFirst {
+		s.parkIfOverBudget(l, &l.commands[0])
+	}
 }
 
 // fundLanes gives reservations to the lanes that have waited longest.
@@ -77,7 +95,7 @@ func (s *Scheduler[S, C]) backOff(now Time, l *lane[S, C], w Wait) {
 		s.enqueue(l)
 		return
 	}
-	s.parkIfOverBudget(l, &l.commands[0])
+	s.sideline(l)
 	l.state, l.dueAt = laneBackedOff, now+w.Delay
 	heap.Push(&s.backedOff, l)
 }
@@ -106,7 +124,7 @@ func (s *Scheduler[S, C]) setLagging(l *lane[S, C], lagging bool) {
 	sign := 1
 	if lagging {
 		sign = -1
-		for i := len(l.commands) - 1; i > 0; i-- { // the first may hold a running call
+		for i := len(l.commands) - 1; i > 0; i-- {
 			s.parkIfOverBudget(l, &l.commands[i])
 		}
 	}
@@ -136,6 +154,21 @@ func (list *laneList[S, C]) first() *lane[S, C] {
 }
 
 func (list *laneList[S, C]) dropFirst() { (*list)[0], *list = nil, (*list)[1:] }
+
+// readyLanes wait for a batch. Those whose detached calls have finished go
+// first, since their decisions take memory until they are committed.
+type readyLanes[S comparable, C any] struct{ finished, others laneList[S, C] }
+
+// next returns the list to take a lane from, or nil if there is no lane.
+func (r *readyLanes[S, C]) next() *laneList[S, C] {
+	switch {
+	case r.finished.first() != nil:
+		return &r.finished
+	case r.others.first() != nil:
+		return &r.others
+	}
+	return nil
+}
 
 // timers is a [heap.Interface] of lanes, by the end of their backoff.
 type timers[S comparable, C any] []*lane[S, C]

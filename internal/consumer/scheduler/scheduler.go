@@ -59,10 +59,14 @@ type Scheduler[S comparable, C any] struct {
 	limits   Limits
 	sessions map[S]*session[S, C]
 
-	// Each lane is in one of these, or is with a batch or a detached call.
-	ready     [kinds]laneList[S, C]
+	// Each lane is in one of these or in its group, or is with a batch or a detached call.
+	ready     [kinds]readyLanes[S, C]
 	unfunded  laneList[S, C] // lanes that wait for a reservation
 	backedOff timers[S, C]
+
+	groups    []*group[S, C]
+	nextGroup int     // whose turn it is
+	share     float64 // of the service's partitions that the sessions read
 
 	running [kinds]int // batches
 	usage   Usage
@@ -113,13 +117,12 @@ func (s *Scheduler[S, C]) Poll(now Time) Effects[S, C] {
 		s.enqueue(heap.Pop(&s.backedOff).(*lane[S, C]))
 	}
 	s.fundLanes()
-	effects := Effects[S, C]{Batches: s.formBatches(now), Pulls: s.grantPulls(now), Drained: s.drained, WakeAt: s.pullsDue}
+	batches, wakeAt := s.formBatches(now)
+	pulls := s.grantPulls(now)
+	effects := Effects[S, C]{Batches: batches, Pulls: pulls, Drained: s.drained, WakeAt: min(wakeAt, s.pullsDue)}
 	s.drained = nil
 	if s.outage && now >= s.probeAt && s.idle() {
 		s.endOutage(now) // no work is left to fail
-	}
-	if s.outage && now < s.probeAt {
-		effects.WakeAt = min(effects.WakeAt, s.probeAt)
 	}
 	if len(s.backedOff) > 0 {
 		effects.WakeAt = min(effects.WakeAt, s.backedOff[0].dueAt)

@@ -13,6 +13,7 @@ type session[S comparable, C any] struct {
 	SessionStatus
 	name   S
 	lanes  map[string]*lane[S, C]
+	share  float64
 	closed bool
 
 	// suspectsThrough is the last sequence of the commands that earlier owners
@@ -25,22 +26,23 @@ type session[S comparable, C any] struct {
 	deepPullBytes int  // of the deep pull in flight
 }
 
-// Open adds a session. Its commands up to the sequence suspectsThrough run one
-// at a time, until [Scheduler.ClearSuspects].
-func (s *Scheduler[S, C]) Open(name S, suspectsThrough uint64) {
-	s.sessions[name] = &session[S, C]{name: name, lanes: map[string]*lane[S, C]{}, suspectsThrough: suspectsThrough}
+// Open adds a session, whose partition is a share of the service's. Its commands
+// up to the sequence suspectsThrough run one at a time, until [Scheduler.ClearSuspects].
+func (s *Scheduler[S, C]) Open(name S, share float64, suspectsThrough uint64) {
+	s.sessions[name] = &session[S, C]{name: name, lanes: map[string]*lane[S, C]{}, share: share, suspectsThrough: suspectsThrough}
+	s.share += share
 }
 
-// Deliver queues a command in the lane that key names. A session must deliver
-// its commands in the order of the stream, and each only once.
-func (s *Scheduler[S, C]) Deliver(name S, key string, c Queued[C]) {
+// Deliver queues a command in the lane that key names, whose group may be "".
+// A session must deliver its commands in the order of the stream, and each only once.
+func (s *Scheduler[S, C]) Deliver(name S, key, group string, c Queued[C]) {
 	from := s.sessions[name]
 	if from == nil {
 		return
 	}
 	l, known := from.lanes[key]
 	if !known {
-		l = &lane[S, C]{key: key, session: from}
+		l = &lane[S, C]{key: key, session: from, group: s.group(group)}
 		from.lanes[key] = l
 	}
 	if l.lagging && !c.Pinned && s.usage.CommandBytes > s.limits.ParkAboveBytes {
@@ -78,6 +80,7 @@ func (s *Scheduler[S, C]) Close(name S) {
 		}
 	}
 	delete(s.sessions, name)
+	s.share = max(s.share-from.share, 0)
 	from.closed, from.lanes = true, nil
 	s.endPull(from)
 	if from.Taken == 0 {
