@@ -13,7 +13,7 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
-	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/telemetry"
 )
 
@@ -29,7 +29,7 @@ type env struct {
 	// used, so that a slow handler does not keep its batch's reads alive.
 	owner      link
 	own        source // of the addressed aggregate
-	deliveries *subscription.Deliveries
+	deliveries *reaction.Deliveries
 	needs      int
 
 	held      atomic.Int64 // bytes of the states and the event that the handler has been given

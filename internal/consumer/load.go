@@ -16,7 +16,7 @@ import (
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
-	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/subscription/reaction"
 )
 
 // crashedAfter is how many processes must die running a command for it to be
@@ -28,7 +28,7 @@ type view struct {
 	states     *states
 	journal    map[journal.Key][]journal.Entry
 	stops      map[event.StreamID]int64 // see journal.QueueFindStops
-	deliveries *subscription.Deliveries
+	deliveries *reaction.Deliveries
 	peers      *peers
 
 	sources map[event.StreamID]source
@@ -66,7 +66,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	schema, statements := b.db.schema, postgres.NewPinnedBatch()
 	v.journal = journal.QueueFind(statements, schema, keys)
 	v.stops = journal.QueueFindStops(statements, schema, stopping)
-	v.deliveries = subscription.QueueDeliveries(statements, schema, b.Registry, keys)
+	v.deliveries = reaction.QueueDeliveries(statements, schema, b.Registry, keys)
 	done := v.queueReads(statements)
 	if err := b.db.send(ctx, "read the journal", statements); err != nil {
 		return nil, err

@@ -139,7 +139,7 @@ func (r *round) begin(c *cursor) (s *step, n int) {
 	s = recall(r.batch.Registry, command, history)
 	s.lane, s.queued = c.lane, c.Commands[c.at]
 	switch {
-	case command.void, command.redrive == nil && r.view.deliveries.Overtaken(command.key):
+	case command.void, r.batch.Registry.IsReadModel(command.key.Stream.Aggregate):
 		s.kind = stepVoid
 	case command.forward != nil:
 		s.kind = stepForward

@@ -20,7 +20,7 @@ const (
 	stepConflict                  // its id names another command
 	stepEarly                     // its next attempt is not due
 	stepForward                   // it belongs on another subject
-	stepVoid                      // it is a redrive that has already run, or a delivery that a rebuild has covered
+	stepVoid                      // it is a redrive that has already run, or is addressed to a read model
 )
 
 // A step is what a round makes of one command. Nothing follows from it until

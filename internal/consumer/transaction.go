@@ -154,16 +154,13 @@ func (tx *transaction) commit(ctx context.Context, w *writes) error {
 // writeModels runs the application's statements in a round trip of their own,
 // so that a failure can be told from one of Settle's.
 func (tx *transaction) writeModels(ctx context.Context, w *writes) error {
-	if len(w.events) == 0 && w.deliveries.Empty() {
+	if len(w.events) == 0 {
 		return nil
 	}
 	if tx.models == nil { // no head was locked, so the gate has not answered yet
 		if err := tx.send(ctx, "begin", tx.statements()); err != nil {
 			return err
 		}
-	}
-	if err := tx.models.Admit(w.deliveries); err != nil {
-		return err
 	}
 	b := tx.statements()
 	if err := queueModels(b, tx.models, w); err != nil {
@@ -172,11 +169,7 @@ func (tx *transaction) writeModels(ctx context.Context, w *writes) error {
 	if b.Len() == 0 {
 		return nil
 	}
-	err := tx.send(ctx, "write read models", b)
-	if len(w.projected) > 0 {
-		return subscription.NoOutage(err)
-	}
-	return err
+	return tx.send(ctx, "write read models", b)
 }
 
 func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error) {
@@ -185,7 +178,7 @@ func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error)
 			err = fmt.Errorf("panic: %v", p)
 		}
 	}()
-	return models.QueueWrites(b, w.events, w.projected)
+	return models.QueueWrites(b, w.events)
 }
 
 // end rolls back whatever was not committed, and returns the connection. It may be called again.

@@ -14,7 +14,6 @@ import (
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
-	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -35,9 +34,6 @@ type writes struct {
 
 	// repeats means that commands will be acked for what the journal already says.
 	repeats bool
-
-	projected  []*engine.Writes
-	deliveries *subscription.Deliveries
 }
 
 func (w *writes) empty() bool {
@@ -47,8 +43,8 @@ func (w *writes) empty() bool {
 // collect turns a round's steps into rows.
 func (b *batch) collect(r *round) *writes {
 	w := &writes{
-		changes: changesOf(r.steps), deliveries: r.view.deliveries,
-		events: make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
+		changes: changesOf(r.steps),
+		events:  make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
 	}
 	for _, s := range r.steps {
 		c := s.command
@@ -98,9 +94,6 @@ func (b *batch) collectDecision(w *writes, s *step) {
 	c := s.command
 	w.entries = append(w.entries, &s.entry)
 	w.events = append(w.events, s.decision.Events...)
-	if s.decision.Writes != nil {
-		w.projected = append(w.projected, s.decision.Writes)
-	}
 	for _, m := range s.decision.Messages {
 		w.messages = append(w.messages, toOutbox(b.Namespace, c.key.Stream, m))
 	}

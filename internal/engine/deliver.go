@@ -13,7 +13,7 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-// An EventEnv is an [Env] in which read models and reactions may run. Only the
+// An EventEnv is an [Env] in which reactions may run. Only the
 // runner has one, which keeps replay and dry runs from touching the outside world.
 type EventEnv interface {
 	// Event returns what PostgreSQL says a command delivers, or nil if there
@@ -23,8 +23,7 @@ type EventEnv interface {
 
 // A Delivery is an event on its way to a subscriber that handles it.
 type Delivery struct {
-	Event      event.Record
-	Generation int64 // of the read model's tables
+	Event event.Record
 }
 
 // deliver is [Registry.Decide] for a command to an inbox.
@@ -37,17 +36,18 @@ func (r *Registry) deliver(ctx context.Context, s *Subscriber, in Input, env Env
 	if delivery == nil {
 		return Decision{Err: err, Aborted: errors.CodeOf(err) == errors.CodeStorage}
 	}
-	var d Decision
-	if s.Kind == Reaction {
-		d.Messages, err = s.react(ctx, in, &delivery.Event)
-	} else {
-		d.Writes = &Writes{Model: s.Name, Generation: delivery.Generation}
-		err = s.Project(d.Writes, &delivery.Event)
-	}
+	messages, err := s.react(ctx, in, &delivery.Event)
 	if err != nil {
 		return Decision{Err: readable(err)}
 	}
-	return d
+	return Decision{Messages: messages}
+}
+
+// IsReadModel reports whether an aggregate is the name under which a read model's
+// dead letters are kept. Read models follow the event log, so a command to one has no effect.
+func (r *Registry) IsReadModel(aggregate string) bool {
+	s, _ := r.Inbox(aggregate)
+	return s != nil && s.Kind != Reaction
 }
 
 // Handles reports whether s has a function for an event.

@@ -36,7 +36,7 @@ func (r *rebuild) page(ctx context.Context, tx pgx.Tx, position int64) (more boo
 }
 
 func (r *rebuild) apply(ctx context.Context, tx pgx.Tx, logged []eventlog.Entry) error {
-	events, err := pick(ctx, tx, r.Schema, logged, r.model.Events(), maxBulkData)
+	events, err := eventlog.Pick(ctx, tx, r.Schema, logged, r.model.Events(), eventlog.MaxBulkData)
 	if err != nil || len(events) == 0 {
 		return err
 	}
@@ -70,14 +70,14 @@ func (r *rebuild) write(ctx context.Context, tx pgx.Tx, events []eventlog.Entry)
 func (r *rebuild) writeTogether(ctx context.Context, tx pgx.Tx, events []eventlog.Entry) error {
 	var w engine.Writes
 	for i := range events {
-		e, err := whole(ctx, tx, r.Schema, events[i].Record)
+		e, err := eventlog.Whole(ctx, tx, r.Schema, events[i].Record)
 		if err == nil {
 			err = r.model.Project(&w, &e)
 		}
 		if err != nil {
 			return err
 		}
-		if len(e.Data) <= maxBulkData && i < len(events)-1 {
+		if len(e.Data) <= eventlog.MaxBulkData && i < len(events)-1 {
 			continue
 		}
 		b := postgres.NewPinnedBatch()

@@ -4,15 +4,11 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -60,31 +56,8 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 	return g
 }
 
-// Admit fails with concurrent_write if a rebuild has ended since the deliveries
-// were read. A dead letter for the old tables would stop an aggregate in the new.
-func (g *Gate) Admit(d *Deliveries) error {
-	for name, feed := range d.feeds {
-		if s := g.registry.Subscriber(name); s != nil && s.Kind == engine.Async && feed.fingerprint == s.Fingerprint &&
-			g.open[name].generation != feed.Generation {
-			return newerr.Repository(errors.CodeConcurrentWrite, "", fmt.Errorf("read model %s has just been rebuilt", name))
-		}
-	}
-	return nil
-}
-
-// NoOutage makes a missing table or grant the fault of the delivery that met it,
-// so that a broken async model cannot pause every command.
-func NoOutage(err error) error {
-	if server, ok := errors.AsType[*pgconn.PgError](err); ok && strings.HasPrefix(server.Code, classBadStatement) {
-		return newerr.Repository(errors.CodeModel, "", errors.New(err.Error()))
-	}
-	return err
-}
-
-// QueueWrites queues what the inline models make of new events, and the writes
-// that deliveries to async models have decided on. It leaves out those that a
-// rebuild has covered, or is going to.
-func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record, decided []*engine.Writes) error {
+// QueueWrites queues what the inline models make of new events.
+func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
 	if g.open == nil {
 		return refuse("read models were about to be written before the gate had answered")
 	}
@@ -100,11 +73,6 @@ func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record, decided []*engin
 				if err := s.Project(&w, &events[i]); err != nil {
 					return err
 				}
-			}
-		}
-		for _, d := range decided {
-			if d.Model == s.Name && d.Generation == model.generation {
-				w.List = append(w.List, d.List...)
 			}
 		}
 		if err := (target{model: s.Name, schema: ReadSchema(g.schema), tables: model.tables}).queue(b, w.List); err != nil {

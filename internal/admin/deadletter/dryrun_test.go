@@ -15,7 +15,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/subscription"
-	"github.com/settle/settle/internal/subscription/feeder"
+	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/test/must"
 )
 
@@ -69,7 +69,7 @@ func TestOnlyARedriveRunsAReaction(t *testing.T) {
 	})
 	r.config.Registry = must.Get(engine.NewRegistry(ledger.Aggregate(), welcome))
 	r.check(subscription.Store{Pool: r.env.Pool, Schema: r.schema, Registry: r.config.Registry}.Prepare(r.ctx))
-	r.serve(must.Get(feeder.New(r.ctx, &server.Host{
+	r.serve(must.Get(reaction.New(&server.Host{
 		Namespace: r.env.Namespace, Pool: r.env.Pool, NATS: r.env.NATS, Logger: r.env.Logger, Metrics: prometheus.NewRegistry(),
 	}, r.config.Registry)).Run)
 	r.consume()

@@ -6,6 +6,7 @@ package service
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -17,7 +18,8 @@ import (
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
-	"github.com/settle/settle/internal/subscription/feeder"
+	"github.com/settle/settle/internal/subscription/follower"
+	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -44,7 +46,10 @@ func (c Consumer) Services() []server.Factory {
 		services = append(services, server.Relay)
 	}
 	if len(c.Registry.Subscribers()) > 0 {
-		services = append(services, c.feeder)
+		services = append(services, c.readModels)
+	}
+	if slices.ContainsFunc(c.Registry.Subscribers(), func(s *engine.Subscriber) bool { return s.Kind == engine.Reaction }) {
+		services = append(services, c.reactions)
 	}
 	services = append(services, c.consumer, c.deadLetters)
 	if !c.Retention.Off() {
@@ -53,8 +58,13 @@ func (c Consumer) Services() []server.Factory {
 	return services
 }
 
-func (c Consumer) feeder(ctx context.Context, h *server.Host) (server.Service, error) {
-	return feeder.New(ctx, h, c.Registry)
+// readModels also registers the reactions.
+func (c Consumer) readModels(ctx context.Context, h *server.Host) (server.Service, error) {
+	return follower.New(ctx, h, c.Registry)
+}
+
+func (c Consumer) reactions(_ context.Context, h *server.Host) (server.Service, error) {
+	return reaction.New(h, c.Registry)
 }
 
 func (c Consumer) consumer(_ context.Context, h *server.Host) (server.Service, error) {

@@ -1,4 +1,4 @@
-package feeder
+package reaction
 
 import (
 	"cmp"
@@ -20,7 +20,6 @@ import (
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
-	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -50,14 +49,14 @@ const (
 // repeats has an id that the journal already knows.
 type feeder struct {
 	host   *server.Host
-	store  subscription.Store
+	store  Store
 	client *client.Client
 	js     jetstream.JetStream
 
 	pending map[string]int // by feed: no less than its share of the window
 }
 
-func newFeeder(h *server.Host, store subscription.Store) (*feeder, error) {
+func newFeeder(h *server.Host, store Store) (*feeder, error) {
 	js, err := jetstream.New(h.NATS)
 	if err != nil {
 		return nil, err
@@ -87,7 +86,7 @@ func (f *feeder) run(ctx context.Context, l lease.Lease) {
 		case ctx.Err() != nil, errors.CodeOf(err) == errors.CodeLockExpired:
 			return
 		case err != nil:
-			sometimes.Do(func() { f.host.Logger.Warn("cannot pass events on to a read model or reaction", "error", err) })
+			sometimes.Do(func() { f.host.Logger.Warn("cannot pass events on to a reaction", "error", err) })
 		default:
 			failures.Reset()
 		}
@@ -112,7 +111,7 @@ func (f *feeder) round(ctx context.Context, l lease.Lease) (moved bool, err erro
 	return moved, err
 }
 
-func (f *feeder) turn(ctx context.Context, l lease.Lease, feed subscription.Feed) (moved bool, err error) {
+func (f *feeder) turn(ctx context.Context, l lease.Lease, feed Feed) (moved bool, err error) {
 	working, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	if room, err := f.hasRoom(working, feed); !room {
@@ -141,7 +140,7 @@ func (f *feeder) turn(ctx context.Context, l lease.Lease, feed subscription.Feed
 }
 
 // publish returns how many of the events, from the first on, NATS has stored.
-func (f *feeder) publish(ctx context.Context, feed subscription.Feed, events []eventlog.Entry) (stored int, err error) {
+func (f *feeder) publish(ctx context.Context, feed Feed, events []eventlog.Entry) (stored int, err error) {
 	commands := postgres.Column(events, func(e *eventlog.Entry) client.Command {
 		command := client.Command{
 			Aggregate: engine.InboxName(feed.Name, e.Stream.Aggregate), Name: e.Type, AggregateID: e.Stream.ID,
@@ -161,7 +160,7 @@ func (f *feeder) publish(ctx context.Context, feed subscription.Feed, events []e
 }
 
 // hasRoom asks NATS only if the feed may have filled its window.
-func (f *feeder) hasRoom(ctx context.Context, feed subscription.Feed) (bool, error) {
+func (f *feeder) hasRoom(ctx context.Context, feed Feed) (bool, error) {
 	if pending, known := f.pending[feed.Name]; known && pending < window {
 		return true, nil
 	}

@@ -1,7 +1,5 @@
-// Package feeder is the background work of read models and reactions. It passes
-// committed events on to them through the command stream, where the runner treats
-// them like any command, and it rebuilds the read models that are stale.
-package feeder
+// Package follower is the background work of read models.
+package follower
 
 import (
 	"context"
@@ -16,19 +14,14 @@ import (
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
-	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
 )
 
-// role is that of the lease which picks the one replica that feeds.
-const role = "feeder"
-
 // A Service is one replica's part in that work.
 type Service struct {
-	host   *server.Host
-	store  subscription.Store
-	feeder *feeder // nil if every subscriber is an inline model
+	host  *server.Host
+	store subscription.Store
 
 	stale, behind *prometheus.GaugeVec
 }
@@ -62,25 +55,12 @@ func New(ctx context.Context, h *server.Host, registry *engine.Registry) (*Servi
 	if err != nil && ctx.Err() == nil { // being told to stop while starting is no failure
 		return nil, err
 	}
-	for _, sub := range registry.Subscribers() {
-		if sub.Kind != engine.Inline {
-			s.feeder, err = newFeeder(h, s.store)
-			return s, err
-		}
-	}
 	return s, nil
 }
 
 // Run implements [server.Service].
 func (s *Service) Run(ctx context.Context) error {
 	var work sync.WaitGroup
-	if s.feeder != nil {
-		defer s.feeder.client.Close()
-		keeper := lease.NewKeeper(s.host.Pool, s.store.Schema, lease.Config{
-			Role: role, Slots: 1, Build: s.host.Build, Catalog: s.store.Registry.Catalog(), Logger: s.host.Logger, Able: s.host.NATS.IsConnected,
-		})
-		work.Go(func() { keeper.Run(ctx, s.feeder.run) })
-	}
 	s.watch(ctx, &work)
 	work.Wait()
 	return nil

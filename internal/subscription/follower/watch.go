@@ -1,4 +1,4 @@
-package feeder
+package follower
 
 import (
 	"context"
@@ -13,6 +13,9 @@ import (
 )
 
 const (
+	maxFailureDelay = 5 * time.Second
+	stepTimeout     = 30 * time.Second
+	logEvery        = 30 * time.Second
 	watchEvery      = 2 * time.Second
 	maxRebuildDelay = time.Minute
 )

@@ -1,4 +1,4 @@
-package subscription
+package reaction
 
 import (
 	"context"
@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -20,7 +21,13 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// A Feed is a subscription that gets its events through the command stream.
+// A Store is a namespace's reactions.
+type Store struct {
+	Pool   *pgxpool.Pool
+	Schema postgres.Schema
+}
+
+// A Feed is a reaction's place in the event log.
 type Feed struct {
 	Name       string
 	Generation int64
@@ -28,23 +35,22 @@ type Feed struct {
 	Events     []engine.EventName // those that any current replica handles
 	LogEnd     int64
 
-	fingerprint string
-	secret      string
+	secret string
 }
 
 // queueFeeds reads the feeds with the catalogs and the end of the log as of one
 // instant, so a replica that wrote one of those events is among the catalogs.
 func queueFeeds(b *pgx.Batch, schema postgres.Schema, found func(Feed)) {
 	b.Queue(schema.SQL(`
-		SELECT name, generation, position, fingerprint, secret::text, (` + eventlog.SelectEnd + `),
-		       CASE WHEN kind <> 'inline' THEN events END
-		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) ORDER BY name`),
+		SELECT name, generation, position, secret::text, (` + eventlog.SelectEnd + `),
+		       events
+		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) WHERE kind = 'reaction' ORDER BY name`),
 	).Query(func(rows pgx.Rows) error {
 		var (
 			f      Feed
 			events []string
 		)
-		_, err := pgx.ForEachRow(rows, []any{&f.Name, &f.Generation, &f.Position, &f.fingerprint, &f.secret, &f.LogEnd, &events}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&f.Name, &f.Generation, &f.Position, &f.secret, &f.LogEnd, &events}, func() error {
 			f.Events = postgres.Column(events, func(name *string) engine.EventName {
 				aggregate, kind, _ := strings.Cut(*name, ".")
 				return engine.EventName{Aggregate: aggregate, Type: kind}
@@ -74,10 +80,10 @@ func (s Store) Next(ctx context.Context, f Feed, through int64) ([]eventlog.Entr
 	if err != nil {
 		return nil, err
 	}
-	return pick(ctx, s.Pool, s.Schema, logged, f.Events, 0)
+	return eventlog.Pick(ctx, s.Pool, s.Schema, logged, f.Events, 0)
 }
 
-// QueueAdvance moves a feed on to a position, unless a rebuild has moved it.
+// QueueAdvance moves a feed on to a position, unless another feeder has moved it.
 func (s Store) QueueAdvance(b *pgx.Batch, f Feed, to int64) {
 	b.Queue(s.Schema.SQL(`
 		UPDATE settle.subscriptions SET position = $4::bigint
@@ -118,7 +124,7 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 	var records []*event.Record
 	for _, key := range keys {
 		s, source := registry.Inbox(key.Stream.Aggregate)
-		if s == nil || d.claims[key] != nil {
+		if s == nil || s.Kind != engine.Reaction || d.claims[key] != nil {
 			continue
 		}
 		c := &claim{subscriber: s, event: event.Record{Stream: event.StreamID{Aggregate: source, ID: key.Stream.ID}}}
@@ -130,18 +136,9 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 	}
 	if len(records) > 0 {
 		queueFeeds(b, schema, func(f Feed) { d.feeds[f.Name] = f })
-		eventlog.QueueLoad(b, schema, records, maxBulkData)
+		eventlog.QueueLoad(b, schema, records, eventlog.MaxBulkData)
 	}
 	return d
-}
-
-// Empty reports whether none of the commands is a delivery.
-func (d *Deliveries) Empty() bool { return len(d.claims) == 0 }
-
-// Overtaken reports whether a command is a delivery that a rebuild has covered.
-func (d *Deliveries) Overtaken(key journal.Key) bool {
-	c := d.claims[key]
-	return c != nil && c.generation != d.feeds[c.subscriber.Name].Generation && d.signed(key, c)
 }
 
 func (d *Deliveries) signed(key journal.Key, c *claim) bool {
@@ -157,20 +154,16 @@ func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.K
 	switch name := engine.NameOf(&c.event); {
 	case !d.signed(key, c):
 		return nil, errors.Unauthorized("%s takes events from Settle alone, and this command is not one of them", s.Name)
-	case c.generation != f.Generation:
-		return nil, nil // a rebuild has covered it
-	case f.fingerprint != s.Fingerprint:
-		return nil, errors.Unavailable("the tables of read model %s are those of another build: waiting for it, or for a rebuild", s.Name)
 	case name.Type == "":
-		return nil, missingEvent(&c.event)
+		return nil, eventlog.Missing(&c.event)
 	case !s.Handles(&c.event) && slices.Contains(f.Events, name):
 		return nil, errors.Unavailable("waiting for the build in which %s handles %s", s.Name, name)
 	case !s.Handles(&c.event):
 		return nil, nil // no build handles it any more
 	}
-	e, err := whole(ctx, db, d.schema, c.event)
+	e, err := eventlog.Whole(ctx, db, d.schema, c.event)
 	if err != nil {
 		return nil, newerr.Storage(errors.Retryable, "", err) // whose fault it is, the batch will find out
 	}
-	return &engine.Delivery{Event: e, Generation: c.generation}, nil
+	return &engine.Delivery{Event: e}, nil
 }
