@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 )
 
@@ -134,7 +135,7 @@ func compact(value json.RawMessage) json.RawMessage {
 	return out.Bytes()
 }
 
-func (b *Bundle) survey(_ context.Context, s Selection) (e extent, _ error) {
+func (b *Bundle) measure(_ context.Context, s Selection) (e extent, _ error) {
 	for i := range b.entries {
 		if s.matches(&b.entries[i]) {
 			e.count++
@@ -152,11 +153,11 @@ func (b *Bundle) decisions(_ context.Context, s Selection, _ extent, use func([]
 	return nil
 }
 
-func (b *Bundle) events(_ context.Context, spans []span) (found [][]event.Record, cut bool, _ error) {
-	for _, s := range spans {
-		all := b.streams[s.stream]
-		start, _ := slices.BinarySearchFunc(all, s.after+1, func(e event.Record, version int64) int { return cmp.Compare(e.Version, version) })
-		found = append(found, following(all[start:], s.after, s.through))
+func (b *Bundle) events(_ context.Context, ranges []eventsql.Range) (found [][]event.Record, truncated bool, _ error) {
+	for _, s := range ranges {
+		all := b.streams[s.Stream]
+		start, _ := slices.BinarySearchFunc(all, s.After+1, func(e event.Record, version int64) int { return cmp.Compare(e.Version, version) })
+		found = append(found, following(all[start:], s.After, s.Through))
 	}
 	return found, false, nil
 }

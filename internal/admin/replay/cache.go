@@ -38,9 +38,9 @@ func (f *fold) from(version int64) *engine.State {
 	return nil
 }
 
-// A cache keeps the folds that were used last. A bulk read counts on what it
-// has just seen here staying for a while, which a cache with an admission
-// policy would not promise.
+// A cache keeps the folds that were used last. A bulk read is planned from
+// the cached states and needs them to stay for a while, which a cache with an
+// admission policy would not promise.
 type cache struct {
 	limit, weight int64
 	folds         map[event.StreamID]*fold

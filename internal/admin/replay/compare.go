@@ -61,7 +61,7 @@ func (r *Replayer) compare(original, replayed *Verdict) (Status, *Delta) {
 		return item{list: rootEvents, name: e.Type, version: e.SchemaVersion, stream: e.Stream, queue: e.Stream, value: e.Data}
 	})
 	d.delta.MessagesRemoved, d.delta.MessagesAdded = align(d, original.Messages, replayed.Messages, func(m *Message) item {
-		value, _ := json.Marshal(m) //nolint:errchkjson // Its body and time have been checked.
+		value, _ := json.Marshal(m) //nolint:errchkjson // The message's body and time have been checked.
 		return item{list: rootMessages, name: m.Name(), stream: m.Stream, value: value}
 	})
 	switch {
@@ -87,7 +87,7 @@ func (r *Replayer) upcast(stored []Event) []Event {
 		if err != nil {
 			continue
 		}
-		today, err := r.roomy.EncodeEvent(e.Stream, value)
+		today, err := r.unlimited.EncodeEvent(e.Stream, value)
 		if err != nil {
 			continue
 		}
@@ -108,7 +108,7 @@ type item struct {
 	value      json.RawMessage
 }
 
-// align pairs the nth item of each name, version and stream with its like, compares the
+// align pairs the nth item of each name, version and stream with its counterpart, compares the
 // pairs, and returns those that are left over.
 func align[T any](d *differ, original, replayed []T, describe func(*T) item) (removed, added []T) {
 	type kind struct {

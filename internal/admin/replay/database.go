@@ -13,6 +13,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -32,7 +34,7 @@ const (
 )
 
 // Each read is a short transaction of its own, so a run holds back no vacuum
-// and works through a pooler. None needs another's snapshot, since neither
+// and works through a pooler. No read needs another's snapshot, since neither
 // decisions nor events change.
 const (
 	readOnly = `SELECT set_config('transaction_read_only', 'on', true), set_config('jit', 'off', true),
@@ -54,9 +56,9 @@ func NewDatabase(db postgres.Querier, schema postgres.Schema) *Database {
 	return &Database{db: db, schema: schema, pageSize: pageDecisions}
 }
 
-// read runs the statements that queue adds, again if the failure may pass.
+// read runs the statements that queue adds, and runs them again after a retryable failure.
 func (d *Database) read(ctx context.Context, op string, queue func(*pgx.Batch)) error {
-	schedule := backoff.NewExponentialBackOff(backoff.WithInitialInterval(50*time.Millisecond), backoff.WithMultiplier(2))
+	schedule := wait.Backoff(50*time.Millisecond, time.Second)
 	return backoff.Retry(func() error {
 		b := &pgx.Batch{}
 		b.Queue(readOnly)
@@ -69,7 +71,7 @@ func (d *Database) read(ctx context.Context, op string, queue func(*pgx.Batch)) 
 	}, backoff.WithContext(backoff.WithMaxRetries(schedule, readRetries), ctx))
 }
 
-// A filter is a WHERE clause in the making.
+// A filter builds a WHERE clause and its arguments.
 type filter struct {
 	terms []string
 	args  []any
@@ -112,7 +114,7 @@ func filterFor(s Selection) *filter {
 	return f
 }
 
-func (d *Database) survey(ctx context.Context, s Selection) (e extent, err error) {
+func (d *Database) measure(ctx context.Context, s Selection) (e extent, err error) {
 	f := filterFor(s)
 	err = d.read(ctx, "count decisions", func(b *pgx.Batch) {
 		b.Queue(d.schema.SQL(`
@@ -201,11 +203,12 @@ func (d *Database) page(ctx context.Context, s Selection, within extent, c curso
 	return page, len(page) == c.limit || bytes >= pageBytes, err
 }
 
-// events reads only what folding and comparing need, and unlike the event
-// store's own statement it bounds the bytes.
-func (d *Database) events(ctx context.Context, spans []span) (found [][]event.Record, cut bool, err error) {
+// events does not use [eventsql.QueueRead], whose limit holds for each range
+// alone: a run reads thousands of ranges at once, and must bound their total.
+// It also reads only the columns that folding and comparing need.
+func (d *Database) events(ctx context.Context, ranges []eventsql.Range) (found [][]event.Record, truncated bool, err error) {
 	err = d.read(ctx, "read events", func(b *pgx.Batch) {
-		found, cut = make([][]event.Record, len(spans)), false
+		found, truncated = make([][]event.Record, len(ranges)), false
 		b.Queue(postgres.PinPlans)
 		b.Queue(d.schema.SQL(`
 			SELECT want.i, e.version, e.type, e.schema_version, e.data::text
@@ -213,9 +216,9 @@ func (d *Database) events(ctx context.Context, spans []span) (found [][]event.Re
 			CROSS JOIN LATERAL (
 				SELECT version, type, schema_version, data FROM settle.events
 				WHERE stream = want.stream AND version > want.after AND version <= want.through ORDER BY version OFFSET 0) e`),
-			postgres.Column(spans, func(s *span) string { return s.stream.String() }),
-			postgres.Column(spans, func(s *span) int64 { return s.after }),
-			postgres.Column(spans, func(s *span) int64 { return s.through }),
+			postgres.Column(ranges, func(s *eventsql.Range) string { return s.Stream.String() }),
+			postgres.Column(ranges, func(s *eventsql.Range) int64 { return s.After }),
+			postgres.Column(ranges, func(s *eventsql.Range) int64 { return s.Through }),
 		).Query(func(rows pgx.Rows) error {
 			var (
 				i, bytes int
@@ -223,21 +226,22 @@ func (d *Database) events(ctx context.Context, spans []span) (found [][]event.Re
 			)
 			columns := []any{&i, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)}
 			for rows.Next() {
-				if cut = bytes > eventBytes; cut {
+				if bytes > eventBytes {
+					truncated = true
 					break
 				}
 				if err := rows.Scan(columns...); err != nil {
 					return err
 				}
-				s := &spans[i-1]
+				s := &ranges[i-1]
 				if found[i-1] == nil {
-					found[i-1] = make([]event.Record, 0, s.through-s.after)
+					found[i-1] = make([]event.Record, 0, s.Through-s.After)
 				}
-				e.Stream, bytes = s.stream, bytes+len(e.Data)
+				e.Stream, bytes = s.Stream, bytes+len(e.Data)
 				found[i-1] = append(found[i-1], e)
 			}
 			return rows.Err()
 		})
 	})
-	return found, cut, err
+	return found, truncated, err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/test/testenv"
 )
@@ -100,13 +101,13 @@ type meter struct {
 	reads, count int
 }
 
-func (m *meter) events(ctx context.Context, spans []span) ([][]event.Record, bool, error) {
-	found, cut, err := m.Source.events(ctx, spans)
+func (m *meter) events(ctx context.Context, ranges []eventsql.Range) ([][]event.Record, bool, error) {
+	found, truncated, err := m.Source.events(ctx, ranges)
 	m.reads++
 	for _, events := range found {
 		m.count += len(events)
 	}
-	return found, cut, err
+	return found, truncated, err
 }
 
 func TestHistoryIsFoldedAsItGoes(t *testing.T) {
@@ -138,7 +139,7 @@ func TestLargeRowsAreReadInBoundedPages(t *testing.T) {
 		r.decide(fmt.Sprint("tally/", i%2), "note", `{"text":"`+strings.Repeat("x", size)+`"}`)
 	}
 	source := r.source()
-	err := source.decisions(t.Context(), Selection{}, must(source.survey(t.Context(), Selection{}))(t), func(page []journal.Entry) error {
+	err := source.decisions(t.Context(), Selection{}, must(source.measure(t.Context(), Selection{}))(t), func(page []journal.Entry) error {
 		if (len(page)-1)*size > pageBytes {
 			t.Errorf("a page has %d decisions", len(page))
 		}
@@ -147,7 +148,7 @@ func TestLargeRowsAreReadInBoundedPages(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if found, cut, err := source.events(t.Context(), []span{{event.ParseStreamID("tally/0"), 0, count}}); !cut || len(found[0]) == count/2 {
+	if found, truncated, err := source.events(t.Context(), []eventsql.Range{{Stream: event.ParseStreamID("tally/0"), Through: count}}); !truncated || len(found[0]) == count/2 {
 		t.Errorf("got %d events: %v", len(found[0]), err)
 	}
 	allMatch(t, r.replay("v1", Options{}), count)

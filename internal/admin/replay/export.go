@@ -8,6 +8,7 @@ import (
 	"io"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 )
 
@@ -18,7 +19,7 @@ func Export(ctx context.Context, w io.Writer, source Source, selection Selection
 	if err := selection.Validate(); err != nil {
 		return Contents{}, err
 	}
-	within, err := source.survey(ctx, selection)
+	within, err := source.measure(ctx, selection)
 	if err != nil {
 		return Contents{}, err
 	}
@@ -41,13 +42,13 @@ func Export(ctx context.Context, w io.Writer, source Source, selection Selection
 type exporter struct {
 	source   Source
 	out      *json.Encoder
-	written  map[event.StreamID]int64 // the version reached; the limit on bytes bounds this too
+	written  map[event.StreamID]int64 // each stream's last version written; MaxBundleBytes bounds the map too
 	contents Contents
 }
 
 // page writes the events that the entries need, stream by stream, and then the entries.
 func (x *exporter) page(ctx context.Context, entries []journal.Entry) error {
-	var spans []span
+	var ranges []eventsql.Range
 	index := map[event.StreamID]int{}
 	for i := range entries {
 		if !runnable(&entries[i]) {
@@ -56,13 +57,13 @@ func (x *exporter) page(ctx context.Context, entries []journal.Entry) error {
 		for _, r := range entries[i].Reads() {
 			at, known := index[r.Stream]
 			if !known {
-				at, index[r.Stream] = len(spans), len(spans)
-				spans = append(spans, span{r.Stream, x.written[r.Stream], x.written[r.Stream]})
+				at, index[r.Stream] = len(ranges), len(ranges)
+				ranges = append(ranges, eventsql.Range{Stream: r.Stream, After: x.written[r.Stream]})
 			}
-			spans[at].through = max(spans[at].through, r.Version+int64(r.Appended))
+			ranges[at].Through = max(ranges[at].Through, r.Version+int64(r.Appended))
 		}
 	}
-	for _, s := range spans {
+	for _, s := range ranges {
 		if err := eachEvents(ctx, x.source, s, x.events); err != nil {
 			return err
 		}
@@ -93,7 +94,8 @@ type boundedWriter struct {
 }
 
 func (b *boundedWriter) Write(p []byte) (int, error) {
-	if b.room -= len(p); b.room < 0 {
+	b.room -= len(p)
+	if b.room < 0 {
 		return 0, fmt.Errorf("the bundle would be over the limit of %d bytes: select fewer commands", MaxBundleBytes)
 	}
 	return b.w.Write(p)

@@ -8,6 +8,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 )
 
@@ -21,20 +22,20 @@ const (
 	// that is further behind than this is caught up apart from the bulk read.
 	pageEvents = 1000
 
-	// keepEarlierFrom is the version from which a second state is worth its memory.
+	// keepEarlierFrom is the version from which a stream is long enough for fold.earlier to be worth its memory.
 	keepEarlierFrom = 256
 
-	// Limits on the trials that are handed on together.
-	chunkTrials = 512
-	chunkBytes  = 2 << 20
+	// Limits on the jobs that are handed on together.
+	chunkJobs  = 512
+	chunkBytes = 2 << 20
 )
 
-// A trial is a decision with everything that is needed to make it again.
-type trial struct {
+// A job is a decision with everything that is needed to make it again.
+type job struct {
 	entry  *journal.Entry
 	reads  []read
 	events []Event // what the decision appended
-	lost   error   // why some of those are missing
+	lost   error   // why some of the appended events are missing
 }
 
 // A read is a stream as a decision saw it, or why it cannot be rebuilt.
@@ -49,7 +50,7 @@ func runnable(e *journal.Entry) bool { return e.Handled && e.Body != nil }
 
 // A history rebuilds past states. Decisions come oldest first, so each stream
 // is folded once, as it goes. Neither the cache nor the bulk read is needed for
-// a right answer: what they lack is read on demand.
+// a right answer: an event that they lack is read on demand.
 type history struct {
 	registry *engine.Registry
 	source   Source
@@ -60,7 +61,7 @@ type history struct {
 
 // A readAhead is what the current run of decisions needs of one stream.
 type readAhead struct {
-	span
+	eventsql.Range
 	first  int64 // the lowest version read
 	events []event.Record
 }
@@ -73,10 +74,10 @@ func newHistory(registry *engine.Registry, source Source, cacheBytes int64) *his
 	}
 }
 
-// prepare turns entries into trials, and hands them on in chunks.
-func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func([]trial) error) error {
+// prepare turns entries into jobs, and hands them on in chunks.
+func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func([]job) error) error {
 	var (
-		chunk  []trial
+		chunk  []job
 		weight int
 	)
 	for i, ready := 0, 0; i < len(entries); i++ {
@@ -87,14 +88,14 @@ func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func
 			}
 			ready += n
 		}
-		t, bytes, err := h.trial(ctx, &entries[i])
+		j, bytes, err := h.newJob(ctx, &entries[i])
 		if err != nil {
 			return err
 		}
 		if chunk == nil {
-			chunk = make([]trial, 0, min(chunkTrials, len(entries)-i))
+			chunk = make([]job, 0, min(chunkJobs, len(entries)-i))
 		}
-		chunk, weight = append(chunk, t), weight+bytes
+		chunk, weight = append(chunk, j), weight+bytes
 		if len(chunk) == cap(chunk) || weight >= chunkBytes {
 			if err := use(chunk); err != nil {
 				return err
@@ -105,8 +106,8 @@ func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func
 	return nil
 }
 
-// readAhead reads in bulk the events that the first of the entries need, and
-// returns how many entries that is.
+// readAhead reads in bulk the events that the first n entries need, choosing n
+// so that the read is about h.bulk events.
 func (h *history) readAhead(ctx context.Context, entries []journal.Entry) (n int, err error) {
 	clear(h.ahead)
 	for planned := int64(0); n < len(entries) && planned < h.bulk; n++ {
@@ -116,24 +117,24 @@ func (h *history) readAhead(ctx context.Context, entries []journal.Entry) (n int
 			}
 		}
 	}
-	spans := make([]span, 0, len(h.ahead))
+	ranges := make([]eventsql.Range, 0, len(h.ahead))
 	room := 2 * h.bulk // the last entry may have added any number
 	for _, a := range h.ahead {
-		if count := min(a.through-a.after, room); count > 0 {
-			spans, room = append(spans, span{a.stream, a.after, a.after + count}), room-count
+		if count := min(a.Through-a.After, room); count > 0 {
+			ranges, room = append(ranges, eventsql.Range{Stream: a.Stream, After: a.After, Through: a.After + count}), room-count
 		}
 	}
-	if len(spans) == 0 {
+	if len(ranges) == 0 {
 		return n, nil
 	}
-	found, cut, err := h.source.events(ctx, spans)
+	found, truncated, err := h.source.events(ctx, ranges)
 	if err != nil {
 		return 0, err
 	}
-	for i, s := range spans {
-		h.ahead[s.stream].events = found[i]
+	for i, s := range ranges {
+		h.ahead[s.Stream].events = found[i]
 	}
-	if cut {
+	if truncated {
 		h.bulk = max(h.bulk/4, 1)
 	} else {
 		h.bulk = min(h.bulk*2, bulkEvents)
@@ -145,51 +146,52 @@ func (h *history) readAhead(ctx context.Context, entries []journal.Entry) (n int
 func (h *history) plan(r journal.Read) int64 {
 	a := h.ahead[r.Stream]
 	if a == nil {
-		a = &readAhead{span: span{r.Stream, r.Version, r.Version}, first: r.Version + 1}
+		a = &readAhead{Range: eventsql.Range{Stream: r.Stream, After: r.Version, Through: r.Version}, first: r.Version + 1}
 		h.ahead[r.Stream] = a
 	}
-	before := a.through - a.after
+	before := a.Through - a.After
 	if r.Version < a.first {
-		a.first, a.after = r.Version, 0
+		a.first, a.After = r.Version, 0
 		if from := h.cache.get(r.Stream).from(r.Version); from != nil {
-			a.after = from.Version
+			a.After = from.Version
 		}
-		if r.Version-a.after > pageEvents {
-			a.after = r.Version
+		if r.Version-a.After > pageEvents {
+			a.After = r.Version
 		}
 	}
-	a.through = max(a.through, r.Version+int64(r.Appended))
-	return a.through - a.after - before
+	a.Through = max(a.Through, r.Version+int64(r.Appended))
+	return a.Through - a.After - before
 }
 
-// trial also returns about how much memory the trial holds on to.
-func (h *history) trial(ctx context.Context, e *journal.Entry) (t trial, bytes int, err error) {
-	t.entry = e
+// newJob loads what an entry read and appended, and returns about how much memory that holds.
+func (h *history) newJob(ctx context.Context, e *journal.Entry) (j job, bytes int, err error) {
+	j.entry = e
 	if !runnable(e) {
-		return t, 0, nil
+		return j, 0, nil
 	}
 	for _, r := range e.Reads() {
 		state, err := h.state(ctx, r.Stream, r.Version)
 		if err != nil && !isUnreadable(err) {
-			return t, 0, err
+			return j, 0, err
 		}
-		t.reads = append(t.reads, read{r.Stream, state, err})
+		j.reads = append(j.reads, read{r.Stream, state, err})
 		if state != nil {
 			bytes += state.Weight()
 		}
-		err = h.walk(ctx, span{r.Stream, r.Version, r.Version + int64(r.Appended)}, func(page []event.Record) error {
+		appended := eventsql.Range{Stream: r.Stream, After: r.Version, Through: r.Version + int64(r.Appended)}
+		err = h.walk(ctx, appended, func(page []event.Record) error {
 			for i := range page {
-				t.events, bytes = append(t.events, eventOf(&page[i])), bytes+len(page[i].Data)
+				j.events, bytes = append(j.events, eventOf(&page[i])), bytes+len(page[i].Data)
 			}
 			return nil
 		})
 		if isUnreadable(err) {
-			t.lost = err
+			j.lost = err
 		} else if err != nil {
-			return t, 0, err
+			return j, 0, err
 		}
 	}
-	return t, bytes, nil
+	return j, bytes, nil
 }
 
 func isUnreadable(err error) bool {
@@ -208,7 +210,7 @@ func (h *history) state(ctx context.Context, id event.StreamID, version int64) (
 	if state == nil {
 		state = h.registry.Empty(id)
 	}
-	err := h.walk(ctx, span{id, state.Version, version}, func(page []event.Record) (err error) {
+	err := h.walk(ctx, eventsql.Range{Stream: id, After: state.Version, Through: version}, func(page []event.Record) (err error) {
 		state, err = h.registry.Fold(state, page)
 		return err
 	})
@@ -228,21 +230,21 @@ func (h *history) state(ctx context.Context, id event.StreamID, version int64) (
 	return state, nil
 }
 
-// walk gives use all the events of a span, or fails with unreadable_history.
-func (h *history) walk(ctx context.Context, s span, use func([]event.Record) error) error {
+// walk gives use all the events of a range, or fails with unreadable_history.
+func (h *history) walk(ctx context.Context, s eventsql.Range, use func([]event.Record) error) error {
 	advance := func(page []event.Record) error {
-		s.after += int64(len(page))
+		s.After += int64(len(page))
 		return use(page)
 	}
 	var err error
-	if page := following(h.ahead[s.stream].events, s.after, s.through); len(page) > 0 {
+	if page := following(h.ahead[s.Stream].events, s.After, s.Through); len(page) > 0 {
 		err = advance(page)
 	}
 	if err == nil {
 		err = eachEvents(ctx, h.source, s, advance)
 	}
-	if err == nil && s.after < s.through {
-		err = newerr.Repository(errors.CodeUnreadableHistory, "", fmt.Errorf("event %d of %q is missing", s.after+1, s.stream))
+	if err == nil && s.After < s.Through {
+		err = newerr.Repository(errors.CodeUnreadableHistory, "", fmt.Errorf("event %d of %q is missing", s.After+1, s.Stream))
 	}
 	return err
 }

@@ -13,34 +13,34 @@ import (
 )
 
 // How often a mismatch is decided again, to catch a handler that gives two
-// answers. Under the original's own build that is the likeliest cause.
+// answers. When the build is the original's, such a handler is the likeliest cause.
 const (
 	repeatsOtherBuild = 2
 	repeatsSameBuild  = 32
 )
 
-// judge replays one decision. It calls alive before each run of the handler.
-func (r *Replayer) judge(ctx context.Context, t *trial, alive func()) *Result {
-	e, result := t.entry, newResult(t)
+// judge replays one decision. It calls beforeRun before each run of the handler.
+func (r *Replayer) judge(ctx context.Context, j *job, beforeRun func()) *Result {
+	e, result := j.entry, newResult(j)
 	switch {
 	case !e.Handled:
 		return result.end(NoComparison, Cause{Kind: NotHandled, Detail: "no command handler decided it"})
 	case e.Body == nil:
 		return result.end(NoComparison, Cause{Kind: BodyErased, Detail: "its body has been erased"})
-	case t.lost != nil:
-		return result.end(ReplayFailed, append(altered(e), Cause{Kind: UnreadableHistory, Detail: t.lost.Error()})...)
+	case j.lost != nil:
+		return result.end(ReplayFailed, append(altered(e), Cause{Kind: UnreadableHistory, Detail: j.lost.Error()})...)
 	}
 
-	registry := r.registryFor(t)
-	decide := func(world *past) *Verdict {
-		alive()
-		decision := registry.Decide(ctx, e.Input(), world)
+	registry := r.registryFor(j)
+	decide := func(env *recordedEnv) *Verdict {
+		beforeRun()
+		decision := registry.Decide(ctx, e.Input(), env)
 		return verdictOf(&decision, e)
 	}
-	world, began := &past{trial: t, options: &r.options}, time.Now()
-	verdict := decide(world)
-	result.Duration, result.refreshed = time.Since(began), world.refreshed()
-	if obstacle := world.obstacle; obstacle != nil {
+	env, began := &recordedEnv{job: j, options: &r.options}, time.Now()
+	verdict := decide(env)
+	result.Duration, result.refreshed = time.Since(began), env.refreshed()
+	if obstacle := env.obstacle; obstacle != nil {
 		if obstacle.Kind == ReadNotRecorded && couldNotRead(e) {
 			return result.end(NoComparison, Cause{Kind: NotHandled, Detail: "the state that its handler needed could not be read at the time"})
 		}
@@ -53,7 +53,7 @@ func (r *Replayer) judge(ctx context.Context, t *trial, alive func()) *Result {
 	}
 	result.Status, result.Delta = r.compare(&result.Original, verdict)
 	if result.Status == Mismatch {
-		return result.end(Mismatch, r.suspects(result, world, decide)...)
+		return result.end(Mismatch, r.mismatchCauses(result, env, decide)...)
 	}
 	if causes := altered(e); causes != nil {
 		return result.end(ReplayFailed, causes...) // a match from other inputs proves nothing
@@ -63,12 +63,12 @@ func (r *Replayer) judge(ctx context.Context, t *trial, alive func()) *Result {
 
 // registryFor lifts the limit on sizes for a decision that stored something
 // larger. The service's limit came from its settings and from NATS, and is not recorded.
-func (r *Replayer) registryFor(t *trial) *engine.Registry {
+func (r *Replayer) registryFor(j *job) *engine.Registry {
 	limit := r.registry.MaxEventBytes
-	if slices.ContainsFunc(t.events, func(e Event) bool { return len(e.Data) > limit }) ||
-		slices.ContainsFunc(t.entry.Messages, func(m engine.Message) bool { return len(m.Body) > limit }) ||
-		slices.ContainsFunc(t.entry.Lookups, func(l engine.Lookup) bool { return len(l.Value) > limit }) {
-		return r.roomy
+	if slices.ContainsFunc(j.events, func(e Event) bool { return len(e.Data) > limit }) ||
+		slices.ContainsFunc(j.entry.Messages, func(m engine.Message) bool { return len(m.Body) > limit }) ||
+		slices.ContainsFunc(j.entry.Lookups, func(l engine.Lookup) bool { return len(l.Value) > limit }) {
+		return r.unlimited
 	}
 	return r.registry
 }
@@ -86,41 +86,41 @@ func altered(e *journal.Entry) []Cause {
 	return []Cause{{Kind: InputsAltered, Detail: "the stored inputs no longer match the digest that was taken with the decision"}}
 }
 
-// suspects gathers the evidence on a mismatch, the strongest first.
-func (r *Replayer) suspects(result *Result, world *past, decide func(*past) *Verdict) []Cause {
+// mismatchCauses gathers the evidence on a mismatch, the strongest first.
+func (r *Replayer) mismatchCauses(result *Result, env *recordedEnv, decide func(*recordedEnv) *Verdict) []Cause {
 	agree := func(a, b *Verdict) bool {
 		status, _ := r.compare(a, b)
 		return status != Mismatch
 	}
-	e := world.trial.entry
-	causes, buildSuspect := altered(e), e.Build != r.build
+	e := env.job.entry
+	causes, otherBuild := altered(e), e.Build != r.build
 
-	// Going back to the recorded answers shows whether today's are to blame.
-	news := world.news()
-	if len(news) > 0 {
-		frozen := &past{trial: world.trial, options: &Options{}}
-		switch verdict := decide(frozen); {
-		case frozen.obstacle != nil:
+	// Going back to the recorded answers shows whether today's answers are to blame.
+	newAnswers := env.newAnswers()
+	if len(newAnswers) > 0 {
+		recorded := &recordedEnv{job: env.job, options: &Options{}}
+		switch verdict := decide(recorded); {
+		case recorded.obstacle != nil:
 		case agree(&result.Original, verdict):
-			return append(causes, news...)
+			return append(causes, newAnswers...)
 		case agree(result.Replayed, verdict):
-			news = nil
+			newAnswers = nil
 		}
 	}
 
 	repeats := repeatsSameBuild
-	if buildSuspect {
+	if otherBuild {
 		repeats = repeatsOtherBuild
 	}
 	for range repeats {
-		if !agree(result.Replayed, decide(world)) {
+		if !agree(result.Replayed, decide(env)) {
 			causes = append(causes, Cause{Kind: Nondeterministic, Detail: "the handler gave two answers to the same inputs: " +
 				"look for the clock, random numbers, the order of a map, or I/O outside a lookup"})
 			break
 		}
 	}
-	causes = append(causes, news...)
-	if buildSuspect {
+	causes = append(causes, newAnswers...)
+	if otherBuild {
 		causes = append(causes, Cause{Kind: OtherBuild, Detail: fmt.Sprintf("decided by build %s, replayed by %s", e.Build, r.build)})
 	}
 	if len(causes) == 0 {

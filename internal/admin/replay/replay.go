@@ -29,8 +29,8 @@ const (
 	DefaultCacheBytes     = 32 << 20
 )
 
-// chunksAhead is how many chunks may wait for their handlers, which keeps those
-// busy while the next events are read.
+// chunksAhead is how many chunks may wait for their handlers, which keeps the
+// handlers busy while the next events are read.
 const chunksAhead = 16
 
 // Options say how to run and compare. The zero value asks for exact answers
@@ -57,11 +57,11 @@ type Options struct {
 
 // A Replayer replays with one build and one set of options. Goroutines may share it.
 type Replayer struct {
-	registry *engine.Registry
-	roomy    *engine.Registry // the same, with no limit on the size of one event
-	build    string
-	options  Options
-	rules    rules
+	registry  *engine.Registry
+	unlimited *engine.Registry // a copy of registry with no limit on the size of one event
+	build     string
+	options   Options
+	rules     rules
 }
 
 // New returns a Replayer for the application in registry, whose build id is
@@ -82,9 +82,9 @@ func New(registry *engine.Registry, build string, options Options) (*Replayer, e
 		return nil, err
 	}
 	build = wire.Printable(build, wire.MaxNameBytes) // as the journal stores it
-	roomy := *registry
-	roomy.MaxEventBytes = engine.MaxOutputBytes
-	return &Replayer{registry: registry, roomy: &roomy, build: build, options: options, rules: rules}, nil
+	unlimited := *registry
+	unlimited.MaxEventBytes = engine.MaxOutputBytes
+	return &Replayer{registry: registry, unlimited: &unlimited, build: build, options: options, rules: rules}, nil
 }
 
 // An Observer follows a run, on the caller's goroutine. Either function may be nil.
@@ -105,7 +105,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 		return summary, err
 	}
 	selection = selection.WithAliases(r.registry)
-	within, err := source.survey(ctx, selection)
+	within, err := source.measure(ctx, selection)
 	if err != nil {
 		return summary, err
 	}
@@ -116,7 +116,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	readers, ctx := errgroup.WithContext(ctx)
-	pages, chunks := make(chan []journal.Entry), make(chan []trial, chunksAhead)
+	pages, chunks := make(chan []journal.Entry), make(chan []job, chunksAhead)
 	readers.Go(func() error {
 		defer close(pages)
 		return source.decisions(ctx, selection, within, func(page []journal.Entry) error { return send(ctx, pages, page) })
@@ -126,7 +126,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 		defer close(chunks)
 		h := newHistory(r.registry, source, r.options.CacheBytes)
 		for page := range pages {
-			if err := h.prepare(ctx, page, func(chunk []trial) error { return send(ctx, chunks, chunk) }); err != nil {
+			if err := h.prepare(ctx, page, func(chunk []job) error { return send(ctx, chunks, chunk) }); err != nil {
 				return err
 			}
 		}
@@ -143,9 +143,11 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 	})
 	stop()
 	// A reader that failed has cancelled the other stages, and its error is the cause.
-	if readErr := readers.Wait(); readErr != nil && (err == nil || errors.Is(err, context.Canceled)) {
+	readErr := readers.Wait()
+	switch {
+	case readErr != nil && (err == nil || errors.Is(err, context.Canceled)):
 		err = readErr
-	} else if err == nil && !folded {
+	case err == nil && !folded:
 		err = errors.New("an event's apply function called runtime.Goexit")
 	}
 	summary.finish(time.Since(began))

@@ -44,7 +44,7 @@ type Result struct {
 
 	Delta *Delta `json:"delta,omitempty"` // for a mismatch, or a match within tolerance
 
-	// Causes are the suspects of a mismatch, the likeliest first, or the reason
+	// Causes are the suspected causes of a mismatch, the likeliest first, or the reason
 	// for no_comparison or replay_failed.
 	Causes []Cause `json:"causes,omitempty"`
 
@@ -94,7 +94,7 @@ const (
 	ComparisonOff CauseKind = "comparison_off"
 )
 
-// A Verdict is what a decision came to.
+// A Verdict is the outcome of a decision, with its events and messages.
 type Verdict struct {
 	Outcome  journal.Outcome `json:"outcome"`
 	Error    *Failure        `json:"error,omitempty"`
@@ -183,17 +183,17 @@ func failureOf(f *engine.Failure) *Failure {
 	return &Failure{f.Code, f.Class, f.Stage, f.Message}
 }
 
-func newResult(t *trial) *Result {
-	e := t.entry
+func newResult(j *job) *Result {
+	e := j.entry
 	return &Result{
 		Aggregate: e.Stream.Aggregate, AggregateID: e.Stream.ID, Command: e.Command, CommandID: e.CommandID,
 		N: e.N, Seq: e.Seq, DecidedAt: e.Time, Build: e.Build,
-		Original: Verdict{Outcome: e.Outcome, Error: failureOf(e.Failure), Events: t.events, Messages: messagesOf(e.Messages)},
+		Original: Verdict{Outcome: e.Outcome, Error: failureOf(e.Failure), Events: j.events, Messages: messagesOf(e.Messages)},
 	}
 }
 
 // verdictOf gives a new decision its outcome. Whether a retryable failure is
-// tried again is the runner's choice and no handler's, so the original's stands.
+// tried again is the consumer's choice and no handler's, so the original outcome stands.
 func verdictOf(d *engine.Decision, original *journal.Entry) *Verdict {
 	v := &Verdict{Error: failureOf(engine.FailureOf(d.Err)), Messages: messagesOf(d.Messages)}
 	for i := range d.Events {

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/wire"
 )
@@ -70,47 +71,42 @@ func (s Selection) matches(e *journal.Entry) bool {
 
 // A Source holds decisions and the events that they rest on: a [Database] or a [Bundle].
 type Source interface {
-	survey(ctx context.Context, s Selection) (extent, error)
+	// measure counts the selected entries, and finds their bounds.
+	measure(ctx context.Context, s Selection) (extent, error)
 
 	// decisions gives the selected entries within an extent, in pages that are
 	// each ordered by Seq. One page may overlap the next by a little.
 	decisions(ctx context.Context, s Selection, within extent, use func([]journal.Entry) error) error
 
-	// events returns the start of each span, or all of it. It reports whether
-	// it left events out to save memory, which it never does to the first.
-	events(ctx context.Context, spans []span) (found [][]event.Record, cut bool, err error)
+	// events returns the start of each range, or all of it. It reports whether
+	// it left events out to save memory. The first event is never left out.
+	events(ctx context.Context, ranges []eventsql.Range) (found [][]event.Record, truncated bool, err error)
 }
 
-// An extent is what a selection came to when a run began. It keeps out the
-// decisions that a live service adds afterwards, so that the run ends.
+// An extent is the count and the bounds of a selection when a run began. It
+// keeps out the decisions that a live service adds afterwards, so that the run ends.
 type extent struct {
 	count       int
 	first, last time.Time
 	maxSeq      int64
 }
 
-// A span names the events of a stream with after < version <= through.
-type span struct {
-	stream         event.StreamID
-	after, through int64
-}
-
-// eachEvents gives use the events of a span, in pages. It stops early, with no
+// eachEvents gives use the events of a range, in pages. It stops early, with no
 // error, where the stream ends or has a gap.
-func eachEvents(ctx context.Context, source Source, s span, use func([]event.Record) error) error {
-	for s.after < s.through {
-		found, _, err := source.events(ctx, []span{{s.stream, s.after, min(s.through, s.after+pageEvents)}})
+func eachEvents(ctx context.Context, source Source, s eventsql.Range, use func([]event.Record) error) error {
+	for s.After < s.Through {
+		found, _, err := source.events(ctx, []eventsql.Range{{Stream: s.Stream, After: s.After, Through: min(s.Through, s.After+pageEvents)}})
 		if err != nil {
 			return err
 		}
-		page := following(found[0], s.after, s.through)
+		page := following(found[0], s.After, s.Through)
 		if len(page) == 0 {
 			return nil
 		}
 		if err := use(page); err != nil {
 			return err
 		}
-		s.after += int64(len(page))
+		s.After += int64(len(page))
 	}
 	return nil
 }

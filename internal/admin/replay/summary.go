@@ -27,7 +27,7 @@ type Totals struct {
 // OK reports whether nothing mismatched and nothing failed.
 func (t Totals) OK() bool { return t.Mismatch+t.ReplayFailed == 0 }
 
-// A Summary is what a run came to.
+// A Summary holds the totals and the findings of a run.
 type Summary struct {
 	Totals
 	Build    string        `json:"build"` // that replayed
@@ -135,7 +135,7 @@ func changes(d *Delta) []string {
 	if d == nil {
 		return nil
 	}
-	if d.Outcome != nil { // everything else follows from it
+	if d.Outcome != nil { // every other difference follows from the outcome
 		return []string{d.Outcome.Original + " -> " + d.Outcome.Replayed}
 	}
 	var names []string

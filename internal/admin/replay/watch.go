@@ -8,25 +8,25 @@ import (
 )
 
 const (
-	// maxStuck ends a run whose handlers keep hanging, since none can be stopped.
+	// maxStuck ends a run whose handlers keep hanging, since a hung handler cannot be stopped.
 	maxStuck = 20
 
-	// checksPerTimeout is how closely a handler's time is watched.
+	// checksPerTimeout is how often, within one timeout, a run checks that its handlers make progress.
 	checksPerTimeout = 8
 )
 
-// judgeAll replays every trial, and gives use the results in order.
-func (r *Replayer) judgeAll(ctx context.Context, chunks <-chan []trial, use func(*Result) error) error {
+// judgeAll replays every job, and gives use the results in order.
+func (r *Replayer) judgeAll(ctx context.Context, chunks <-chan []job, use func(*Result) error) error {
 	stuck := 0
 	for chunk := range chunks {
 		for len(chunk) > 0 {
-			results, trouble := r.judgeWatched(ctx, chunk)
+			results, reason := r.judgeWatched(ctx, chunk)
 			if err := ctx.Err(); err != nil {
-				return err // handlers may have seen it, so their results mean nothing
+				return err // handlers may have seen the cancellation, so their results mean nothing
 			}
-			if trouble != "" {
+			if reason != "" {
 				stuck++
-				results = append(results, newResult(&chunk[len(results)]).end(ReplayFailed, Cause{Kind: HandlerStuck, Detail: trouble}))
+				results = append(results, newResult(&chunk[len(results)]).end(ReplayFailed, Cause{Kind: HandlerStuck, Detail: reason}))
 			}
 			for _, result := range results {
 				if err := use(result); err != nil {
@@ -42,32 +42,32 @@ func (r *Replayer) judgeAll(ctx context.Context, chunks <-chan []trial, use func
 	return nil
 }
 
-// judgeWatched replays trials until a handler does not return, and then says
-// why. One goroutine and one timer serve them all: a pair for each would cost
-// as much as a typical handler.
-func (r *Replayer) judgeWatched(ctx context.Context, trials []trial) (_ []*Result, trouble string) {
+// judgeWatched replays jobs until a handler does not return, and then gives
+// the reason. One goroutine and one timer serve all the jobs:
+// a pair for each would cost as much as a typical handler.
+func (r *Replayer) judgeWatched(ctx context.Context, jobs []job) (_ []*Result, reason string) {
 	ctx, abandon := context.WithCancel(ctx)
 	defer abandon()
 	var (
-		results        = make([]*Result, len(trials))
+		results        = make([]*Result, len(jobs))
 		finished, runs atomic.Int64
 		ended          = make(chan struct{})
 	)
 	go func() {
 		defer close(ended)
-		alive := func() { runs.Add(1) }
-		for i := 0; i < len(trials) && ctx.Err() == nil; i++ {
-			results[i] = r.judge(ctx, &trials[i], alive)
+		beforeRun := func() { runs.Add(1) }
+		for i := 0; i < len(jobs) && ctx.Err() == nil; i++ {
+			results[i] = r.judge(ctx, &jobs[i], beforeRun)
 			finished.Add(1)
 		}
 	}()
-	// An abandoned worker may still write the result after these.
-	sofar := func(trouble string) ([]*Result, string) {
+	// An abandoned worker may still write results[n], so the slice ends before that.
+	finishedResults := func(reason string) ([]*Result, string) {
 		n := finished.Load()
-		if n == int64(len(trials)) {
-			trouble = ""
+		if n == int64(len(jobs)) {
+			reason = ""
 		}
-		return results[:n:n], trouble
+		return results[:n:n], reason
 	}
 
 	check := time.NewTicker(r.options.HandlerTimeout/checksPerTimeout + 1)
@@ -77,7 +77,7 @@ func (r *Replayer) judgeWatched(ctx context.Context, trials []trial) (_ []*Resul
 		case <-ctx.Done():
 			return nil, ""
 		case <-ended:
-			return sofar("the handler called runtime.Goexit")
+			return finishedResults("the handler called runtime.Goexit")
 		case <-check.C:
 			if now := runs.Load(); now == seen && now > 0 {
 				still++
@@ -86,5 +86,5 @@ func (r *Replayer) judgeWatched(ctx context.Context, trials []trial) (_ []*Resul
 			}
 		}
 	}
-	return sofar(fmt.Sprintf("the handler did not return within %s", r.options.HandlerTimeout))
+	return finishedResults(fmt.Sprintf("the handler did not return within %s", r.options.HandlerTimeout))
 }

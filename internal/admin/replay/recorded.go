@@ -11,9 +11,10 @@ import (
 	"github.com/settle/settle/internal/engine"
 )
 
-// A past is the world as one decision saw it. What it lacks it never makes up.
-type past struct {
-	trial   *trial
+// A recordedEnv gives a handler the states and lookups that the original decision
+// saw. It refuses whatever was not recorded, unless the options allow a fetch.
+type recordedEnv struct {
+	job     *job
 	options *Options
 
 	// fetched holds today's answers, so that running the handler again asks the
@@ -24,42 +25,42 @@ type past struct {
 	obstacle *Cause
 }
 
-func (p *past) refuse(kind CauseKind, name, detail string) error {
-	if p.obstacle == nil {
-		p.obstacle = &Cause{kind, name, detail}
+func (env *recordedEnv) refuse(kind CauseKind, name, detail string) error {
+	if env.obstacle == nil {
+		env.obstacle = &Cause{kind, name, detail}
 	}
 	return newerr.Repository(errors.CodeInvalidState, "replay", errors.New(detail))
 }
 
 // State implements [engine.Env].
-func (p *past) State(_ context.Context, id event.StreamID) (*engine.State, error) {
-	for _, r := range p.trial.reads {
+func (env *recordedEnv) State(_ context.Context, id event.StreamID) (*engine.State, error) {
+	for _, r := range env.job.reads {
 		switch {
 		case r.stream != id:
 		case r.err != nil:
-			return nil, p.refuse(UnreadableHistory, "", r.err.Error())
+			return nil, env.refuse(UnreadableHistory, "", r.err.Error())
 		default:
 			return r.state, nil
 		}
 	}
-	return nil, p.refuse(ReadNotRecorded, id.Aggregate,
+	return nil, env.refuse(ReadNotRecorded, id.Aggregate,
 		fmt.Sprintf("the handler now reads %q and the original did not, so its version at that moment is unknown", id))
 }
 
 // Lookup implements [engine.Env].
-func (p *past) Lookup(ctx context.Context, name, key string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
-	if answer, ok := findLookup(p.fetched, name, key); ok {
+func (env *recordedEnv) Lookup(ctx context.Context, name, key string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
+	if answer, ok := findLookup(env.fetched, name, key); ok {
 		return answer, nil
 	}
-	answer, recorded := findLookup(p.trial.entry.Lookups, name, key)
+	answer, recorded := findLookup(env.job.entry.Lookups, name, key)
 	switch {
-	case recorded && !slices.Contains(p.options.Refresh, name):
+	case recorded && !slices.Contains(env.options.Refresh, name):
 		return answer, nil
-	case !recorded && !p.options.AllowFetch:
-		return answer, p.refuse(LookupNotRecorded, name, fmt.Sprintf("the handler now looks up %s(%.200s) and the original did not", name, key))
+	case !recorded && !env.options.AllowFetch:
+		return answer, env.refuse(LookupNotRecorded, name, fmt.Sprintf("the handler now looks up %s(%.200s) and the original did not", name, key))
 	}
 	answer = fetch(ctx)
-	p.fetched = append(p.fetched, answer)
+	env.fetched = append(env.fetched, answer)
 	return answer, nil
 }
 
@@ -73,21 +74,21 @@ func findLookup(lookups []engine.Lookup, name, key string) (engine.Lookup, bool)
 }
 
 // refreshed names the recorded lookups that were made again.
-func (p *past) refreshed() []string {
+func (env *recordedEnv) refreshed() []string {
 	var names []string
-	for _, l := range p.fetched {
-		if _, recorded := findLookup(p.trial.entry.Lookups, l.Name, l.Key); recorded {
+	for _, l := range env.fetched {
+		if _, recorded := findLookup(env.job.entry.Lookups, l.Name, l.Key); recorded {
 			names = append(names, l.Name)
 		}
 	}
 	return names
 }
 
-// news lists the answers that the original did not have.
-func (p *past) news() []Cause {
+// newAnswers lists the lookups whose answers today the original did not have.
+func (env *recordedEnv) newAnswers() []Cause {
 	var causes []Cause
-	for _, now := range p.fetched {
-		then, recorded := findLookup(p.trial.entry.Lookups, now.Name, now.Key)
+	for _, now := range env.fetched {
+		then, recorded := findLookup(env.job.entry.Lookups, now.Name, now.Key)
 		switch asked := fmt.Sprintf("%s(%.200s)", now.Name, now.Key); {
 		case !recorded:
 			causes = append(causes, Cause{LookupFetched, now.Name, fmt.Sprintf("%s was not recorded, and today gives %.200s", asked, answerText(now))})
