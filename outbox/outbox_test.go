@@ -14,6 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/outbox"
 )
@@ -38,11 +39,7 @@ func newService(t *testing.T) *service {
 	s := &service{Env: env, box: box, topic: "app." + namespace}
 	s.stream, err = env.JS.CreateStream(t.Context(), jetstream.StreamConfig{Name: namespace, Subjects: []string{s.topic, s.topic + ".>"}})
 	require.NoError(t, err)
-	relay, err := outbox.NewRelay(env.Pool, env.NATS, outbox.RelayOptions{Namespace: namespace, Logger: env.Logger})
-	require.NoError(t, err)
-	done := make(chan error)
-	go func() { done <- relay.Run(t.Context()) }()
-	t.Cleanup(func() { require.NoError(t, <-done) })
+	relay := start.Relay(env)
 	testenv.Eventually(t, "the relay", func() bool { return relay.Ready() == nil && relay.Alive() == nil })
 	return s
 }

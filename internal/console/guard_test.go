@@ -124,8 +124,7 @@ func TestASessionThatCannotBeCheckedSeesOnlyTheOverview(t *testing.T) {
 	env := testenv.New(t)
 	r := newConsole(t, env, withToken)
 	r.signIn()
-	_, err := env.Pool.Exec(t.Context(), env.Schema.SQL(`DROP TABLE settle.ended_sessions`))
-	require.NoError(t, err)
+	env.Exec(`DROP TABLE settle.ended_sessions`)
 
 	const command = "/api/v1/commands/account/open/a?wait=0"
 	r.post(command, `{"owner":"o"}`).is(http.StatusServiceUnavailable, "check the session")
@@ -166,8 +165,7 @@ func TestTheTokenIsNotPassedToHandlers(t *testing.T) {
 		c.Registry = registryOf(t, ledger.Aggregate(), engine.Headers{"Authorization", "X-Tenant"})
 	})
 	r.apply("open", "a", `{"owner":"o"}`, "Authorization", "Bearer "+token, "X-Tenant", "north", "X-Other", "dropped")
-	var detail string
-	require.NoError(t, r.env.Pool.QueryRow(t.Context(), r.env.Schema.SQL(`SELECT detail::text FROM settle.journal`)).Scan(&detail))
+	detail := testenv.Query[string](r.env, `SELECT detail::text FROM settle.journal`)[0]
 	require.JSONEq(t, `{"headers":{"X-Tenant":"north"}}`, detail)
 }
 

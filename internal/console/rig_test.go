@@ -1,7 +1,6 @@
 package console
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"html"
@@ -11,10 +10,8 @@ import (
 	"net/url"
 	"regexp"
 	"strings"
-	"sync"
 	"testing"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/client"
@@ -23,9 +20,8 @@ import (
 	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/service"
-	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -63,7 +59,7 @@ func newConsole(t *testing.T, env *testenv.Env, adjust ...func(*Config)) *rig {
 	console, err := New(config)
 	require.NoError(t, err)
 	jar, _ := cookiejar.New(nil)
-	r := &rig{t: t, env: env, config: config, url: console.URL(), stop: serve(t, console)}
+	r := &rig{t: t, env: env, config: config, url: console.URL(), stop: testenv.Serve(t, console.Run)}
 	r.browser = &http.Client{Jar: jar, Transport: &http.Transport{}, CheckRedirect: func(next *http.Request, _ []*http.Request) error {
 		if "http://"+next.URL.Host != r.url {
 			return fmt.Errorf("redirected off the console, to %s", next.URL)
@@ -74,7 +70,7 @@ func newConsole(t *testing.T, env *testenv.Env, adjust ...func(*Config)) *rig {
 	return r
 }
 
-// newService is newConsole with a runner and a relay.
+// newService is newConsole with a consumer and a relay.
 func newService(t *testing.T, adjust ...func(*Config)) *rig {
 	t.Helper()
 	r := newConsole(t, testenv.New(t, testenv.Partitions(2)), adjust...)
@@ -83,26 +79,11 @@ func newService(t *testing.T, adjust ...func(*Config)) *rig {
 }
 
 func (r *rig) consume() {
-	c := r.config
-	require.NoError(r.t, subscription.Store{Pool: c.Pool, Schema: r.env.Schema, Registry: c.Registry}.Prepare(r.t.Context()))
-	h := &server.Host{Namespace: c.Namespace, Pool: c.Pool, NATS: c.NATS, Build: c.Build, Logger: c.Logger, Metrics: prometheus.NewRegistry()}
-	for _, factory := range (service.Consumer{Config: consumer.Config{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix}, Relay: true}).Services() {
-		part, err := factory(r.t.Context(), h)
-		require.NoError(r.t, err)
-		serve(r.t, part)
-	}
-}
-
-func serve(t *testing.T, part server.Service) (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	done := make(chan error, 1)
-	go func() { done <- part.Run(ctx) }()
-	stop = sync.OnceFunc(func() {
-		cancel()
-		require.NoError(t, <-done)
-	})
-	t.Cleanup(stop)
-	return stop
+	c, host := r.config, start.Host(r.env)
+	host.Pool, host.NATS, host.Build, host.Logger = c.Pool, c.NATS, c.Build, c.Logger
+	start.Prepare(r.env, c.Registry)
+	process := service.Consumer{Config: consumer.Config{Registry: c.Registry, MaxAttempts: 1, InboxPrefix: c.InboxPrefix}, Relay: true}
+	start.Services(r.env, host, process.Services()...)
 }
 
 type answer struct {

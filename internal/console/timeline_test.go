@@ -151,8 +151,6 @@ func TestAnUnreadableSnapshotDoesNotHideAnAggregate(t *testing.T) {
 	r := newService(t)
 	r.open("a")
 	r.apply("deposit", "a", `{"amount":5}`)
-	_, err := r.env.Pool.Exec(t.Context(), r.env.Schema.SQL(`INSERT INTO settle.snapshots VALUES ('account/a', 1, $1, '[broken')`),
-		registryOf(t, ledger.Aggregate()).Shape("account"))
-	require.NoError(t, err)
+	r.env.Exec(`INSERT INTO settle.snapshots VALUES ('account/a', 1, $1, '[broken')`, registryOf(t, ledger.Aggregate()).Shape("account"))
 	require.Equal(t, int64(5), r.balance("a"))
 }

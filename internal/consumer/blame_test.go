@@ -19,7 +19,7 @@ import (
 // failInserts makes the next inserts of the item "x" run a statement that fails.
 // A sequence counts them, since it is not rolled back.
 func (w *world) failInserts(times int, statement string) {
-	w.exec(fmt.Sprintf(`
+	w.Exec(fmt.Sprintf(`
 		CREATE SEQUENCE settle.failures;
 		CREATE FUNCTION settle.fail() RETURNS trigger LANGUAGE plpgsql AS $$
 		BEGIN IF nextval('settle.failures') <= %d THEN %s; END IF; RETURN new; END $$;
@@ -33,7 +33,7 @@ func TestPassingDatabaseErrorIsNotTheCommandsFault(t *testing.T) {
 			w := newWorld(t)
 			w.failInserts(1, fmt.Sprintf(`RAISE SQLSTATE '%s'`, state))
 			w.start(fragile(lists(nil)))
-			equal(t, "verdict", []string{w.ask("list.add.a", itemBody("x")).Outcome}, "applied")
+			equal(t, "verdict", []string{w.Ask("list.add.a", itemBody("x")).Outcome}, "applied")
 			w.wantNoAttemptSpent()
 		})
 	}
@@ -48,7 +48,7 @@ func TestFatalAndSystemErrorsAreNeverTheCommandsFault(t *testing.T) {
 			w := newWorld(t)
 			w.failInserts(7, statement)
 			w.start(fragile(lists(nil)))
-			equal(t, "verdict", []string{w.ask("list.add.a", itemBody("x")).Outcome}, "applied")
+			equal(t, "verdict", []string{w.Ask("list.add.a", itemBody("x")).Outcome}, "applied")
 			w.wantNoAttemptSpent()
 		})
 	}
@@ -65,7 +65,7 @@ func TestCommandThatAlwaysMeetsAFatalErrorHoldsUpOnlyItsOwnAggregate(t *testing.
 	w.start(s)
 	w.awaitItems("b", "B1")
 	log.await(t, "a command waits")
-	w.exec(`DROP TRIGGER fail ON settle.events`)
+	w.Exec(`DROP TRIGGER fail ON settle.events`)
 	w.awaitItems("a", "x", "after")
 	w.wantNoAttemptSpent()
 }
@@ -122,7 +122,7 @@ func TestRetryFuncThatMisbehavesAddsNoAttempt(t *testing.T) {
 			}
 			current.Store(w.start(s))
 			w.add("a", "x")
-			testenv.Eventually(t, "a verdict, or too many runs", func() bool { return runs.Load() > 3 || w.backlog() == 0 })
+			testenv.Eventually(t, "a verdict, or too many runs", func() bool { return runs.Load() > 3 || w.Backlog() == 0 })
 			require.EqualValues(t, 3, runs.Load())
 			w.wantLetters("other×3")
 			if how != "is slow" {

@@ -11,7 +11,7 @@ import (
 func BenchmarkColdLoad(b *testing.B) {
 	const events = 1_000_000
 	w := &world{Env: testenv.New(b, testenv.Partitions(1)), t: b}
-	w.exec(`
+	w.Exec(`
 		WITH head AS (INSERT INTO settle.streams VALUES ('list/long', $1::bigint))
 		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
 		SELECT 'list/long', version, now(), gen_random_uuid(), 1, 'added', '{"item":"x"}' FROM generate_series(1, $1::bigint) AS version`, events)
@@ -22,16 +22,16 @@ func BenchmarkColdLoad(b *testing.B) {
 			for b.Loop() {
 				b.StopTimer()
 				if from == "events" {
-					w.exec(`DELETE FROM settle.snapshots`)
+					w.Exec(`DELETE FROM settle.snapshots`)
 				}
 				replica := w.start(running(lists(nil)))
-				w.ask("list.add.other", itemBody("x")) // so that it is up and connected
+				w.Ask("list.add.other", itemBody("x")) // so that it is up and connected
 				b.StartTimer()
-				verdict := w.ask("list.add.long", itemBody("x"))
+				verdict := w.Ask("list.add.long", itemBody("x"))
 				b.StopTimer()
 				version++
 				equal(b, "version", []int64{verdict.Version}, version)
-				equal(b, "stop", []error{replica.stop()}, nil)
+				equal(b, "stop", []error{replica.Stop()}, nil)
 				b.StartTimer()
 			}
 		})

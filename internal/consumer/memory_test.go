@@ -77,25 +77,25 @@ func padding(bytes int) string { return strings.Repeat(" ", bytes) }
 // load is done. It returns that process's largest live heap and resident set, in MB.
 func (l load) peak(t testing.TB) (heap, resident int) {
 	w := &world{Env: testenv.New(t, testenv.Partitions(l.partitions)), t: t}
-	w.exec(`
+	w.Exec(`
 		WITH head AS (INSERT INTO settle.streams SELECT 'store/' || n, $2::bigint FROM generate_series(0, $1::integer - 1) n RETURNING stream)
 		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
 		SELECT stream, version, now(), gen_random_uuid(), 1, 'filled', $3::json FROM head, generate_series(1, $2::bigint) version`,
 		l.stores, l.events, l.event)
 	for i := range l.commands {
-		w.send(fmt.Sprint("store.touch.", i%l.stores), l.body)
+		w.Send(fmt.Sprint("store.touch.", i%l.stores), l.body)
 	}
 	child := exec.CommandContext(t.Context(), os.Args[0], w.DatabaseURL, w.NATSURL)
 	child.Env, child.Stderr = append(os.Environ(), measuredNamespace+"="+string(w.Namespace)), os.Stderr
 	input, output := must.Get(child.StdinPipe()), must.Get(child.StdoutPipe())
 	require.NoError(t, child.Start())
-	w.drain()
+	w.Drain()
 	require.NoError(t, input.Close())
 	var reconnects int
 	must.Get(fmt.Fscan(output, &heap, &resident, &reconnects))
 	require.NoError(t, child.Wait())
 	require.Zero(t, reconnects, "NATS cut the replica off")
-	require.Equal(t, l.commands, w.count(`settle.events WHERE type = 'touched'`))
+	require.Equal(t, l.commands, w.Count(`settle.events WHERE type = 'touched'`))
 	w.wantNoAttemptSpent()
 	return heap, resident
 }

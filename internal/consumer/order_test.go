@@ -34,7 +34,7 @@ func patient(parts ...handlers.Part) setup {
 
 func (w *world) awaitOwners(n int) {
 	w.t.Helper()
-	w.awaitRows(n, `(SELECT DISTINCT owner FROM settle.leases WHERE role = 'consumer' AND slot < $1 AND owner IS NOT NULL) o`, w.Partitions)
+	w.AwaitRows(n, `(SELECT DISTINCT owner FROM settle.leases WHERE role = 'consumer' AND slot < $1 AND owner IS NOT NULL) o`, w.Partitions)
 }
 
 func TestFailingCommandHoldsUpOnlyItsOwnAggregate(t *testing.T) {
@@ -45,13 +45,13 @@ func TestFailingCommandHoldsUpOnlyItsOwnAggregate(t *testing.T) {
 	w.add("b", "B1")
 	w.awaitItems("b", "B1")
 	w.start(patient(lists(failUntil(g, "A1"))))
-	equal(t, "stop", []error{first.stop()}, nil)
+	equal(t, "stop", []error{first.Stop()}, nil)
 	w.add("b", "B2")
 	w.awaitItems("b", "B1", "B2")
 	equal(t, "items of a", w.items("a"))
 	g.open()
 	w.awaitItems("a", "A1", "A2")
-	equal(t, "attempts out of step", query[int](w, `SELECT n FROM settle.journal WHERE n <> attempt`))
+	equal(t, "attempts out of step", testenv.Query[int](w.Env, `SELECT n FROM settle.journal WHERE n <> attempt`))
 }
 
 func TestSlowHandlerHoldsUpOnlyItsOwnAggregateAndRunsOnce(t *testing.T) {
@@ -88,7 +88,7 @@ func TestBlockingHandlersOfDifferentAggregatesRunTogether(t *testing.T) {
 		g.wait()
 		return nil
 	})))
-	w.drain()
+	w.Drain()
 	w.wantNoAttemptSpent()
 }
 
@@ -113,7 +113,7 @@ func TestLostAckLeavesNothingInTheStream(t *testing.T) {
 	w.start(setup{parts: []handlers.Part{lists(nil)}, natsURL: url})
 	w.add("a", "1")
 	testenv.Receive(t, "the ack to be dropped", dropped)
-	w.drain()
+	w.Drain()
 	w.awaitItems("a", "1")
 }
 
@@ -130,7 +130,7 @@ func TestBacklogBehindAFailureNeitherBlocksItsPartitionNorFillsMemory(t *testing
 		t.Errorf("%.0f bytes are held, of %.0f", held, sent)
 	}
 	g.open()
-	w.drain()
+	w.Drain()
 	equal(t, "items", w.items("a"), numbers(n)...)
 	testenv.Eventually(t, "memory to be given back", func() bool { return r.metric("settle_held_bytes") == 0 })
 }
@@ -140,22 +140,22 @@ func TestOpenPassesAndWakesTheDepositsThatWaitForIt(t *testing.T) {
 		t.Run(when, func(t *testing.T) {
 			w := newWorld(t)
 			s := setup{Config: consumer.Config{BackoffInitial: time.Hour}}
-			w.send("account.deposit.a", `{"amount":1}`)
-			w.send("account.deposit.a", `{"amount":2}`)
+			w.Send("account.deposit.a", `{"amount":1}`)
+			w.Send("account.deposit.a", `{"amount":2}`)
 			if when != "in the backlog" {
 				r := w.start(s)
-				w.awaitRows(1, `settle.journal WHERE outcome = 'retry'`)
+				w.AwaitRows(1, `settle.journal WHERE outcome = 'retry'`)
 				if when != "later" {
-					equal(t, "stop", []error{r.stop()}, nil)
+					equal(t, "stop", []error{r.Stop()}, nil)
 				}
 			}
-			w.send("account.open.a", `{"owner":"A"}`)
-			w.send("account.deposit.a", `{"amount":3}`)
+			w.Send("account.open.a", `{"owner":"A"}`)
+			w.Send("account.deposit.a", `{"amount":3}`)
 			if when != "later" {
 				w.start(s)
 			}
-			w.drain()
-			equal(t, "amounts", query[string](w, `SELECT coalesce(data->>'amount', type) FROM settle.events ORDER BY version`), "opened", "1", "2", "3")
+			w.Drain()
+			equal(t, "amounts", testenv.Query[string](w.Env, `SELECT coalesce(data->>'amount', type) FROM settle.events ORDER BY version`), "opened", "1", "2", "3")
 			w.wantLetters()
 		})
 	}
@@ -166,10 +166,10 @@ func TestDepositsToAMissingAccountShareOneBudget(t *testing.T) {
 	const n = 1000
 	w.sendMany(n, func(int) (string, string) { return "account.deposit.nobody", `{"amount":1}` })
 	w.start(setup{Config: consumer.Config{MaxAttempts: 6, BackoffInitial: 20 * time.Millisecond}})
-	w.drain()
-	equal(t, "dead letters", []int{w.count(`settle.dead_letters WHERE code = 'not_found'`)}, n)
-	equal(t, "attempts of the first", query[int](w, `SELECT attempts FROM settle.dead_letters ORDER BY id LIMIT 1`), 6)
-	if retries := w.count(`settle.journal WHERE outcome = 'retry'`); retries > n/10 {
+	w.Drain()
+	equal(t, "dead letters", []int{w.Count(`settle.dead_letters WHERE code = 'not_found'`)}, n)
+	equal(t, "attempts of the first", testenv.Query[int](w.Env, `SELECT attempts FROM settle.dead_letters ORDER BY id LIMIT 1`), 6)
+	if retries := w.Count(`settle.journal WHERE outcome = 'retry'`); retries > n/10 {
 		t.Errorf("%d retries", retries)
 	}
 }
@@ -184,7 +184,7 @@ func TestConnectionCutAtCommitGivesOneEffect(t *testing.T) {
 			w.start(setup{parts: []handlers.Part{lists(nil)}, database: url})
 			w.add("a", "only once", "next")
 			testenv.Receive(t, "the cut", cut)
-			w.drain()
+			w.Drain()
 			w.awaitItems("a", "only once", "next")
 			w.wantNoAttemptSpent()
 		})
@@ -222,9 +222,9 @@ func TestWriteSkewIsDecidedAgain(t *testing.T) {
 				w.add(x, y)
 				w.add(y, x)
 			}
-			w.drain()
-			equal(t, "winners of each pair", query[int](w, `SELECT DISTINCT count(*) FROM settle.events GROUP BY left(stream, 6)`), 1)
-			equal(t, "rejections", []int{w.count(`settle.journal WHERE outcome = 'rejected'`), w.count(`settle.journal`)}, pairs, 2*pairs)
+			w.Drain()
+			equal(t, "winners of each pair", testenv.Query[int](w.Env, `SELECT DISTINCT count(*) FROM settle.events GROUP BY left(stream, 6)`), 1)
+			equal(t, "rejections", []int{w.Count(`settle.journal WHERE outcome = 'rejected'`), w.Count(`settle.journal`)}, pairs, 2*pairs)
 		})
 	}
 }
@@ -239,18 +239,18 @@ func TestSlowHandlerWinsAgainstAStreamThatKeepsChanging(t *testing.T) {
 		calls.Add(1)
 		_, _ = handlers.Load[list](ctx, "list", "hot")
 		// It ends only once what it read has changed, or is held by its own batch.
-		version := w.count(`settle.events WHERE stream = 'list/hot'`)
+		version := w.Count(`settle.events WHERE stream = 'list/hot'`)
 		w.add("hot", "x")
 		testenv.Eventually(t, "the hot stream to change or be locked", func() bool {
-			return w.count(`settle.events WHERE stream = 'list/hot'`) > version ||
-				w.count(`settle.streams WHERE stream = 'list/hot' AND xmax <> 0 AND pg_xact_status(xmax::text::xid8) = 'in progress'`) > 0
+			return w.Count(`settle.events WHERE stream = 'list/hot'`) > version ||
+				w.Count(`settle.streams WHERE stream = 'list/hot' AND xmax <> 0 AND pg_xact_status(xmax::text::xid8) = 'in progress'`) > 0
 		})
 		return nil
 	})))
-	w.ask("list.add.hot", itemBody("x"))
+	w.Ask("list.add.hot", itemBody("x"))
 	w.add("a", "slow")
 	w.awaitItems("a", "slow")
-	w.drain()
+	w.Drain()
 	w.wantNoAttemptSpent()
 	if calls.Load() < 2 {
 		t.Errorf("the handler ran %d times, so it met no conflict", calls.Load())
@@ -260,10 +260,10 @@ func TestSlowHandlerWinsAgainstAStreamThatKeepsChanging(t *testing.T) {
 func TestSameIDTwiceInOneBatch(t *testing.T) {
 	w := newWorld(t)
 	for _, c := range [][2]string{{"1", "x"}, {"1", "x"}, {"2", "y"}, {"1", "other"}, {"3", "z"}} {
-		w.send("list.add.a", itemBody(c[1]), wire.HeaderCommandID, c[0])
+		w.Send("list.add.a", itemBody(c[1]), wire.HeaderCommandID, c[0])
 	}
 	w.start(running(lists(nil)))
-	w.drain()
+	w.Drain()
 	w.awaitItems("a", "x", "y", "z")
 	w.wantLetters("id_conflict×1")
 }
@@ -272,7 +272,7 @@ func TestRecreatedStreamGivesNewIDs(t *testing.T) {
 	w := newWorld(t)
 	w.start(running(lists(nil)))
 	w.add("a", "same")
-	w.drain()
+	w.Drain()
 	equal(t, "delete", []error{w.JS.DeleteStream(t.Context(), w.Namespace.CommandStream())}, nil)
 	equal(t, "create", []error{broker.Streams{Namespace: w.Namespace, Partitions: 1}.Ensure(t.Context(), w.JS)}, nil)
 	w.add("a", "same")
@@ -303,8 +303,8 @@ func TestFrozenOwnerIsReplacedAndItsCommitRefused(t *testing.T) {
 	w.add("a", "second")
 	w.awaitItems("a", "first", "second")
 	frozen.open()
-	w.awaitRows(2, `settle.members WHERE expires_at > now()`)
-	equal(t, "builds", query[string](w, `SELECT build FROM settle.journal`), "new", "new")
+	w.AwaitRows(2, `settle.members WHERE expires_at > now()`)
+	equal(t, "builds", testenv.Query[string](w.Env, `SELECT build FROM settle.journal`), "new", "new")
 	w.add("a", "third")
 	w.awaitItems("a", "first", "second", "third")
 	w.wantNoAttemptSpent()
@@ -321,31 +321,31 @@ func TestTransfersOnTwoReplicasConserveMoney(t *testing.T) {
 	}
 	w.awaitOwners(2)
 	for i := range accounts {
-		w.send(fmt.Sprint("account.open.", i), `{"owner":"o"}`)
-		w.ask(fmt.Sprint("account.deposit.", i), fmt.Sprintf(`{"amount":%d}`, start))
+		w.Send(fmt.Sprint("account.open.", i), `{"owner":"o"}`)
+		w.Ask(fmt.Sprint("account.deposit.", i), fmt.Sprintf(`{"amount":%d}`, start))
 	}
 	for i := range n {
 		from, amount := random.IntN(accounts), 1+random.IntN(30)
 		if i%100 == 0 {
-			w.send(fmt.Sprint("account.withdraw.", from), `{"amount":3}`)
+			w.Send(fmt.Sprint("account.withdraw.", from), `{"amount":3}`)
 		} else {
-			w.send(fmt.Sprint("account.transfer.", from), fmt.Sprintf(`{"to":"%d","amount":%d}`, (from+1+random.IntN(accounts-1))%accounts, amount))
+			w.Send(fmt.Sprint("account.transfer.", from), fmt.Sprintf(`{"to":"%d","amount":%d}`, (from+1+random.IntN(accounts-1))%accounts, amount))
 		}
 	}
-	w.drain()
+	w.Drain()
 	w.wantLetters()
-	total := int64(3 * w.count(`settle.journal WHERE command = 'withdraw' AND outcome = 'applied'`))
+	total := int64(3 * w.Count(`settle.journal WHERE command = 'withdraw' AND outcome = 'applied'`))
 	for i := range accounts {
 		total += w.balance(fmt.Sprint(i))
 	}
-	equal(t, "money and decisions", []int64{total, int64(w.count(`settle.journal`))}, accounts*start, 2*accounts+n)
+	equal(t, "money and decisions", []int64{total, int64(w.Count(`settle.journal`))}, accounts*start, 2*accounts+n)
 	// A rejection must have seen its stream's latest version: every earlier
 	// decision's events are at or below it.
-	equal(t, "rejections from stale state", query[int](w, `
+	equal(t, "rejections from stale state", testenv.Query[int](w.Env, `
 		SELECT r.seq FROM settle.journal r JOIN settle.events e ON e.stream = r.stream AND e.version = r.version + 1
 		JOIN settle.journal cause ON cause.command_id = e.command_id
 		WHERE r.outcome = 'rejected' AND cause.seq < r.seq`))
-	equal(t, "heads that disagree with their events", query[string](w, `
+	equal(t, "heads that disagree with their events", testenv.Query[string](w.Env, `
 		SELECT stream FROM settle.streams s WHERE version <> (SELECT count(*) FROM settle.events e WHERE e.stream = s.stream)`))
 }
 
@@ -357,7 +357,7 @@ func TestWaitingHandlerSeesWhatItWaitsFor(t *testing.T) {
 		}
 		return nil
 	})))
-	w.ask("list.add.b", itemBody("1"))
+	w.Ask("list.add.b", itemBody("1"))
 	w.addElsewhere("b")
 	w.add("a", "waits")
 	w.awaitItems("a", "waits")
@@ -375,17 +375,17 @@ func TestNeighboursConflictRestartsNoRunningHandler(t *testing.T) {
 		}
 		return nil
 	})))
-	w.ask("list.add.stale", itemBody("1"))
+	w.Ask("list.add.stale", itemBody("1"))
 	w.addElsewhere("stale")
 	// A pause gathers the commands into one batch.
-	w.exec(`UPDATE settle.service SET paused_at = now()`)
+	w.Exec(`UPDATE settle.service SET paused_at = now()`)
 	testenv.Eventually(t, "the pause", func() bool { return r.metric("settle_paused") == 1 })
 	w.add("stale", "2")
 	w.sendMany(hanging, func(i int) (string, string) { return fmt.Sprint("list.add.h", i), itemBody("hang") })
-	w.exec(`UPDATE settle.service SET paused_at = NULL`)
+	w.Exec(`UPDATE settle.service SET paused_at = NULL`)
 	w.awaitItems("stale", "1", "elsewhere", "2")
 	testenv.Eventually(t, "the handlers to be left running", func() bool { return r.metric("settle_slow_handlers") == hanging })
 	g.open()
-	w.drain()
+	w.Drain()
 	equal(t, "calls", []int32{calls.Load()}, hanging)
 }

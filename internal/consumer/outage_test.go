@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/projection"
 )
@@ -40,14 +41,14 @@ func TestDatabaseOutageSpendsNoAttempt(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
 			role := string(w.Namespace)
-			admin := func(sql string) { w.exec(strings.ReplaceAll(sql, "@", role)) }
+			admin := func(sql string) { w.Exec(strings.ReplaceAll(sql, "@", role)) }
 			admin(`CREATE ROLE @ LOGIN PASSWORD 'p'; GRANT USAGE ON SCHEMA @ TO @; GRANT ALL ON ALL TABLES IN SCHEMA @ TO @`)
 			database := must.Get(url.Parse(w.DatabaseURL))
 			database.User = url.UserPassword(role, "p")
 			s := fragile(lists(nil))
 			s.database = database.String()
 			r := w.start(s)
-			w.ask("list.add.a", itemBody("0"))
+			w.Ask("list.add.a", itemBody("0"))
 
 			admin(c.begin)
 			admin(c.then)
@@ -74,7 +75,7 @@ func TestWorkResumesInOrderAfterEitherServerRestarts(t *testing.T) {
 	}
 
 	w.add("a", items[:100]...)
-	w.awaitRows(1, `settle.events`) // a partition that is not yet open has no batch to probe with
+	w.AwaitRows(1, `settle.events`) // a partition that is not yet open has no batch to probe with
 	_ = w.Servers.Postgres.Crash()
 	w.add("a", items[100:200]...)
 	awaitReady(false)
@@ -86,9 +87,9 @@ func TestWorkResumesInOrderAfterEitherServerRestarts(t *testing.T) {
 	equal(t, "stop", []error{w.Servers.NATS.Stop()}, nil)
 	awaitReady(false)
 	// A replica without NATS leaves its partitions to any that has it.
-	testenv.Eventually(t, "the leases to be given up", func() bool { return w.count(`settle.leases WHERE owner IS NOT NULL`) == 0 })
+	testenv.Eventually(t, "the leases to be given up", func() bool { return w.Count(`settle.leases WHERE owner IS NOT NULL`) == 0 })
 	equal(t, "restart", []error{w.Servers.NATS.Restart(t.Context())}, nil)
-	testenv.Eventually(t, "the test's own connection", func() bool { return w.backlog() >= 0 })
+	testenv.Eventually(t, "the test's own connection", func() bool { return w.Backlog() >= 0 })
 	w.add("a", items[200:]...)
 	w.awaitItems("a", items...)
 	w.wantNoAttemptSpent()
@@ -110,7 +111,7 @@ func TestAStopWhileStartingIsNoOutage(t *testing.T) {
 	s.Logger = slog.New(slog.NewTextHandler(&warnings, &slog.HandlerOptions{Level: slog.LevelWarn}))
 	r := w.start(s)
 	testenv.Receive(t, "the first request", asked.reached)
-	equal(t, "stop", []error{r.stop()}, nil)
+	equal(t, "stop", []error{r.Stop()}, nil)
 	equal(t, "warnings", []string{warnings.String()}, "")
 }
 
@@ -168,7 +169,7 @@ func TestShutdownDuringTheLastAttemptSpendsNothing(t *testing.T) {
 	first := w.start(old)
 	w.add("a", "1", "2")
 	testenv.Receive(t, "the handler", g.reached)
-	equal(t, "stop", []error{first.stop()}, nil)
+	equal(t, "stop", []error{first.Stop()}, nil)
 	w.start(fragile(lists(nil)))
 	w.awaitItems("a", "1", "2")
 	w.wantNoAttemptSpent()
@@ -183,19 +184,19 @@ func TestOldReplicaWaitsForWhatOnlyTheNewBuildKnows(t *testing.T) {
 	})
 	w := newWorld(t)
 	first := w.start(fragile(newer))
-	w.ask("list.clear.event", "")
-	equal(t, "stop", []error{first.stop()}, nil)
+	w.Ask("list.clear.event", "")
+	equal(t, "stop", []error{first.Stop()}, nil)
 
 	old := w.start(fragile(lists(nil)))
-	w.send("list.clear.command", "")
+	w.Send("list.clear.command", "")
 	w.add("event", "after")
-	equal(t, "a name that nobody knows", []string{summary(w.ask("list.nonsense.x", ""))}, "dead_lettered v0 unknown_command")
+	equal(t, "a name that nobody knows", []string{summary(w.Ask("list.nonsense.x", ""))}, "dead_lettered v0 unknown_command")
 	testenv.Eventually(t, "both to wait", func() bool { return old.metric("settle_retries_total") >= 6 })
 	w.start(fragile(newer))
-	equal(t, "stop", []error{old.stop()}, nil)
-	w.drain()
+	equal(t, "stop", []error{old.Stop()}, nil)
+	w.Drain()
 	w.wantLetters("unknown_command×1")
-	equal(t, "events", query[string](w, `SELECT stream || ' ' || type FROM settle.events ORDER BY 1`),
+	equal(t, "events", testenv.Query[string](w.Env, `SELECT stream || ' ' || type FROM settle.events ORDER BY 1`),
 		"list/command cleared", "list/event added", "list/event cleared")
 }
 
@@ -211,18 +212,18 @@ func TestDeletedConsumerIsRecreated(t *testing.T) {
 	}
 	g.open()
 	w.add("a", "4")
-	w.drain()
+	w.Drain()
 	w.awaitItems("a", "1", "2", "3", "4")
 }
 
 func TestOperatorsPauseHoldsWork(t *testing.T) {
 	w := newWorld(t)
-	w.exec(`UPDATE settle.service SET paused_at = now()`)
+	w.Exec(`UPDATE settle.service SET paused_at = now()`)
 	r := w.start(fragile(lists(nil)))
 	w.add("a", "1")
 	testenv.Eventually(t, "the command to be held", func() bool { return r.metric("settle_held_bytes") > 0 })
-	equal(t, "paused, and batches", []float64{r.metric("settle_paused"), float64(w.count(`settle.journal`))}, 1, 0)
-	w.exec(`UPDATE settle.service SET paused_at = NULL`)
+	equal(t, "paused, and batches", []float64{r.metric("settle_paused"), float64(w.Count(`settle.journal`))}, 1, 0)
+	w.Exec(`UPDATE settle.service SET paused_at = NULL`)
 	w.awaitItems("a", "1")
 }
 
@@ -233,18 +234,18 @@ func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
-			w.startRelay()
+			start.Relay(w.Env)
 			first := w.start(fragile(lists(nil)))
 			w.add("a", "1")
 			testenv.Eventually(t, "the event to be published", func() bool {
 				return must.Get(w.JS.Stream(t.Context(), w.Namespace.EventStream())).CachedInfo().State.Msgs == 1
 			})
-			equal(t, "stop", []error{first.stop()}, nil)
-			w.exec(restore)
+			equal(t, "stop", []error{first.Stop()}, nil)
+			w.Exec(restore)
 			w.add("a", "2")
 			second := w.start(fragile(lists(nil)))
-			testenv.Receive(t, "the replica to stop", second.ended)
-			if err := second.stop(); errors.CodeOf(err) != errors.CodeInvalidState {
+			testenv.Receive(t, "the replica to stop", second.Ended)
+			if err := second.Stop(); errors.CodeOf(err) != errors.CodeInvalidState {
 				t.Fatalf("got %v", err)
 			}
 			equal(t, "items", w.items("a"), "1")
@@ -255,40 +256,40 @@ func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 func TestCommitThatNoStandbyConfirmedIsNotAcked(t *testing.T) {
 	w := newWorld(t, testenv.OwnServers())
 	r := w.start(fragile(lists(nil)))
-	w.ask("list.add.a", itemBody("0"))
-	w.awaitRows(2, `settle.leases WHERE owner IS NOT NULL`)
-	w.exec(`ALTER SYSTEM SET synchronous_standby_names = 'absent'`)
-	w.exec(`SELECT pg_reload_conf()`)
+	w.Ask("list.add.a", itemBody("0"))
+	w.AwaitRows(2, `settle.leases WHERE owner IS NOT NULL`)
+	w.Exec(`ALTER SYSTEM SET synchronous_standby_names = 'absent'`)
+	w.Exec(`SELECT pg_reload_conf()`)
 	// Ending a backend that waits for the standby leaves its commit in place on
 	// the primary alone, as a client's time-out does.
 	endWaits := func() int {
-		return w.count(`pg_stat_activity WHERE CASE WHEN wait_event = 'SyncRep' THEN pg_terminate_backend(pid) END`)
+		return w.Count(`pg_stat_activity WHERE CASE WHEN wait_event = 'SyncRep' THEN pg_terminate_backend(pid) END`)
 	}
 	testenv.Eventually(t, "commits to wait for the standby", func() bool {
-		if w.backlog() == 0 {
+		if w.Backlog() == 0 {
 			w.add("a", "1")
 		}
 		return endWaits() > 0
 	})
-	testenv.Eventually(t, "a pause, or an ack", func() bool { return endWaits() >= 0 && (r.Ready() != nil || w.backlog() == 0) })
-	if w.backlog() == 0 {
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return endWaits() >= 0 && (r.Ready() != nil || w.Backlog() == 0) })
+	if w.Backlog() == 0 {
 		t.Error("the command was acked")
 	}
-	w.exec(`ALTER SYSTEM RESET synchronous_standby_names`)
-	w.exec(`SELECT pg_reload_conf()`)
-	w.drain()
+	w.Exec(`ALTER SYSTEM RESET synchronous_standby_names`)
+	w.Exec(`SELECT pg_reload_conf()`)
+	w.Drain()
 	w.wantNoAttemptSpent()
 }
 
 func TestMissingReadModelTableIsAnOutage(t *testing.T) {
 	w := newWorld(t)
 	r := w.start(fragile(lists(nil), itemModel(func(w *projection.Writer, item string) { w.Row("items", item) })))
-	w.ask("list.add.a", itemBody("1"))
-	w.exec(`ALTER TABLE ` + string(w.Namespace) + `_read.items RENAME TO gone`)
+	w.Ask("list.add.a", itemBody("1"))
+	w.Exec(`ALTER TABLE ` + string(w.Namespace) + `_read.items RENAME TO gone`)
 	w.add("a", "2")
-	testenv.Eventually(t, "a pause, or an ack", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "items") || w.count(`settle.journal`) > 1 })
-	w.exec(`ALTER TABLE ` + string(w.Namespace) + `_read.gone RENAME TO items`)
-	w.drain()
+	testenv.Eventually(t, "a pause, or an ack", func() bool { return strings.Contains(fmt.Sprint(r.Ready()), "items") || w.Count(`settle.journal`) > 1 })
+	w.Exec(`ALTER TABLE ` + string(w.Namespace) + `_read.gone RENAME TO items`)
+	w.Drain()
 	w.wantNoAttemptSpent()
 }
 
@@ -296,7 +297,7 @@ func TestBacklogFlowsUnderTheServersLimitOnPulls(t *testing.T) {
 	w := newWorld(t, testenv.NATSConfig("jetstream { limits { max_request_batch: 50 } }"))
 	w.sendMany(500, func(i int) (string, string) { return "list.add.a", itemBody(fmt.Sprint(i)) })
 	r := w.start(running(lists(nil)))
-	testenv.Eventually(t, "the backlog, or a restart", func() bool { return w.backlog() == 0 || r.metric("settle_partition_restarts_total") > 0 })
+	testenv.Eventually(t, "the backlog, or a restart", func() bool { return w.Backlog() == 0 || r.metric("settle_partition_restarts_total") > 0 })
 	equal(t, "items", w.items("a"), numbers(500)...)
 }
 
@@ -318,6 +319,6 @@ func TestPartitionThatKeepsBeingRestartedIsNotReady(t *testing.T) {
 		t.Fatalf("Ready returned %v", err)
 	}
 	mended.open()
-	w.ask("list.add.a", itemBody("1"))
+	w.Ask("list.add.a", itemBody("1"))
 	testenv.Eventually(t, "readiness", func() bool { return r.Ready() == nil })
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -57,7 +58,7 @@ func TestAnyBytesGetAVerdict(t *testing.T) {
 		{"list.add.a", "", []string{"Status", "100"}, "invalid"},
 		{"list.add.a", "", []string{"Status", "409", "Description", "Consumer Deleted"}, "invalid"},
 	} {
-		verdict := w.ask(c.tail, c.body, c.headers...)
+		verdict := w.Ask(c.tail, c.body, c.headers...)
 		what := fmt.Sprintf("%.40q %.40q %.40q", c.tail, c.body, c.headers)
 		if c.code == "" {
 			equal(t, what, []string{verdict.Outcome}, "applied")
@@ -66,28 +67,28 @@ func TestAnyBytesGetAVerdict(t *testing.T) {
 		if verdict.Error == nil || string(verdict.Error.Code) != c.code {
 			t.Fatalf("%s: got %s, want %s", what, summary(verdict), c.code)
 		}
-		kept := query[[][]byte](w, `SELECT ARRAY[subject, body, headers] FROM settle.dead_letters ORDER BY id DESC LIMIT 1`)[0]
+		kept := testenv.Query[[][]byte](w.Env, `SELECT ARRAY[subject, body, headers] FROM settle.dead_letters ORDER BY id DESC LIMIT 1`)[0]
 		equal(t, what, []string{string(kept[0]), string(kept[1])}, string(w.Namespace)+".cmd."+c.tail, c.body)
 		if c.headers != nil && c.headers[0] != "Status" && !strings.Contains(string(kept[2]), c.headers[0]+": "+c.headers[1]+"\r\n") {
 			t.Errorf("%s: the headers were kept as %q", what, kept[2])
 		}
 	}
-	w.drain()
+	w.Drain()
 }
 
 func TestHugeErrorOnAHugeCommand(t *testing.T) {
 	w := newWorld(t)
-	w.startRelay()
+	start.Relay(w.Env)
 	s := running(lists(func(*handlers.Context, list, string) error {
 		return errors.Invalid("%s", strings.Repeat("\x00\xff\r\n", 512<<10))
 	}))
 	s.MaxBody = int(w.NATS.MaxPayload())
 	w.start(s)
 	body := itemBody(strings.Repeat("x", s.MaxBody-20))
-	w.send("list.add.a", body)
-	w.drain()
+	w.Send("list.add.a", body)
+	w.Drain()
 	w.wantLetters("invalid×1")
-	equal(t, "intact bodies", []int{w.count(`settle.journal WHERE body = $1`, []byte(body))}, 1)
+	equal(t, "intact bodies", []int{w.Count(`settle.journal WHERE body = $1`, []byte(body))}, 1)
 	testenv.Eventually(t, "the dead letter to be published", func() bool {
 		return must.Get(w.JS.Stream(t.Context(), w.Namespace.DeadLetterStream())).CachedInfo().State.Msgs == 1
 	})
@@ -115,9 +116,9 @@ func TestHandlerThatEndsBadlyGivesAReadableDeadLetter(t *testing.T) {
 	s.MaxAttempts = 2
 	w.add("a", append(numbers(len(endings)), "fine")...)
 	w.start(s)
-	w.drain()
+	w.Drain()
 	w.wantLetters("other×2", "other×2", "other×2", "panic×1", "panic×1")
-	equal(t, "empty messages", query[int](w, `SELECT id FROM settle.dead_letters WHERE message = ''`))
+	equal(t, "empty messages", testenv.Query[int](w.Env, `SELECT id FROM settle.dead_letters WHERE message = ''`))
 	w.awaitItems("a", "fine")
 }
 
@@ -134,7 +135,7 @@ func TestHungHandlerTimesOutAndItsLateResultIsDiscarded(t *testing.T) {
 	w.start(s)
 	w.add("a", "hang", "next")
 	w.add("b", "B1")
-	w.drain()
+	w.Drain()
 	g.open()
 	w.add("a", "last")
 	w.awaitItems("a", "next", "last")
@@ -171,12 +172,12 @@ func TestWhatNATSCanNeverTakeIsRefusedBeforeTheCommit(t *testing.T) {
 	events := broker.Streams{Namespace: w.Namespace}.Events()
 	events.MaxMsgSize = 64 << 10
 	must.Get(w.JS.UpdateStream(t.Context(), events))
-	w.send("list.grow.a", "")
+	w.Send("list.grow.a", "")
 	w.add("a", "reserved", "fine")
 	w.start(running(a))
-	w.drain()
+	w.Drain()
 	w.awaitItems("a", "fine")
-	equal(t, "permanent failures, and messages", []int{w.count(`settle.dead_letters WHERE class = 'permanent'`), w.count(`settle.outbox`)}, 2, 0)
+	equal(t, "permanent failures, and messages", []int{w.Count(`settle.dead_letters WHERE class = 'permanent'`), w.Count(`settle.outbox`)}, 2, 0)
 }
 
 func TestLoweringMaxAttemptsStrandsNothing(t *testing.T) {
@@ -184,11 +185,11 @@ func TestLoweringMaxAttemptsStrandsNothing(t *testing.T) {
 	failing := lists(failUntil(newGate(t), "x"))
 	first := w.start(patient(failing))
 	w.add("a", "x")
-	w.awaitRows(3, `settle.journal`)
-	equal(t, "stop", []error{first.stop()}, nil)
-	spent := w.count(`settle.journal`)
+	w.AwaitRows(3, `settle.journal`)
+	equal(t, "stop", []error{first.Stop()}, nil)
+	spent := w.Count(`settle.journal`)
 	w.start(setup{parts: []handlers.Part{failing}, Config: consumer.Config{MaxAttempts: 2}})
-	w.drain()
+	w.Drain()
 	w.wantLetters(fmt.Sprint("other×", spent+1))
 }
 
@@ -207,11 +208,11 @@ func TestCommandThatBreaksItsOwnTransactionIsFoundOut(t *testing.T) {
 			}))
 			s.MaxAttempts = 2
 			w.start(s)
-			w.drain()
+			w.Drain()
 			w.wantLetters(c.want)
 			equal(t, "events, first attempts, and events out of order", []int{
-				w.count(`settle.events`), w.count(`settle.journal WHERE outcome = 'applied' AND attempt = 1`),
-				w.count(`settle.events a JOIN settle.events b ON a.stream = b.stream AND b.version = a.version + 1
+				w.Count(`settle.events`), w.Count(`settle.journal WHERE outcome = 'applied' AND attempt = 1`),
+				w.Count(`settle.events a JOIN settle.events b ON a.stream = b.stream AND b.version = a.version + 1
 					WHERE (a.data->>'item')::int > (b.data->>'item')::int`),
 			}, 999, 999, 0)
 		})
@@ -229,12 +230,12 @@ func TestUnreadableHistoryPoisonsOnlyItsAggregate(t *testing.T) {
 			w := newWorld(t)
 			first := w.start(running(lists(nil)))
 			w.add("a", "1", "2")
-			w.drain()
-			equal(t, "stop", []error{first.stop()}, nil)
-			w.exec(damage)
+			w.Drain()
+			equal(t, "stop", []error{first.Stop()}, nil)
+			w.Exec(damage)
 			w.start(running(lists(nil)))
-			w.ask("list.add.a", itemBody("3"))
-			w.ask("list.add.a", itemBody("4"))
+			w.Ask("list.add.a", itemBody("3"))
+			w.Ask("list.add.a", itemBody("4"))
 			w.add("b", "B1")
 			w.awaitItems("b", "B1")
 			w.wantLetters("unreadable_history×1", "lock_poisoned×1")
@@ -244,13 +245,13 @@ func TestUnreadableHistoryPoisonsOnlyItsAggregate(t *testing.T) {
 
 // redrive does what an operator's redrive does, and returns its token.
 func (w *world) redrive(letter int) string {
-	token := query[string](w, `
+	token := testenv.Query[string](w.Env, `
 		WITH action AS (
 			INSERT INTO settle.dead_letter_actions (token, dead_letter, action, actor, stream, journal_id, command, body)
 			SELECT gen_random_uuid(), id, 'redrive', 'test', stream, journal_id, command, body FROM settle.dead_letters WHERE id = $1 RETURNING token)
 		UPDATE settle.dead_letters SET status = 'redriving', redrive = token FROM action WHERE id = $1 RETURNING token::text`, letter)[0]
-	w.send("list.add.a", "", wire.HeaderRedrive, token)
-	w.send("list.add.a", "", wire.HeaderRedrive, token) // the relay delivers at least once
+	w.Send("list.add.a", "", wire.HeaderRedrive, token)
+	w.Send("list.add.a", "", wire.HeaderRedrive, token) // the relay delivers at least once
 	return token
 }
 
@@ -268,24 +269,24 @@ func TestAggregateThatStopsAtADeadLetterLetsNothingOvertakeIt(t *testing.T) {
 		}
 		return nil
 	}).StopAtDeadLetter()))
-	w.drain()
-	w.ask("list.add.a", itemBody("4"))
+	w.Drain()
+	w.Ask("list.add.a", itemBody("4"))
 	w.wantLetters("rejected×1", "invalid×1", "lock_poisoned×1", "lock_poisoned×1", "lock_poisoned×1")
 	w.awaitItems("b", "B1")
 
 	g.open()
 	stale := w.redrive(4) // out of turn
-	w.drain()
+	w.Drain()
 	w.awaitItems("a", "1")
 	w.redrive(2)
 	w.redrive(3)
-	w.send("list.add.a", "", wire.HeaderRedrive, stale)
+	w.Send("list.add.a", "", wire.HeaderRedrive, stale)
 	w.redrive(4)
-	w.drain()
-	w.exec(`UPDATE settle.dead_letters SET status = 'discarded' WHERE id = 5`)
+	w.Drain()
+	w.Exec(`UPDATE settle.dead_letters SET status = 'discarded' WHERE id = 5`)
 	w.add("a", "5")
 	w.awaitItems("a", "1", "broken", "2", "3", "5")
-	equal(t, "statuses", query[string](w, `SELECT status FROM settle.dead_letters ORDER BY id`), "open", "resolved", "resolved", "resolved", "discarded")
+	equal(t, "statuses", testenv.Query[string](w.Env, `SELECT status FROM settle.dead_letters ORDER BY id`), "open", "resolved", "resolved", "resolved", "discarded")
 }
 
 const childNamespace = "RUNNER_TEST_CHILD"
@@ -319,7 +320,7 @@ func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 	w.add("b", numbers(20)...)
 	w.add("a", "before", "kill", "after")
 	w.add("c", numbers(20)...)
-	for deaths := 0; w.backlog() > 0; deaths++ {
+	for deaths := 0; w.Backlog() > 0; deaths++ {
 		if deaths > 10 {
 			t.Fatal("the process keeps dying")
 		}
@@ -329,27 +330,27 @@ func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 		equal(t, "start", []error{child.Start()}, nil)
 		died := make(chan error, 1)
 		go func() { died <- child.Wait() }()
-		testenv.Eventually(t, "a crash or an empty stream", func() bool { return len(died) > 0 || w.backlog() == 0 })
+		testenv.Eventually(t, "a crash or an empty stream", func() bool { return len(died) > 0 || w.Backlog() == 0 })
 	}
 	w.wantLetters("timeout×1", "crashed×1")
 	w.awaitItems("a", "before", "after")
 	w.awaitItems("b", numbers(20)...)
 	w.awaitItems("c", numbers(20)...)
 	testenv.Eventually(t, "suspicion to end", func() bool {
-		return w.count(`settle.leases WHERE unclean > 0`)+w.count(`settle.start_markers`) == 0
+		return w.Count(`settle.leases WHERE unclean > 0`)+w.Count(`settle.start_markers`) == 0
 	})
 }
 
 // sendRaw sends a header block as a client that does not clean its values would.
 func (w *world) sendRaw(tail, block, body string) {
-	before := w.backlog()
+	before := w.Backlog()
 	server := must.Get(url.Parse(w.NATSURL))
 	conn := must.Get(net.Dial("tcp", server.Host))
 	defer conn.Close()
 	password, _ := server.User.Password()
 	must.Get(fmt.Fprintf(conn, "CONNECT {\"headers\":true,\"user\":%q,\"pass\":%q}\r\nHPUB %s.cmd.%s %d %d\r\n%s%s\r\n",
 		server.User.Username(), password, w.Namespace, tail, len(block), len(block)+len(body), block, body))
-	testenv.Eventually(w.t, "the command to be stored", func() bool { return w.backlog() > before })
+	testenv.Eventually(w.t, "the command to be stored", func() bool { return w.Backlog() > before })
 }
 
 func TestHeadersThatCannotBeReadAreNotIgnored(t *testing.T) {
@@ -358,9 +359,9 @@ func TestHeadersThatCannotBeReadAreNotIgnored(t *testing.T) {
 	w.sendRaw("list.add.a", block, itemBody("guarded"))
 	w.add("a", "next")
 	w.start(running(lists(nil)))
-	w.drain()
+	w.Drain()
 	w.awaitItems("a", "next")
 	w.wantLetters("invalid×1")
-	equal(t, "headers", query[string](w, `SELECT convert_from(headers, 'UTF8') FROM settle.dead_letters`),
+	equal(t, "headers", testenv.Query[string](w.Env, `SELECT convert_from(headers, 'UTF8') FROM settle.dead_letters`),
 		"(masked)\r\nSettle-Expected-Version: 99\r\nNote: (masked)\r\n(masked)\r\n(masked)\r\n")
 }

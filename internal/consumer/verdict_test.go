@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
 )
@@ -61,11 +62,11 @@ func TestVerdicts(t *testing.T) {
 		{"account.deposit.a", `{"amount":`, nil, "dead_lettered v0 malformed"},
 		{"account.depsit.a", `{}`, nil, "dead_lettered v0 unknown_command"},
 	} {
-		if got := summary(w.ask(c.tail, c.body, c.headers...)); got != c.want {
+		if got := summary(w.Ask(c.tail, c.body, c.headers...)); got != c.want {
 			t.Errorf("%s %s: got %q, want %q", c.tail, c.body, got, c.want)
 		}
 	}
-	w.drain()
+	w.Drain()
 	w.wantLetters("id_conflict×1", "id_conflict×1", "rejected×1", "version_mismatch×1", "malformed×1", "unknown_command×1")
 	equal(t, "balances", []int64{w.balance("a"), w.balance("b")}, 73, 31)
 }
@@ -73,9 +74,9 @@ func TestVerdicts(t *testing.T) {
 func TestRecordedRejectionIsNoDeadLetter(t *testing.T) {
 	w := newWorld(t)
 	w.start(setup{Config: consumer.Config{RecordRejections: true}})
-	w.send("account.open.a", `{"owner":"A"}`)
-	equal(t, "verdict", []string{summary(w.ask("account.withdraw.a", `{"amount":1}`))}, "rejected v1 rejected")
-	w.drain()
+	w.Send("account.open.a", `{"owner":"A"}`)
+	equal(t, "verdict", []string{summary(w.Ask("account.withdraw.a", `{"amount":1}`))}, "rejected v1 rejected")
+	w.Drain()
 	w.wantLetters()
 }
 
@@ -84,8 +85,8 @@ func TestVerdictGoesOnlyToAnInbox(t *testing.T) {
 	w.start(running(lists(nil)))
 	elsewhere := string(w.Namespace) + ".elsewhere"
 	sub := must.Get(w.NATS.SubscribeSync(elsewhere))
-	w.send("list.add.a", itemBody("1"), wire.HeaderReplyTo, elsewhere)
-	w.ask("list.add.a", itemBody("2"))
+	w.Send("list.add.a", itemBody("1"), wire.HeaderReplyTo, elsewhere)
+	w.Ask("list.add.a", itemBody("2"))
 	if n, _, _ := sub.Pending(); n != 0 {
 		t.Fatal("a verdict was sent outside the inbox prefix")
 	}
@@ -95,7 +96,7 @@ func TestRetriesAreNakedWithGrowingDelaysThenDeadLettered(t *testing.T) {
 	w := newWorld(t)
 	naks := must.Get(w.NATS.SubscribeSync("$JS.ACK." + w.Namespace.CommandStream() + ".>"))
 	w.start(setup{Config: consumer.Config{MaxAttempts: 5, BackoffInitial: 10 * time.Millisecond}})
-	w.send("account.deposit.nobody", `{"amount":1}`)
+	w.Send("account.deposit.nobody", `{"amount":1}`)
 	var previous int64
 	for range 4 {
 		var delay int64
@@ -105,9 +106,9 @@ func TestRetriesAreNakedWithGrowingDelaysThenDeadLettered(t *testing.T) {
 		}
 		previous = delay
 	}
-	w.drain()
+	w.Drain()
 	w.wantLetters("not_found×5")
-	equal(t, "attempts made early", query[int](w, `
+	equal(t, "attempts made early", testenv.Query[int](w.Env, `
 		SELECT b.n FROM settle.journal a JOIN settle.journal b ON b.n = a.n + 1
 		WHERE b.decided_at < date_trunc('milliseconds', (a.detail->>'due_at')::timestamptz)`))
 }
@@ -119,7 +120,7 @@ func TestApplicationChoosesBetweenRetryAndDeadLetter(t *testing.T) {
 	s.Retry = func(err error, _ int, _ time.Duration) (time.Duration, bool) { return 0, err.Error() == "for ever" }
 	w.start(s)
 	w.add("a", "for ever", "never")
-	w.drain()
+	w.Drain()
 	w.wantLetters("other×4", "other×1")
 }
 
@@ -141,7 +142,7 @@ func TestWaitingSpendsNoAttempt(t *testing.T) {
 
 func TestOtherSpellingsOfAnIDReachOneAggregate(t *testing.T) {
 	w := newWorld(t, testenv.Partitions(4))
-	w.startRelay()
+	start.Relay(w.Env)
 	w.start(running(lists(nil)))
 	spellings := []string{"bob@example.com", "bob%40example.com", "bob%40example%2ecom", "bob@example%2Ecom"}
 	for i := range 5 {
@@ -149,7 +150,7 @@ func TestOtherSpellingsOfAnIDReachOneAggregate(t *testing.T) {
 			w.add(spelling, fmt.Sprint(s, "-", i))
 		}
 	}
-	w.awaitRows(20, `settle.events WHERE stream = 'list/bob@example.com'`)
+	w.AwaitRows(20, `settle.events WHERE stream = 'list/bob@example.com'`)
 	next := map[byte]byte{}
 	for _, item := range w.items("bob@example.com") {
 		if item[2]-'0' != next[item[0]] {
@@ -157,8 +158,8 @@ func TestOtherSpellingsOfAnIDReachOneAggregate(t *testing.T) {
 		}
 		next[item[0]]++
 	}
-	equal(t, "verdict", []string{summary(w.ask("list.add.bob@example.com", `{`))}, "dead_lettered v0 malformed")
-	equal(t, "subject", query[string](w, `SELECT convert_from(subject, 'UTF8') FROM settle.dead_letters`),
+	equal(t, "verdict", []string{summary(w.Ask("list.add.bob@example.com", `{`))}, "dead_lettered v0 malformed")
+	equal(t, "subject", testenv.Query[string](w.Env, `SELECT convert_from(subject, 'UTF8') FROM settle.dead_letters`),
 		string(w.Namespace)+".cmd.list.add.bob@example.com")
 }
 
@@ -180,7 +181,7 @@ func TestJournalKeepsWhatTheHandlerSaw(t *testing.T) {
 	s.Build = "b1"
 	w.start(s)
 	const body = "{\"item\": \"\\u0000\"}\r\n"
-	w.ask("list.add.a", body, "x-user", "u", "X-Secret", "s", wire.HeaderCorrelationID, "c")
+	w.Ask("list.add.a", body, "x-user", "u", "X-Secret", "s", wire.HeaderCorrelationID, "c")
 
 	e := must.Get(journal.Scan(w.Pool.QueryRow(t.Context(), w.Schema.SQL(`SELECT `+journal.Columns+` FROM settle.journal j`))))
 	mu.Lock()
@@ -202,36 +203,36 @@ func TestColdAggregateLoadsFromItsSnapshot(t *testing.T) {
 	s := running(lists(func(_ *handlers.Context, l list, _ string) error { count.Store(int64(l.Count)); return nil }))
 	first := w.start(s)
 	w.sendMany(1300, func(i int) (string, string) { return "list.add.a", itemBody(fmt.Sprint(i)) })
-	w.drain()
-	equal(t, "stop", []error{first.stop()}, nil)
+	w.Drain()
+	equal(t, "stop", []error{first.Stop()}, nil)
 
 	// Only a load that skips the first event can succeed now.
-	w.exec(`UPDATE settle.events SET data = '[]' WHERE version = 1`)
+	w.Exec(`UPDATE settle.events SET data = '[]' WHERE version = 1`)
 	second := w.start(s)
-	equal(t, "verdict", []string{summary(w.ask("list.add.a", itemBody("x")))}, "applied v1301 a/added@1301")
+	equal(t, "verdict", []string{summary(w.Ask("list.add.a", itemBody("x")))}, "applied v1301 a/added@1301")
 	equal(t, "state", []int64{count.Load()}, 1300)
-	equal(t, "stop", []error{second.stop()}, nil)
+	equal(t, "stop", []error{second.Stop()}, nil)
 
 	// A snapshot that cannot be read gives way to the events, over several pages.
-	w.exec(`UPDATE settle.events SET data = '{"item":"0"}' WHERE version = 1`)
-	w.exec(`UPDATE settle.snapshots SET state = 'junk'`)
+	w.Exec(`UPDATE settle.events SET data = '{"item":"0"}' WHERE version = 1`)
+	w.Exec(`UPDATE settle.snapshots SET state = 'junk'`)
 	w.start(s)
-	equal(t, "verdict", []string{summary(w.ask("list.add.a", itemBody("y")))}, "applied v1302 a/added@1302")
+	equal(t, "verdict", []string{summary(w.Ask("list.add.a", itemBody("y")))}, "applied v1302 a/added@1302")
 	equal(t, "state", []int64{count.Load()}, 1301)
-	equal(t, "snapshot", query[int](w, `SELECT version FROM settle.snapshots`), 1302)
+	equal(t, "snapshot", testenv.Query[int](w.Env, `SELECT version FROM settle.snapshots`), 1302)
 }
 
 func TestRedriveIsADuplicateOnlyOfWhatWasApplied(t *testing.T) {
 	w := newWorld(t)
 	w.start(running(lists(nil)))
-	w.ask("list.add.a", `{"item":1}`, wire.HeaderCommandID, "x")
+	w.Ask("list.add.a", `{"item":1}`, wire.HeaderCommandID, "x")
 	// As if another letter's redrive had applied an edited body under this id.
-	w.exec(`
+	w.Exec(`
 		INSERT INTO settle.journal (decided_at, n, attempt, appended, handled, stream, command_id, command, outcome, build, digest, body)
 		SELECT now(), 2, 1, 0, true, stream, command_id, command, 'applied', build, digest, '{"item":"2"}' FROM settle.journal`)
 	w.redrive(1)
-	w.drain()
-	equal(t, "letter", query[string](w, `SELECT status || ' ' || code FROM settle.dead_letters`), "open id_conflict")
+	w.Drain()
+	equal(t, "letter", testenv.Query[string](w.Env, `SELECT status || ' ' || code FROM settle.dead_letters`), "open id_conflict")
 }
 
 func TestWakeUpSaysWhetherMoreThanEventsAwaitTheRelay(t *testing.T) {
@@ -241,6 +242,6 @@ func TestWakeUpSaysWhetherMoreThanEventsAwaitTheRelay(t *testing.T) {
 	w.start(setup{parts: []handlers.Part{lists(nil)}})
 	w.add("a", "A1")
 	equal(t, "wake-up after an event", next(), outgoing.WakeForEvents)
-	w.send("list.add.a", "not JSON")
+	w.Send("list.add.a", "not JSON")
 	equal(t, "wake-up after a dead letter", next(), "")
 }

@@ -3,7 +3,6 @@ package consumer_test
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"os"
 	"slices"
@@ -11,23 +10,18 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-	"github.com/nats-io/nats.go"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
-	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
-	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
-	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
-	"github.com/settle/settle/outbox"
 	"github.com/settle/settle/projection"
 )
 
@@ -106,52 +100,28 @@ func running(parts ...handlers.Part) setup { return setup{parts: parts} }
 
 type replica struct {
 	*consumer.Runner
-	stop    func() error
-	ended   chan struct{}
+	*testenv.Task
 	metrics *prometheus.Registry
 }
 
+// start runs a replica with connections of its own, which close when it ends.
 func (w *world) start(s setup) *replica {
 	w.t.Helper()
-	if s.parts == nil {
-		s.parts = []handlers.Part{ledger.Aggregate()}
-	}
-	c := s.Config
-	c.Namespace, c.Logger = w.Namespace, cmp.Or(c.Logger, w.Logger)
-	c.Registry = must.Get(engine.NewRegistry(settle.NewApp(s.parts...)))
-	if len(c.Registry.Subscribers()) > 0 {
-		equal(w.t, "prepare", []error{subscription.Store{Pool: w.Pool, Schema: w.Schema, Registry: c.Registry}.Prepare(w.t.Context())}, nil)
+	c, metrics := s.Config, prometheus.NewRegistry()
+	if s.parts != nil {
+		c.Registry = must.Get(engine.NewRegistry(settle.NewApp(s.parts...)))
 	}
 	c.Pool = must.Get(postgres.Open(w.t.Context(), cmp.Or(s.database, w.DatabaseURL), "replica"))
 	c.NATS = must.Get(broker.Connect(cmp.Or(s.natsURL, w.NATSURL), "replica"))
-	c.BackoffInitial = cmp.Or(c.BackoffInitial, 5*time.Millisecond)
-	r := &replica{ended: make(chan struct{}), metrics: prometheus.NewRegistry()}
-	c.Metrics = r.metrics
-	r.Runner = must.Get(consumer.New(c))
-
-	ctx, cancel := context.WithCancel(context.Background())
-	var err error
-	go func() {
-		defer close(r.ended)
-		err = r.Run(ctx)
-	}()
-	r.stop = sync.OnceValue(func() error {
-		cancel()
-		<-r.ended
+	c.BackoffInitial, c.Metrics = cmp.Or(c.BackoffInitial, 5*time.Millisecond), metrics
+	runner := start.NewConsumer(w.Env, c)
+	task := testenv.Go(w.t, func(ctx context.Context) error {
+		err := runner.Run(ctx)
 		c.NATS.Close()
 		go c.Pool.Close() // a stalled connection takes long to close
 		return err
 	})
-	w.t.Cleanup(func() { _ = r.stop() })
-	return r
-}
-
-func (w *world) startRelay() {
-	relay := must.Get(outbox.NewRelay(w.Pool, w.NATS, outbox.RelayOptions{Namespace: string(w.Namespace), Logger: w.Logger}))
-	ctx, cancel := context.WithCancel(context.Background())
-	var done sync.WaitGroup
-	done.Go(func() { _ = relay.Run(ctx) })
-	w.t.Cleanup(func() { cancel(); done.Wait() })
+	return &replica{runner, task, metrics}
 }
 
 // metric sums a metric over its labels.
@@ -166,29 +136,14 @@ func (r *replica) metric(name string) (sum float64) {
 	return sum
 }
 
-func (w *world) message(tail, body string, headers ...string) *nats.Msg {
-	m := nats.NewMsg(string(w.Namespace) + ".cmd." + tail)
-	m.Data = []byte(body)
-	for pair := range slices.Chunk(headers, 2) {
-		m.Header[pair[0]] = append(m.Header[pair[0]], pair[1])
-	}
-	return m
-}
-
-// send stores a command. Headers are names and values in turn.
-func (w *world) send(tail, body string, headers ...string) {
-	w.t.Helper()
-	must.Get(w.JS.PublishMsg(w.t.Context(), w.message(tail, body, headers...)))
-}
-
 // sendMany stores n commands, in order.
 func (w *world) sendMany(n int, nth func(int) (tail, body string)) {
 	w.t.Helper()
 	for i := range n {
 		tail, body := nth(i)
 		if i%1000 == 999 || i == n-1 {
-			w.send(tail, body)
-		} else if err := w.NATS.PublishMsg(w.message(tail, body)); err != nil {
+			w.Send(tail, body)
+		} else if err := w.NATS.PublishMsg(w.Message(tail, body)); err != nil {
 			w.t.Fatal(err)
 		}
 	}
@@ -197,87 +152,38 @@ func (w *world) sendMany(n int, nth func(int) (tail, body string)) {
 func (w *world) add(id string, items ...string) {
 	w.t.Helper()
 	for _, item := range items {
-		w.send("list.add."+id, itemBody(item))
+		w.Send("list.add."+id, itemBody(item))
 	}
 }
 
 func itemBody(item string) string { return fmt.Sprintf(`{"item":%q}`, item) }
 
-// ask sends a command and waits for its verdict.
-func (w *world) ask(tail, body string, headers ...string) wire.Verdict {
-	w.t.Helper()
-	inbox := nats.NewInbox()
-	sub := must.Get(w.NATS.SubscribeSync(inbox))
-	defer sub.Unsubscribe() //nolint:errcheck // The connection ends with the test.
-	w.send(tail, body, append(headers, wire.HeaderReplyTo, inbox)...)
-	var verdict wire.Verdict
-	if err := json.Unmarshal(must.Get(sub.NextMsg(testenv.Patience)).Data, &verdict); err != nil {
-		w.t.Fatal(err)
-	}
-	return verdict
-}
-
-// drain waits until every stored command has been acked.
-func (w *world) drain() {
-	w.t.Helper()
-	w.AwaitDrained(w.t, w.Namespace.CommandStream(), 0)
-}
-
-func (w *world) backlog() int {
-	stream, err := w.JS.Stream(w.t.Context(), w.Namespace.CommandStream())
-	if err != nil {
-		return -1
-	}
-	return int(stream.CachedInfo().State.Msgs)
-}
-
-func (w *world) exec(sql string, args ...any) {
-	w.t.Helper()
-	must.Get(w.Pool.Exec(w.t.Context(), w.Schema.SQL(sql), args...))
-}
-
-func query[T any](w *world, sql string, args ...any) []T {
-	w.t.Helper()
-	rows, _ := w.Pool.Query(w.t.Context(), w.Schema.SQL(sql), args...)
-	return must.Get(pgx.CollectRows(rows, pgx.RowTo[T]))
-}
-
-func (w *world) count(from string, args ...any) int {
-	w.t.Helper()
-	return query[int](w, "SELECT count(*) FROM "+from, args...)[0]
-}
-
-func (w *world) awaitRows(n int, from string, args ...any) {
-	w.t.Helper()
-	testenv.Eventually(w.t, fmt.Sprintf("%d rows in %s", n, from), func() bool { return w.count(from, args...) >= n })
-}
-
 func (w *world) items(id string) []string {
 	w.t.Helper()
-	return query[string](w, `SELECT data->>'item' FROM settle.events WHERE stream = 'list/' || $1 ORDER BY version`, id)
+	return testenv.Query[string](w.Env, `SELECT data->>'item' FROM settle.events WHERE stream = 'list/' || $1 ORDER BY version`, id)
 }
 
 func (w *world) awaitItems(id string, want ...string) {
 	w.t.Helper()
-	w.awaitRows(len(want), `settle.events WHERE stream = 'list/' || $1`, id)
+	w.AwaitRows(len(want), `settle.events WHERE stream = 'list/' || $1`, id)
 	equal(w.t, "items of "+id, w.items(id), want...)
 }
 
 // wantLetters checks the code and attempts of every dead letter, as "code×attempts".
 func (w *world) wantLetters(want ...string) {
 	w.t.Helper()
-	equal(w.t, "dead letters", query[string](w, `SELECT code || '×' || attempts FROM settle.dead_letters ORDER BY id`), want...)
+	equal(w.t, "dead letters", testenv.Query[string](w.Env, `SELECT code || '×' || attempts FROM settle.dead_letters ORDER BY id`), want...)
 }
 
 // wantNoAttemptSpent checks that every decision was a command's first and only.
 func (w *world) wantNoAttemptSpent() {
 	w.t.Helper()
-	equal(w.t, "failed attempts", query[string](w, `SELECT detail::text FROM settle.journal WHERE outcome <> 'applied' OR attempt > 1`))
+	equal(w.t, "failed attempts", testenv.Query[string](w.Env, `SELECT detail::text FROM settle.journal WHERE outcome <> 'applied' OR attempt > 1`))
 }
 
 func (w *world) balance(id string) int64 {
 	w.t.Helper()
-	return query[int64](w, `
+	return testenv.Query[int64](w.Env, `
 		SELECT coalesce((data->>'balance')::bigint, 0) FROM settle.events WHERE stream = 'account/' || $1 ORDER BY version DESC LIMIT 1`, id)[0]
 }
 
@@ -325,7 +231,7 @@ func numbers(n int) []string {
 
 // addElsewhere appends to a list as another replica would, behind any cache.
 func (w *world) addElsewhere(id string) {
-	w.exec(`
+	w.Exec(`
 		WITH head AS (UPDATE settle.streams SET version = version + 1 WHERE stream = 'list/' || $1 RETURNING stream, version)
 		INSERT INTO settle.events (version, recorded_at, id, schema_version, stream, type, data)
 		SELECT version, now(), gen_random_uuid(), 1, stream, 'added', '{"item":"elsewhere"}' FROM head`, id)

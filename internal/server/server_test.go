@@ -125,11 +125,9 @@ func TestOnlyAStuckServiceFailsLiveness(t *testing.T) {
 	t.Parallel()
 	log, config, service, ready := &record{}, configFor(testenv.New(t)), &ailing{}, make(chan struct{})
 	config.OpsAddr, config.Logger, config.OnReady = "127.0.0.1:0", slog.New(slog.NewTextHandler(log, nil)), func() { close(ready) }
-	ctx, stop := context.WithCancel(t.Context())
-	served := make(chan error, 1)
-	go func() {
-		served <- Serve(ctx, config, serviceFunc(new(ailing).Run).factory, func(context.Context, *Host) (Service, error) { return service, nil })
-	}()
+	testenv.Serve(t, func(ctx context.Context) error {
+		return Serve(ctx, config, serviceFunc(new(ailing).Run).factory, func(context.Context, *Host) (Service, error) { return service, nil })
+	})
 	testenv.Receive(t, "readiness", ready)
 	for _, c := range []struct {
 		stuck, outage bool
@@ -141,8 +139,6 @@ func TestOnlyAStuckServiceFailsLiveness(t *testing.T) {
 			t.Errorf("got %q, want %q", got, c.want)
 		}
 	}
-	stop()
-	must.Get(0, testenv.Receive(t, "the end", served))
 }
 
 func TestAFailingServiceStopsTheProcess(t *testing.T) {

@@ -95,7 +95,7 @@ func TestAChangeKeepsToItsPlanWhateverHappensDuringTheQuestion(t *testing.T) {
 		return nil
 	}}
 	o.Verb = Redrive
-	r.check(r.Run(r.ctx, o))
+	r.env.Check(r.Run(r.ctx, o))
 	equal(t, "effects", o.Report().Effects, map[Effect]int64{Refused: 3})
 	equal(t, "behind", behind(o.Report()), []int64{0, 1, other})
 }

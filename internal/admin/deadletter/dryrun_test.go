@@ -5,18 +5,16 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server"
-	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
@@ -30,10 +28,10 @@ func TestDryRunChainsStatesAndWritesNothing(t *testing.T) {
 
 	const rows = `SELECT (SELECT count(*) FROM settle.journal) + (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.streams) +
 		(SELECT count(*) FROM settle.dead_letter_actions) + (SELECT count(*) FROM settle.repair_attempts)`
-	before := r.count(rows)
+	before := testenv.Query[int](r.env, rows)[0]
 	predictions := r.dryRun(everything())
 	r.proposals(Filter{All: true}, repair.Aggressive)
-	equal(t, "rows", r.count(rows), before)
+	equal(t, "rows", testenv.Query[int](r.env, rows)[0], before)
 	equal(t, "dry run", outcomes(predictions), []Outcome{Applied, Applied, Rejected})
 	equal(t, "the transfer's first event", string(predictions[1].Events[0].Data), `{"amount":70,"balance":30}`)
 	equal(t, "alone", outcomes(r.dryRun(overtaking(byID(3, 99)))), []Outcome{Rejected, NotRun})
@@ -53,7 +51,7 @@ func TestDryRunSurvivesItsHandler(t *testing.T) {
 	r.config.HandlerTimeout = time.Millisecond
 	equal(t, "a hang", try(`{"text":"hang"}`).Error.Code, errors.CodeTimeout)
 
-	must.Get(r.env.Pool.Exec(r.ctx, r.schema.SQL(`UPDATE settle.dead_letters SET code = 'crashed'`)))
+	r.env.Exec(`UPDATE settle.dead_letters SET code = 'crashed'`)
 	equal(t, "a command that kills its process", try(`{"text":"a"}`).Outcome, NotRun)
 }
 
@@ -68,12 +66,10 @@ func TestOnlyARedriveRunsAReaction(t *testing.T) {
 		return nil
 	})
 	r.config.Registry = must.Get(engine.NewRegistry(ledger.Aggregate(), welcome))
-	r.check(subscription.Store{Pool: r.env.Pool, Schema: r.schema, Registry: r.config.Registry}.Prepare(r.ctx))
-	r.serve(must.Get(reaction.New(&server.Host{
-		Namespace: r.env.Namespace, Pool: r.env.Pool, NATS: r.env.NATS, Logger: r.env.Logger, Metrics: prometheus.NewRegistry(),
-	}, r.config.Registry)).Run)
+	start.Prepare(r.env, r.config.Registry)
+	testenv.Serve(t, must.Get(reaction.New(start.Host(r.env), r.config.Registry)).Run)
 	r.consume()
-	r.relay()
+	start.Relay(r.env)
 	auto := r.NewAutoRepairer("test", r.env.Logger)
 	id := r.kill("account.open.alice", `{"owner":"A"}`)
 

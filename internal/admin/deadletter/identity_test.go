@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -118,7 +119,7 @@ func TestBulkChangeLeavesOutLettersThatReopenAfterTheCount(t *testing.T) {
 	r.kill("diary.note.e", `{`)
 	receipts := r.redrive(byID(underWay))
 	counted := r.counted(Discard, everything())
-	r.relay()
+	start.Relay(r.env)
 	equal(t, "verdicts", r.wait(receipts), []Outcome{DeadLettered})
 	equal(t, "discarded", effects(r.discard(Request{Filter: counted.Filter, Approval: counted.Approval, Actor: "ada"})), []Effect{Changed})
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -22,7 +23,7 @@ func TestRedriveRightAfterTheFailureRunsOnce(t *testing.T) {
 	r := newRig(t)
 	r.broken.Store(true)
 	r.send("diary.note.d", `{"text":"a"}`, "c1")
-	testenv.Eventually(t, "the failure", func() bool { return r.count(`SELECT count(*) FROM settle.dead_letters`) == 1 })
+	testenv.Eventually(t, "the failure", func() bool { return r.env.Count(`settle.dead_letters`) == 1 })
 	r.broken.Store(false)
 	equal(t, "verdicts", r.wait(r.redrive(byID(1))), []Outcome{Applied})
 
@@ -30,8 +31,8 @@ func TestRedriveRightAfterTheFailureRunsOnce(t *testing.T) {
 	equal(t, "a second redrive", effects(r.redrive(byID(1))), []Effect{Unchanged})
 	r.settle()
 	equal(t, "notes", r.texts("diary", "d"), []string{"a"})
-	equal(t, "events under the command's id", r.count(`SELECT count(*) FROM settle.events WHERE command_id = 'c1'`), 1)
-	testenv.Eventually(t, "an empty dead-letter stream", func() bool { return r.stored(r.env.Namespace.DeadLetterStream()) == 0 })
+	equal(t, "events under the command's id", r.env.Count(`settle.events WHERE command_id = 'c1'`), 1)
+	testenv.Eventually(t, "an empty dead-letter stream", func() bool { return r.env.Stored(r.env.Namespace.DeadLetterStream()) == 0 })
 }
 
 func TestRedriveThatFailsAgainReopensWithBothFailures(t *testing.T) {
@@ -48,7 +49,7 @@ func TestRedriveThatFailsAgainReopensWithBothFailures(t *testing.T) {
 	equal(t, "bodies", []Bytes{d.Body, d.EditedBody}, []Bytes{Bytes("\xff{"), request.Edit.Body})
 	equal(t, "action", []string{d.Actions[0].Actor, d.Actions[0].Note, d.Actions[0].Token.String()}, []string{"ada", "typed it in", d.History[1].Redrive.String()})
 	equal(t, "letters of its old cause", len(must.Get(r.List(r.ctx, Filter{Cause: first.Cause}, Page{})).Letters), 0)
-	equal(t, "letters", r.count(`SELECT count(*) FROM settle.dead_letters`), 1)
+	equal(t, "letters", r.env.Count(`settle.dead_letters`), 1)
 
 	r.send("account.open.alice", `{"owner":"A"}`)
 	equal(t, "a plain redrive", r.wait(r.redrive(byID(id))), []Outcome{Applied})
@@ -93,7 +94,7 @@ func TestRedriveWhileNATSIsDownShowsAsRedriving(t *testing.T) {
 	r.broken.Store(true)
 	id := r.kill("diary.note.d", `{"text":"a"}`)
 	r.broken.Store(false)
-	r.check(r.env.Servers.NATS.Stop())
+	r.env.Check(r.env.Servers.NATS.Stop())
 
 	receipts := r.redrive(byID(id))
 	equal(t, "status", r.show(id).Status, Redriving)
@@ -108,7 +109,7 @@ func TestRedriveWhileNATSIsDownShowsAsRedriving(t *testing.T) {
 	impatient.Wait = time.Millisecond
 	equal(t, "verdict so far", r.do(Redrive, impatient).Results[0].Verdict, &Verdict{ID: id, Outcome: Pending, Status: Redriving})
 
-	r.check(r.env.Servers.NATS.Restart(r.ctx))
+	r.env.Check(r.env.Servers.NATS.Restart(r.ctx))
 	equal(t, "verdicts", r.wait(receipts), []Outcome{Applied})
 	r.settle()
 	equal(t, "notes", r.texts("diary", "d"), []string{"a"})
@@ -139,8 +140,8 @@ func TestOperatorsWhoRaceHaveOneEffect(t *testing.T) {
 	operators.Wait()
 	r.settle()
 	texts := r.texts("diary", "d")
-	equal(t, "actions", r.count(`SELECT count(*) FROM settle.dead_letter_actions`), letters)
-	equal(t, "notes and discards", len(texts)+r.count(`SELECT count(*) FROM settle.dead_letters WHERE status = 'discarded'`), letters)
+	equal(t, "actions", r.env.Count(`settle.dead_letter_actions`), letters)
+	equal(t, "notes and discards", len(texts)+r.env.Count(`settle.dead_letters WHERE status = 'discarded'`), letters)
 	equal(t, "order", texts, slices.Compact(slices.Sorted(slices.Values(texts))))
 }
 
@@ -211,12 +212,12 @@ func TestCommandThatIsBothRepairedAndResentAppliesOnce(t *testing.T) {
 			}
 			first()
 			if c.settled {
-				r.relay()
+				start.Relay(r.env)
 				r.settle()
 			}
 			receipts := second()
 			if !c.settled {
-				r.relay()
+				start.Relay(r.env)
 			}
 			equal(t, "verdicts", r.wait(receipts), []Outcome{Duplicate})
 			equal(t, "notes", r.texts("diary", "d"), []string{"a"})
@@ -282,7 +283,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
-	equal(t, "actions", r.count(`SELECT count(*) FROM settle.dead_letter_actions`), 0)
+	equal(t, "actions", r.env.Count(`settle.dead_letter_actions`), 0)
 	if _, err := r.Show(r.ctx, id+1); !errors.Is(err, ErrNotFound) {
 		t.Errorf("an unknown id: got %v", err)
 	}

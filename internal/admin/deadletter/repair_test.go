@@ -1,6 +1,7 @@
 package deadletter
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -104,8 +106,8 @@ func TestThousandBrokenCommandsEndInExactBalances(t *testing.T) {
 	expect("redrive", r.do(Redrive, overtaking(everything())).Effects[Changed]-cured["none"])
 
 	equal(t, "discarded", r.do(Discard, everything()).Effects[Changed], cured["none"]+cured["rejected"])
-	equal(t, "deposits", int64(r.count(`SELECT count(*) FROM settle.events WHERE type <> 'opened'`)), commands-cured["none"]-cured["rejected"])
-	testenv.Eventually(t, "an empty dead-letter stream", func() bool { return r.stored(r.env.Namespace.DeadLetterStream()) == 0 })
+	equal(t, "deposits", int64(r.env.Count(`settle.events WHERE type <> 'opened'`)), commands-cured["none"]-cured["rejected"])
+	testenv.Eventually(t, "an empty dead-letter stream", func() bool { return r.env.Stored(r.env.Namespace.DeadLetterStream()) == 0 })
 }
 
 func TestRepairRefusesAProposalThatIsOutOfDate(t *testing.T) {
@@ -113,7 +115,7 @@ func TestRepairRefusesAProposalThatIsOutOfDate(t *testing.T) {
 	id := r.kill("diary.note.d", `{"text":"a",}`)
 	o := &Operation{Request: byID(id), Approve: func(Report) error { r.wait(r.redrive(byID(id))); return nil }}
 	o.Verb = Repair
-	r.check(r.Run(r.ctx, o))
+	r.env.Check(r.Run(r.ctx, o))
 	equal(t, "effects", o.Report().Effects, map[Effect]int64{Refused: 1})
 	equal(t, "counts", len(must.Get(r.RepairCounts(r.ctx))), 0)
 }
@@ -155,9 +157,9 @@ func TestRepairsAreCountedOnce(t *testing.T) {
 
 func TestSimilarIDs(t *testing.T) {
 	r := newIdleRig(t)
-	must.Get(r.env.Pool.Exec(r.ctx, r.schema.SQL(`
+	r.env.Exec(`
 		INSERT INTO settle.streams SELECT unnest(ARRAY['a/éa-1', 'a/ÉA-1', 'a/éa-1 ', 'a/ éA-1', 'a/éa-10', 'a/éa-', 'b/éa-1']), 1
-		UNION ALL SELECT 'a/Éa-1', 0`)))
+		UNION ALL SELECT 'a/Éa-1', 0`)
 	similarIDs := must.Get(r.similarIDs(r.ctx, event.StreamID{Aggregate: "a", ID: "éA-1 "}))
 	equal(t, "similarIDs", slices.Sorted(slices.Values(similarIDs)), []string{" éA-1", "ÉA-1", "éa-1", "éa-1 "})
 }
@@ -167,7 +169,8 @@ func TestAutoRepair(t *testing.T) {
 	r.consume()
 	old := r.kill("diary.note.old", `{"text":"a",}`)
 	for range 2 {
-		r.background(r.NewAutoRepairer("test", r.env.Logger).Run)
+		auto := r.NewAutoRepairer("test", r.env.Logger)
+		testenv.Go(t, func(ctx context.Context) error { auto.Run(ctx); return nil })
 	}
 	guess := r.kill("diary.note.guess", `{"txet":"a"}`)
 	r.send("diary.note.conflict", `{"text":"a"}`, "c1")
@@ -177,7 +180,7 @@ func TestAutoRepair(t *testing.T) {
 
 	// It passed its dry run and fails for real. It must not be taken again.
 	r.broken.Store(true)
-	r.relay()
+	start.Relay(r.env)
 	r.settle()
 	r.broken.Store(false)
 	const many = 2*autoPage + 10
@@ -189,7 +192,7 @@ func TestAutoRepair(t *testing.T) {
 	testenv.Eventually(t, "all repairs", func() bool { return len(r.texts("diary", "d")) == many })
 	equal(t, "notes", r.texts("diary", "d"), want)
 	equal(t, "left open", pick(must.Get(r.List(r.ctx, Filter{}, Page{})).Letters, func(l Letter) int64 { return l.ID }), []int64{old, guess, conflict, failing})
-	equal(t, "actions", r.count(`SELECT count(*) FROM settle.dead_letter_actions WHERE actor = 'auto-repair'`), many+1)
+	equal(t, "actions", r.env.Count(`settle.dead_letter_actions WHERE actor = 'auto-repair'`), many+1)
 }
 
 func TestAutoRepairNeverRunsALetterThatADeadProcessHadClaimed(t *testing.T) {

@@ -6,11 +6,8 @@ import (
 	"math"
 	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"testing"
-
-	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -20,9 +17,9 @@ import (
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
-	"github.com/settle/settle/outbox"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -62,7 +59,7 @@ func newRig(t *testing.T, options ...testenv.Option) *rig {
 	t.Helper()
 	r := newIdleRig(t, options...)
 	r.consume()
-	r.relay()
+	start.Relay(r.env)
 	return r
 }
 
@@ -84,41 +81,18 @@ func (r *rig) notebook(name string) *handlers.Aggregate[notes] {
 	return a
 }
 
-// background runs work until stop is called, or the test ends.
-func (r *rig) background(work func(context.Context)) (stop func()) {
-	ctx, cancel := context.WithCancel(r.ctx)
-	var running sync.WaitGroup
-	running.Go(func() { work(ctx) })
-	stop = func() { cancel(); running.Wait() }
-	r.t.Cleanup(stop)
-	return stop
+func (r *rig) consume() {
+	start.Consumer(r.env, consumer.Config{Registry: r.config.Registry, MaxAttempts: 1})
 }
 
-func (r *rig) serve(run func(context.Context) error) (stop func()) {
-	return r.background(func(ctx context.Context) {
-		if err := run(ctx); err != nil {
-			r.t.Error(err)
-		}
-	})
-}
-
-func (r *rig) consume() (stop func()) {
-	return r.serve(must.Get(consumer.New(consumer.Config{
-		Namespace: r.env.Namespace, Pool: r.env.Pool, NATS: r.env.NATS, Registry: r.config.Registry, Logger: r.env.Logger,
-		Build: "test", MaxAttempts: 1,
-	})).Run)
-}
-
-func (r *rig) relay() (stop func()) {
-	return r.serve(must.Get(outbox.NewRelay(r.env.Pool, r.env.NATS, outbox.RelayOptions{Namespace: string(r.env.Namespace), Logger: r.env.Logger})).Run)
-}
-
-// must is for calls that no test expects to fail.
-func (r *rig) check(err error) {
+// send publishes to "aggregate.command.id", with a command id if one is given.
+func (r *rig) send(tail, body string, commandID ...string) {
 	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
+	var headers []string
+	for _, id := range commandID {
+		headers = append(headers, wire.HeaderCommandID, id)
 	}
+	r.env.Send(tail, body, headers...)
 }
 
 func equal[T any](t *testing.T, what string, got, want T) {
@@ -128,55 +102,32 @@ func equal[T any](t *testing.T, what string, got, want T) {
 	}
 }
 
-// send publishes to "aggregate.command.id", with a command id if one is given.
-func (r *rig) send(tail, body string, commandID ...string) {
-	r.t.Helper()
-	msg := &nats.Msg{Subject: string(r.env.Namespace) + ".cmd." + tail, Data: []byte(body)}
-	if len(commandID) > 0 {
-		msg.Header = nats.Header{wire.HeaderCommandID: commandID}
-	}
-	_, err := r.env.JS.PublishMsg(r.ctx, msg)
-	r.check(err)
-}
-
 // settle waits until everything that was sent or redriven has its verdict.
 func (r *rig) settle() {
 	r.t.Helper()
 	testenv.Eventually(r.t, "every verdict", func() bool {
-		waiting := r.count(`SELECT (SELECT count(*) FROM settle.outbox) + count(*) FROM settle.dead_letters WHERE status = 'redriving'`)
-		return waiting == 0 && r.stored(r.env.Namespace.CommandStream()) == 0
+		waiting := r.env.Count(`(SELECT FROM settle.outbox UNION ALL SELECT FROM settle.dead_letters WHERE status = 'redriving') waiting`)
+		return waiting == 0 && r.env.Backlog() == 0
 	})
-}
-
-func (r *rig) stored(stream string) int {
-	s, err := r.env.JS.Stream(r.ctx, stream)
-	if err != nil {
-		return -1
-	}
-	return int(s.CachedInfo().State.Msgs)
-}
-
-func (r *rig) count(sql string) (n int) {
-	r.t.Helper()
-	r.check(r.env.Pool.QueryRow(r.ctx, r.schema.SQL(sql)).Scan(&n))
-	return n
 }
 
 // kill sends a command that fails, and returns its dead letter.
 func (r *rig) kill(tail, body string, commandID ...string) int64 {
 	r.t.Helper()
-	const newest = `SELECT coalesce(max(id), 0) FROM settle.dead_letters`
-	before := r.count(newest)
+	newest := func() int64 {
+		return testenv.Query[int64](r.env, `SELECT coalesce(max(id), 0) FROM settle.dead_letters`)[0]
+	}
+	before := newest()
 	r.send(tail, body, commandID...)
-	testenv.Eventually(r.t, "a dead letter", func() bool { return r.count(newest) > before })
-	return int64(r.count(newest))
+	testenv.Eventually(r.t, "a dead letter", func() bool { return newest() > before })
+	return newest()
 }
 
 func (r *rig) show(id int64) Detail { return must.Get(r.Show(r.ctx, id)) }
 
 func (r *rig) current(aggregate, id string, into any) {
 	if state := must.Get(r.state(r.ctx, event.StreamID{Aggregate: aggregate, ID: id})); state.Version > 0 {
-		r.check(json.Unmarshal(state.State, into))
+		r.env.Check(json.Unmarshal(state.State, into))
 	}
 }
 
@@ -232,7 +183,7 @@ func (r *rig) wait(receipts []Receipt) []Outcome {
 	r.t.Helper()
 	run := r.newRun(&Operation{Request: Request{Wait: testenv.Patience}, MaxResults: math.MaxInt})
 	run.awaited = slices.DeleteFunc(slices.Clone(receipts), func(receipt Receipt) bool { return !run.Awaits(receipt) })
-	r.check(run.await(r.ctx))
+	r.env.Check(run.await(r.ctx))
 	return pick(run.Report().Results, func(result Result) Outcome { return result.Verdict.Outcome })
 }
 

@@ -37,24 +37,22 @@ func newPatient(t *testing.T) *patient {
 		Postgres: func(context.Context) (*pgxpool.Pool, error) { return p.Pool, nil },
 		NATS:     func() (*nats.Conn, error) { return p.NATS, nil },
 	}
-	p.exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
+	p.Exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
 		SELECT gen_random_uuid(), role, role, 'b', '{}', now() + interval '1 hour' FROM unnest('{consumer,relay}'::text[]) AS role`)
-	p.exec(`INSERT INTO settle.leases (role, slot, owner, epoch) SELECT role, generate_series(0, 4), id, 1 FROM settle.members WHERE role = 'consumer'`)
+	p.Exec(`INSERT INTO settle.leases (role, slot, owner, epoch) SELECT role, generate_series(0, 4), id, 1 FROM settle.members WHERE role = 'consumer'`)
 	p.addModel("live", "problem = 'an operator tried without the grants'")
 	p.addModel("removed", "stale = true")
-	p.exec(`UPDATE settle.members SET catalog = catalog - 'subscriber removed'`)
+	p.Exec(`UPDATE settle.members SET catalog = catalog - 'subscriber removed'`)
 	return p
 }
 
 // addModel registers a read model that the consumers declare, and then changes its row.
 func (p *patient) addModel(name, change string) {
-	p.exec(fmt.Sprintf(`
+	p.Exec(fmt.Sprintf(`
 		UPDATE settle.members SET catalog = catalog || '{"subscriber %s": "f"}' WHERE role = 'consumer';
 		INSERT INTO settle.subscriptions (name, kind, fingerprint, tables, stale, origin, position) VALUES ('%[1]s', 'inline', 'f', '[]', false, 0, 0);
 		UPDATE settle.subscriptions SET %s WHERE name = '%[1]s'`, name, change))
 }
-
-func (p *patient) exec(sql string) { must.Get(p.Pool.Exec(p.t.Context(), p.Schema.SQL(sql))) }
 
 func (p *patient) connectWith(parameter string) {
 	pool := must.Get(postgres.Open(p.t.Context(), p.DatabaseURL+"&"+parameter, "doctor"))
@@ -91,10 +89,10 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"problem, postgres: the connection is read-only":        func(p *patient) { p.connectWith("default_transaction_read_only=on") },
 		"problem, postgres settings: synchronous_commit is off": func(p *patient) { p.connectWith("synchronous_commit=off") },
 		"problem, grants: this role lacks UPDATE": func(p *patient) {
-			p.exec(`GRANT INSERT, DELETE ON ALL TABLES IN SCHEMA ` + p.Schema.Name() + ` TO pg_read_all_data`)
+			p.Exec(`GRANT INSERT, DELETE ON ALL TABLES IN SCHEMA ` + p.Schema.Name() + ` TO pg_read_all_data`)
 			p.connectWith("role=pg_read_all_data")
 		},
-		"run `consumer migrate`":     func(p *patient) { p.exec(`DELETE FROM settle.schema_versions`) },
+		"run `consumer migrate`":     func(p *patient) { p.Exec(`DELETE FROM settle.schema_versions`) },
 		"warning, nats: max_payload": func(p *patient) { p.target.MaxBody = 1 << 20 },
 		"problem, streams: stream SETTLE_EVENTS does not exist": func(p *patient) {
 			must.Get(0, p.JS.DeleteStream(p.t.Context(), p.Namespace.EventStream()))
@@ -124,25 +122,25 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"problem, agreement: the command stream has consumers": func(p *patient) {
 			must.Get(p.JS.CreateConsumer(p.t.Context(), p.Namespace.CommandStream(), jetstream.ConsumerConfig{Durable: "p0_e2_ABCD"}))
 		},
-		"problem, service: no relay":            func(p *patient) { p.exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
-		"problem, service: no consumer":         func(p *patient) { p.exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
-		"warning, service: 2 partitions have":   func(p *patient) { p.exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
-		"warning, service: ann paused":          func(p *patient) { p.exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
+		"problem, service: no relay":            func(p *patient) { p.Exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
+		"problem, service: no consumer":         func(p *patient) { p.Exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
+		"warning, service: 2 partitions have":   func(p *patient) { p.Exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
+		"warning, service: ann paused":          func(p *patient) { p.Exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
 		"problem, read models: missed is stale": func(p *patient) { p.addModel("missed", "stale = true") },
 		"problem, read models: changed is stale, and its latest rebuild failed: permission denied": func(p *patient) {
 			p.addModel("changed", "fingerprint = 'old', problem = 'permission denied'")
 		},
 		"warning, read models: new is stale until": func(p *patient) {
 			p.addModel("new", "stale = true")
-			p.exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
+			p.Exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
 				VALUES (gen_random_uuid(), 'consumer', 'old', 'a', '{}', now() + interval '1 hour')`)
 		},
 		"warning, read models: busy is being rebuilt": func(p *patient) {
 			p.addModel("busy", "stale = true")
-			p.exec(`INSERT INTO settle.rebuilds (subscription, fingerprint, build, tables, position) SELECT id, 'f', 'b', '[]', 0 FROM settle.subscriptions`)
+			p.Exec(`INSERT INTO settle.rebuilds (subscription, fingerprint, build, tables, position) SELECT id, 'f', 'b', '[]', 0 FROM settle.subscriptions`)
 		},
 		"problem, service: the oldest entry of": func(p *patient) {
-			p.exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '1 hour'`)
+			p.Exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '1 hour'`)
 		},
 	} {
 		t.Run(want, func(t *testing.T) {

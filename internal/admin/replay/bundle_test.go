@@ -11,13 +11,14 @@ import (
 
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
+	"github.com/settle/settle/internal/test/must"
 )
 
 func export(r *rig, selection Selection) string {
 	var file strings.Builder
 	source := r.source()
 	source.pageSize = 7
-	must(Export(r.t.Context(), &file, source, selection))(r.t)
+	must.Get(Export(r.t.Context(), &file, source, selection))
 	return file.String()
 }
 
@@ -26,7 +27,7 @@ func TestABundleReplaysAsTheDatabaseDoes(t *testing.T) {
 	r := newRig(t, ledger.Aggregate())
 	r.trade(seeded(t), 5, 200, func() {})
 	for _, s := range []Selection{{}, {Command: "transfer"}, {Aggregate: "account", AggregateID: "a2"}, {CommandID: "c200"}} {
-		bundle := must(ReadBundle(strings.NewReader(export(r, s))))(t)
+		bundle := must.Get(ReadBundle(strings.NewReader(export(r, s))))
 		allMatch(t, collect(t, r.registry, "v1", Options{}, bundle, Selection{}), collect(t, r.registry, "v1", Options{}, r.source(), s).Total)
 	}
 }
@@ -52,9 +53,9 @@ func TestABundleSurvivesAnEditor(t *testing.T) {
 	}
 	for _, file := range []string{
 		clean, indented.String(), "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n\r\n"),
-		must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean))(t),
+		must.Get(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)),
 	} {
-		expect(t, collect(t, r.registry, "v1", Options{}, must(ReadBundle(strings.NewReader(file)))(t), Selection{}), exactMatch, exactMatch)
+		expect(t, collect(t, r.registry, "v1", Options{}, must.Get(ReadBundle(strings.NewReader(file))), Selection{}), exactMatch, exactMatch)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/test/must"
 )
 
 func emitted(names ...string) *Verdict {
@@ -24,7 +25,7 @@ func emitted(names ...string) *Verdict {
 
 func compared(t *testing.T, options Options, original, replayed *Verdict) (Status, []string) {
 	t.Helper()
-	status, delta := must(New(registryOf(t, noting("1")), "", options))(t).compare(original, replayed)
+	status, delta := must.Get(New(registryOf(t, noting("1")), "", options)).compare(original, replayed)
 	return status, (&Result{Original: *original, Replayed: replayed, Delta: delta}).Lines()
 }
 

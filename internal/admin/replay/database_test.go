@@ -17,6 +17,7 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -139,7 +140,7 @@ func TestLargeRowsAreReadInBoundedPages(t *testing.T) {
 		r.decide(fmt.Sprint("tally/", i%2), "note", `{"text":"`+strings.Repeat("x", size)+`"}`)
 	}
 	source := r.source()
-	err := source.decisions(t.Context(), Selection{}, must(source.measure(t.Context(), Selection{}))(t), func(page []journal.Entry) error {
+	err := source.decisions(t.Context(), Selection{}, must.Get(source.measure(t.Context(), Selection{})), func(page []journal.Entry) error {
 		if (len(page)-1)*size > pageBytes {
 			t.Errorf("a page has %d decisions", len(page))
 		}
@@ -196,13 +197,13 @@ func TestDecisionsAddedMeanwhileAreLeftOut(t *testing.T) {
 	r.trade(seeded(t), 3, 200, func() {})
 	source := r.source()
 	source.pageSize = 10
-	summary := must(must(New(r.registry, "v1", Options{}))(t).Run(t.Context(), source, Selection{}, Observer{Start: func(int) {
+	summary := must.Get(must.Get(New(r.registry, "v1", Options{})).Run(t.Context(), source, Selection{}, Observer{Start: func(int) {
 		r.now = began // even from a replica whose clock is behind
 		for range 50 {
 			r.decide("account/a1", "deposit", `{"amount":1}`)
 		}
 		r.source()
-	}}))(t)
+	}}))
 	if summary.Totals != (Totals{Total: 200, ExactMatch: 200}) {
 		t.Errorf("got %+v", summary.Totals)
 	}
@@ -217,7 +218,7 @@ func TestAReadOnlyRoleWithNoSessionState(t *testing.T) {
 	r.exec(fmt.Sprintf(`CREATE ROLE %[1]s LOGIN PASSWORD 'p'; GRANT USAGE ON SCHEMA %[2]s TO %[1]s;
 		GRANT SELECT ON settle.journal, settle.events TO %[1]s`, role, r.Schema.Name()))
 	for _, mode := range []pgx.QueryExecMode{pgx.QueryExecModeExec, pgx.QueryExecModeCacheDescribe} {
-		config := must(pgxpool.ParseConfig(r.DatabaseURL))(t)
+		config := must.Get(pgxpool.ParseConfig(r.DatabaseURL))
 		config.ConnConfig.User, config.ConnConfig.Password, config.ConnConfig.DefaultQueryExecMode = role, "p", mode
 		var leaks atomic.Int64
 		config.PrepareConn = func(ctx context.Context, conn *pgx.Conn) (bool, error) {
@@ -226,7 +227,7 @@ func TestAReadOnlyRoleWithNoSessionState(t *testing.T) {
 			leaks.Add(n)
 			return true, err
 		}
-		pool := must(pgxpool.NewWithConfig(t.Context(), config))(t)
+		pool := must.Get(pgxpool.NewWithConfig(t.Context(), config))
 		t.Cleanup(pool.Close)
 		allMatch(t, collect(t, r.registry, "v1", Options{}, NewDatabase(pool, r.Schema), Selection{Since: time.Unix(0, 0)}), 100)
 		if leaks.Load() > 0 {
@@ -249,7 +250,7 @@ func TestACutConnectionCostsNothing(t *testing.T) {
 		}
 		return testenv.Pass
 	})
-	pool := must(pgxpool.New(t.Context(), address))(t)
+	pool := must.Get(pgxpool.New(t.Context(), address))
 	defer pool.Close()
 	allMatch(t, collect(t, r.registry, "v1", Options{}, NewDatabase(pool, r.Schema), Selection{}), 300)
 	if !cutJournal.Load() || !cutEvents.Load() {
@@ -264,7 +265,7 @@ func TestCollectKeepsFindingsFirst(t *testing.T) {
 		r.decide("tally/a", "note", ``)
 	}
 	r.exec(`UPDATE settle.events SET data = '{}' WHERE version = 5`)
-	report := must(must(New(r.registry, "v2", Options{}))(t).Collect(t.Context(), r.source(), Selection{}, 2))(t)
+	report := must.Get(must.Get(New(r.registry, "v2", Options{})).Collect(t.Context(), r.source(), Selection{}, 2))
 	expect(t, report, exactMatch, "mismatch [other_build]")
 	if !report.Truncated || report.Total != 5 {
 		t.Errorf("got %+v", report)
@@ -275,10 +276,10 @@ func BenchmarkReplay(b *testing.B) {
 	const commands = 50_000
 	r := newRig(b, ledger.Aggregate())
 	r.trade(rand.New(rand.NewPCG(1, 0)), 5000, commands, func() {})
-	source, replayer := r.source(), must(New(r.registry, "v1", Options{}))(b)
+	source, replayer := r.source(), must.Get(New(r.registry, "v1", Options{}))
 	b.ReportAllocs()
 	for b.Loop() {
-		if s := must(replayer.Run(b.Context(), source, Selection{}, Observer{}))(b); s.ExactMatch != commands {
+		if s := must.Get(replayer.Run(b.Context(), source, Selection{}, Observer{})); s.ExactMatch != commands {
 			b.Fatalf("got %+v", s.Totals)
 		}
 	}

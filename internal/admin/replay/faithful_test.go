@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -72,7 +73,7 @@ func TestACommandIsSelectedUnderAllItsNames(t *testing.T) {
 	r.decide("tally/a", "jot", ``)
 	r.decide("tally/a", "note", ``)
 	r.decide("other/a", "jot", ``)
-	for _, source := range []Source{r.source(), must(ReadBundle(strings.NewReader(export(r, Selection{}))))(t)} {
+	for _, source := range []Source{r.source(), must.Get(ReadBundle(strings.NewReader(export(r, Selection{}))))} {
 		for name, want := range map[string]int{"note": 2, "jot": 3} {
 			if got := collect(t, r.registry, "v1", Options{}, source, Selection{Command: name}).Total; got != want {
 				t.Errorf("%T has %d decisions for %s, want %d", source, got, name, want)

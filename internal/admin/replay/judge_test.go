@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/test/must"
 )
 
 func TestRecordedInputsAreSupplied(t *testing.T) {
@@ -220,7 +221,7 @@ func TestARunThatCannotFinishFails(t *testing.T) {
 	r.decide("tally/a", "note", ``)
 	r.decide("tally/a", "note", ``)
 	run := func(ctx context.Context, part handlers.Part) error {
-		_, err := must(New(registryOf(t, part), "v2", Options{}))(t).Run(ctx, r.source(), Selection{}, Observer{})
+		_, err := must.Get(New(registryOf(t, part), "v2", Options{})).Run(ctx, r.source(), Selection{}, Observer{})
 		return err
 	}
 

@@ -12,7 +12,6 @@ import (
 	"os/exec"
 	"regexp"
 	"strconv"
-	"sync"
 	"testing"
 	"time"
 
@@ -92,19 +91,19 @@ func ledgerWithFee() *handlers.Aggregate[ledger.Account] {
 	return a
 }
 
-// TestLedgerRun replays what the real runner made of transfers, rejections,
+// TestLedgerRun replays what the real consumer made of transfers, rejections,
 // retries, redrives and a restart. docs/replay.md says how to run it at full size.
 func TestLedgerRun(t *testing.T) {
 	t.Parallel()
 	r := &ledgerRun{Env: testenv.New(t), t: t}
 	took := r.process(*commandCount)
 
-	decisions := r.count(`true`)
+	decisions := r.Count(`settle.journal`)
 	for _, kind := range []string{
 		`outcome = 'retry'`, `outcome = 'dead_lettered'`, `outcome = 'rejected'`, `outcome = 'applied' AND command = 'transfer'`,
 		`outcome = 'applied' AND detail::text LIKE '%redrive%'`, `outcome = 'rejected' AND detail::text LIKE '%redrive%'`,
 	} {
-		if r.count(kind) == 0 {
+		if r.Count(`settle.journal WHERE `+kind) == 0 {
 			t.Fatalf("the run has no decision where %s", kind)
 		}
 	}
@@ -114,7 +113,7 @@ func TestLedgerRun(t *testing.T) {
 		t.Errorf("the same build: %+v", got.Totals)
 	}
 
-	withdrawals := r.count(`command = 'withdraw' AND outcome = 'applied'`)
+	withdrawals := r.Count(`settle.journal WHERE command = 'withdraw' AND outcome = 'applied'`)
 	got := r.replay("fee", 1)
 	if got.Totals != (replay.Totals{Total: decisions, ExactMatch: decisions - withdrawals, Mismatch: withdrawals}) || len(got.Groups) != 1 {
 		t.Fatalf("with a fee, on %d withdrawals: %+v in %d groups", withdrawals, got.Totals, len(got.Groups))
@@ -132,14 +131,7 @@ type ledgerRun struct {
 	sent int
 }
 
-func (r *ledgerRun) check(err error) {
-	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
-}
-
-// process returns the time that the runner spent on the bulk of the commands.
+// process returns the time that the consumer spent on the bulk of the commands.
 // They are all in NATS before it starts, and no relay competes with it.
 func (r *ledgerRun) process(commands int) (took time.Duration) {
 	accounts, late := max(commands/100, 2), max(commands/1000, 2)
@@ -180,8 +172,7 @@ func (r *ledgerRun) process(commands int) (took time.Duration) {
 	timed(0)
 
 	// The relay carries redrives. Nobody reads the events, so it is spared them.
-	_, err := r.Pool.Exec(r.t.Context(), r.Schema.SQL(`TRUNCATE settle.event_outbox`))
-	r.check(err)
+	r.Exec(`TRUNCATE settle.event_outbox`)
 	defer r.serve(true)()
 	for i := range late {
 		r.send("open", accounts+i, `{"owner":"o"}`)
@@ -189,16 +180,13 @@ func (r *ledgerRun) process(commands int) (took time.Duration) {
 	r.flush()
 	r.await(0)
 	registry, err := engine.NewRegistry(ledger.Aggregate())
-	r.check(err)
+	r.Check(err)
 	letters := deadletter.New(deadletter.Config{Namespace: r.Namespace, Pool: r.Pool, Registry: registry, NATS: r.NATS})
 	for _, code := range []errors.Code{errors.CodeNotFound, errors.CodeRejected} {
 		request := deadletter.Request{Verb: deadletter.Redrive, Filter: deadletter.Filter{Code: code}, Overtake: true, Actor: "test"}
-		r.check(letters.Run(r.t.Context(), &deadletter.Operation{Request: request}))
+		r.Check(letters.Run(r.t.Context(), &deadletter.Operation{Request: request}))
 	}
-	testenv.Eventually(r.t, "the redrives", func() (done bool) {
-		r.check(r.Pool.QueryRow(r.t.Context(), r.Schema.SQL(`SELECT count(*) = 0 FROM settle.dead_letters WHERE status = 'redriving'`)).Scan(&done))
-		return done
-	})
+	testenv.Eventually(r.t, "the redrives", func() bool { return r.Count(`settle.dead_letters WHERE status = 'redriving'`) == 0 })
 	return took
 }
 
@@ -208,29 +196,23 @@ func (r *ledgerRun) send(command string, account int, body string) {
 		Subject: r.Namespace.CommandSubject(ledger.Name, command, fmt.Sprint("a", account)),
 		Header:  nats.Header{wire.HeaderCommandID: {strconv.Itoa(r.sent)}}, Data: []byte(body),
 	}, jetstream.WithStallWait(testenv.Patience))
-	r.check(err)
+	r.Check(err)
 }
 
 func (r *ledgerRun) flush() {
 	testenv.Receive(r.t, "NATS to store the commands", r.JS.PublishAsyncComplete())
 }
 
-// serve returns once a runner is consuming.
+// serve returns once a consumer is consuming.
 func (r *ledgerRun) serve(relay bool) (stop func()) {
-	ctx, cancel := context.WithCancel(r.t.Context())
-	ready, done := make(chan struct{}), make(chan error, 1)
-	go func() {
-		done <- settle.Run(ctx, settle.NewApp(ledger.Aggregate()), settle.Options{
+	ready := make(chan struct{})
+	stop = testenv.Serve(r.t, func(ctx context.Context) error {
+		return settle.Run(ctx, settle.NewApp(ledger.Aggregate()), settle.Options{
 			DatabaseURL: r.DatabaseURL, NATSURL: r.NATSURL, Namespace: string(r.Namespace), Build: "first", Relay: relay,
 			MaxAttempts: 3, BackoffInitial: 5 * time.Millisecond, Logger: slog.New(slog.DiscardHandler), OnReady: func() { close(ready) },
 		})
-	}()
-	stop = sync.OnceFunc(func() {
-		cancel()
-		r.check(testenv.Receive(r.t, "the runner to stop", done))
 	})
-	r.t.Cleanup(stop)
-	testenv.Receive(r.t, "the runner to start", ready)
+	testenv.Receive(r.t, "the consumer to start", ready)
 	return stop
 }
 
@@ -239,15 +221,10 @@ func (r *ledgerRun) await(left int) {
 	r.AwaitDrained(r.t, r.Namespace.CommandStream(), left)
 }
 
-func (r *ledgerRun) count(where string) (n int) {
-	r.check(r.Pool.QueryRow(r.t.Context(), r.Schema.SQL(`SELECT count(*) FROM settle.journal WHERE `+where)).Scan(&n))
-	return n
-}
-
 // replay runs `replay --json` of a build, with no NATS.
 func (r *ledgerRun) replay(build string, wantStatus int) (summary replay.Summary) {
 	self, err := os.Executable()
-	r.check(err)
+	r.Check(err)
 	var stdout, stderr bytes.Buffer
 	cmd := exec.CommandContext(r.t.Context(), self, "replay", "--json", "--namespace", string(r.Namespace))
 	cmd.Env, cmd.Dir = []string{buildVariable + "=" + build, "DATABASE_URL=" + r.DatabaseURL, "SETTLE_DIR=" + r.t.TempDir()}, r.t.TempDir()

@@ -14,10 +14,11 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
-// A rig makes decisions and stores them as the runner does, at times of the
+// A rig makes decisions and stores them as the consumer does, at times of the
 // test's choosing.
 type rig struct {
 	*testenv.Env
@@ -40,17 +41,7 @@ func newRig(t testing.TB, parts ...engine.Part) *rig {
 
 func registryOf(t testing.TB, parts ...engine.Part) *engine.Registry {
 	t.Helper()
-	return must(engine.NewRegistry(parts...))(t)
-}
-
-func must[T any](value T, err error) func(testing.TB) T {
-	return func(t testing.TB) T {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-		return value
-	}
+	return must.Get(engine.NewRegistry(parts...))
 }
 
 func (r *rig) State(_ context.Context, id event.StreamID) (*engine.State, error) {
@@ -84,13 +75,9 @@ func (r *rig) decide(stream, command, body string) *journal.Entry {
 func (r *rig) source() *Database {
 	r.t.Helper()
 	b := &pgx.Batch{}
-	if err := journal.QueueAppend(b, r.Schema, r.entries); err != nil {
-		r.t.Fatal(err)
-	}
+	r.Check(journal.QueueAppend(b, r.Schema, r.entries))
 	eventsql.QueueEvents(b, r.Schema, r.events)
-	if err := r.Pool.SendBatch(r.t.Context(), b).Close(); err != nil {
-		r.t.Fatal(err)
-	}
+	r.Check(r.Pool.SendBatch(r.t.Context(), b).Close())
 	r.entries, r.events = nil, nil
 	return NewDatabase(r.Pool, r.Schema)
 }
@@ -98,7 +85,7 @@ func (r *rig) source() *Database {
 func (r *rig) exec(statement string) {
 	r.t.Helper()
 	r.source()
-	must(r.Pool.Exec(r.t.Context(), r.Schema.SQL(statement)))(r.t)
+	r.Exec(statement)
 }
 
 // replay runs everything with a build: the rig's own application if no parts are given.
@@ -113,7 +100,7 @@ func (r *rig) replay(build string, options Options, parts ...engine.Part) *Repor
 
 func collect(t testing.TB, registry *engine.Registry, build string, options Options, source Source, selection Selection) *Report {
 	t.Helper()
-	return must(must(New(registry, build, options))(t).Collect(t.Context(), source, selection, 1<<20))(t)
+	return must.Get(must.Get(New(registry, build, options)).Collect(t.Context(), source, selection, 1<<20))
 }
 
 // expect checks each result's status and causes, as in "mismatch [other_build]".
@@ -124,7 +111,7 @@ func expect(t *testing.T, report *Report, want ...string) {
 		got = append(got, fmt.Sprint(r.Status, " ", r.Causes))
 	}
 	if fmt.Sprintf("%q", got) != fmt.Sprintf("%q", want) {
-		t.Fatalf("got %q, want %q\n%s", got, want, must(json.MarshalIndent(report.Results, "", " "))(t))
+		t.Fatalf("got %q, want %q\n%s", got, want, must.Get(json.MarshalIndent(report.Results, "", " ")))
 	}
 }
 

@@ -19,8 +19,8 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/consumer"
-	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -35,24 +35,9 @@ type rig struct {
 
 func newRig(t *testing.T) *rig { return &rig{testenv.New(t), t} }
 
-func (r *rig) check(err error) {
-	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
-}
-
-func (r *rig) exec(statement string, args ...any) {
-	r.t.Helper()
-	_, err := r.Pool.Exec(r.t.Context(), r.Schema.SQL(statement), args...)
-	r.check(err)
-}
-
 func (r *rig) list(query string) string {
 	r.t.Helper()
-	rows, _ := r.Pool.Query(r.t.Context(), r.Schema.SQL(query))
-	values, err := pgx.CollectRows(rows, pgx.RowTo[string])
-	r.check(err)
+	values := testenv.Query[string](r.Env, query)
 	slices.Sort(values)
 	return strings.Join(values, " ")
 }
@@ -60,7 +45,7 @@ func (r *rig) list(query string) string {
 // decide adds a decision to each of the commands "stream:id", some days ago.
 func (r *rig) decide(daysAgo int, outcome journal.Outcome, commands ...string) {
 	r.t.Helper()
-	r.exec(`
+	r.Exec(`
 		INSERT INTO settle.journal (stream, command_id, n, decided_at, outcome, attempt, appended, handled, command, build, digest, body)
 		SELECT s, id, 1 + (SELECT count(*) FROM settle.journal WHERE stream = s AND command_id = id),
 		       now() - make_interval(days => $2), $3, 1, 0, true, 'c', 'v1', '', convert_to(repeat('x', 200), 'UTF8')
@@ -70,7 +55,7 @@ func (r *rig) decide(daysAgo int, outcome journal.Outcome, commands ...string) {
 // letter adds a dead letter, which if it is closed was closed some days ago.
 func (r *rig) letter(status string, daysAgo int, stream, journalID, givenID string) {
 	r.t.Helper()
-	r.exec(`
+	r.Exec(`
 		INSERT INTO settle.dead_letters (status, redrive, closed_at, stream, journal_id, command_id,
 		                                 subject, headers, body, n, command, code, class, stage, message, attempts, failed_at)
 		VALUES ($1::text, CASE WHEN $1 = 'redriving' THEN gen_random_uuid() END,
@@ -81,7 +66,7 @@ func (r *rig) letter(status string, daysAgo int, stream, journalID, givenID stri
 
 // redrove records that the latest letter was sent from one aggregate to another.
 func (r *rig) redrove(from, to string) {
-	r.exec(`
+	r.Exec(`
 		INSERT INTO settle.dead_letter_actions (token, dead_letter, action, actor, from_stream, from_journal_id, stream, journal_id, command, body)
 		SELECT gen_random_uuid(), id, 'redrive', 'test', $1, journal_id, $2, journal_id, 'c', '' FROM settle.dead_letters ORDER BY id DESC LIMIT 1`, from, to)
 }
@@ -97,7 +82,7 @@ func (r *rig) prune(p Pruner, want Report) {
 	for _, p.DryRun = range []bool{true, false} {
 		before := r.list(everything)
 		got, err := p.Prune(r.t.Context())
-		r.check(err)
+		r.Check(err)
 		want.AsOf, want.DryRun = got.AsOf, p.DryRun
 		if got != want || p.DryRun && r.list(everything) != before {
 			r.t.Fatalf("got %+v, want %+v; rows went from %s to %s", got, want, before, r.list(everything))
@@ -159,7 +144,7 @@ func TestOnlyLongClosedLettersGo(t *testing.T) {
 		r.letter(status, 31, "a", "old", "")
 		r.redrove("a", "a")
 	}
-	r.exec(`INSERT INTO settle.dead_letters (status, closed_at, stream, journal_id, command_id, subject, headers, body, n, command, code, class, stage, message, attempts, failed_at)
+	r.Exec(`INSERT INTO settle.dead_letters (status, closed_at, stream, journal_id, command_id, subject, headers, body, n, command, code, class, stage, message, attempts, failed_at)
 		SELECT status, closed_at, stream, journal_id, command_id, subject, headers, body, n, command, code, class, stage, message, attempts, failed_at
 		FROM settle.dead_letters, generate_series(1, 1200) WHERE status = 'resolved' AND journal_id = 'old'`)
 	r.decide(100, journal.Applied, "a:any")
@@ -181,11 +166,11 @@ func TestBatchesAreSmallAndTakeWholeCommands(t *testing.T) {
 	r.decide(99, journal.Applied, numbered("a:", commands)...)
 
 	config, err := pgxpool.ParseConfig(r.DatabaseURL)
-	r.check(err)
+	r.Check(err)
 	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec // as behind a pooler
 	p := r.pruner(Policy{Journal: month, DeadLetters: month})
 	p.Pool, err = pgxpool.NewWithConfig(t.Context(), config)
-	r.check(err)
+	r.Check(err)
 	defer p.Pool.Close()
 
 	ctx, interrupt := context.WithCancel(t.Context())
@@ -193,7 +178,7 @@ func TestBatchesAreSmallAndTakeWholeCommands(t *testing.T) {
 	left := commands
 	p.Step = func() {
 		var now, halves int
-		r.check(r.Pool.QueryRow(t.Context(), r.Schema.SQL(`
+		r.Check(r.Pool.QueryRow(t.Context(), r.Schema.SQL(`
 			SELECT count(*), count(*) FILTER (WHERE n <> 2) FROM (SELECT count(*) AS n FROM settle.journal GROUP BY command_id) c`)).Scan(&now, &halves))
 		if halves > 0 || left-now > 1000 {
 			t.Errorf("a batch took %d commands, and left %d in part", left-now, halves)
@@ -251,9 +236,9 @@ func TestMessagesOnTheirWayHoldPruningBack(t *testing.T) {
 	p := r.pruner(Policy{Journal: month})
 	p.JetStream = waitingSince{r.JS, 20 * day}
 	stream, err := r.JS.Stream(t.Context(), r.Namespace.CommandStream())
-	r.check(err)
-	r.exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '40 days'`)
-	r.exec(`
+	r.Check(err)
+	r.Exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '40 days'`)
+	r.Exec(`
 		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
 		VALUES ('a', 1, now() - interval '80 days', gen_random_uuid(), 1, 'e', '{}');
 		INSERT INTO settle.event_log VALUES (1, '{a}', '{1}');
@@ -262,16 +247,16 @@ func TestMessagesOnTheirWayHoldPruningBack(t *testing.T) {
 	p.Subscriptions = []string{"mail", "totals"}
 
 	r.prune(p, Report{HeldBy: "the next event for mail"})
-	r.exec(`UPDATE settle.subscriptions SET position = 1 WHERE name = 'mail'`)
+	r.Exec(`UPDATE settle.subscriptions SET position = 1 WHERE name = 'mail'`)
 	r.prune(p, Report{Commands: 1, Decisions: 1, HeldBy: "the oldest message in the outbox"})
-	r.exec(`DELETE FROM settle.outbox`)
+	r.Exec(`DELETE FROM settle.outbox`)
 	_, err = r.JS.Publish(t.Context(), r.Namespace.CommandSubject("a", "c", "3"), nil)
-	r.check(err)
-	p.Waiting = func(time.Duration) { r.check(stream.Purge(t.Context())) }
+	r.Check(err)
+	p.Waiting = func(time.Duration) { r.Check(stream.Purge(t.Context())) }
 	r.prune(p, Report{Commands: 1, Decisions: 1, HeldBy: "the oldest command that still waits in NATS"})
 	r.prune(p, Report{Commands: 1, Decisions: 1})
 
-	r.check(r.JS.DeleteStream(t.Context(), r.Namespace.CommandStream()))
+	r.Check(r.JS.DeleteStream(t.Context(), r.Namespace.CommandStream()))
 	if _, err := p.Prune(t.Context()); err == nil {
 		t.Error("it pruned without knowing what is waiting")
 	}
@@ -280,16 +265,10 @@ func TestMessagesOnTheirWayHoldPruningBack(t *testing.T) {
 func TestWhatPruningCosts(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	ctx, stop := context.WithCancel(t.Context())
-	done := make(chan error, 1)
-	registry, err := engine.NewRegistry(ledger.Aggregate())
-	r.check(err)
-	consumer, err := consumer.New(consumer.Config{Namespace: r.Namespace, Pool: r.Pool, NATS: r.NATS, Registry: registry, Logger: r.Logger})
-	r.check(err)
-	go func() { done <- consumer.Run(ctx) }()
-	defer func() { stop(); r.check(<-done) }()
+	ctx := t.Context()
+	start.Consumer(r.Env, consumer.Config{})
 	sender, err := client.New(r.NATS, client.Options{Namespace: string(r.Namespace)})
-	r.check(err)
+	r.Check(err)
 	defer sender.Close()
 	send := func(name, body string) client.Verdict {
 		v, _ := sender.Send(ctx, client.Command{Aggregate: ledger.Name, AggregateID: "a", Name: name, ID: name, Body: []byte(body)})
@@ -297,11 +276,11 @@ func TestWhatPruningCosts(t *testing.T) {
 	}
 	send("open", `{"owner":"A"}`)
 	send("deposit", `{"amount":1}`)
-	r.exec(`UPDATE settle.journal SET decided_at = now() - interval '40 days'`)
+	r.Exec(`UPDATE settle.journal SET decided_at = now() - interval '40 days'`)
 	digests := func() (all string) {
 		rows, _ := r.Pool.Query(ctx, r.Schema.SQL(`SELECT `+journal.Columns+` FROM settle.journal j ORDER BY seq`))
 		entries, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (journal.Entry, error) { return journal.Scan(row) })
-		r.check(err)
+		r.Check(err)
 		return fmt.Sprintf("%x %x", entries[0].InputDigest(), entries[1].InputDigest())
 	}
 
@@ -318,7 +297,7 @@ func TestWhatPruningCosts(t *testing.T) {
 	}
 
 	r.prune(r.pruner(Policy{Journal: month}), Report{Commands: 1, Decisions: 1}) // the conflict keeps the deposit
-	r.exec(`UPDATE settle.dead_letters SET status = 'discarded', closed_at = now()`)
+	r.Exec(`UPDATE settle.dead_letters SET status = 'discarded', closed_at = now()`)
 	r.prune(r.pruner(Policy{Journal: month}), Report{Commands: 1, Decisions: 1})
 	if v := send("deposit", `{"amount":1}`); v.Duplicate || v.Version != 3 {
 		t.Errorf("the same bytes, after deleting: %+v", v)
@@ -336,12 +315,12 @@ func TestOneReplicaPrunesAndAnotherTakesOver(t *testing.T) {
 		p := r.pruner(Policy{Journal: month})
 		p.Begin = func(string, int) { passes.Add(1) }
 		s, err := NewService(p, "v1", r.Logger, nil)
-		r.check(err)
+		r.Check(err)
 		s.every = 10 * time.Millisecond
 		ctx, cancel := context.WithCancel(t.Context())
 		done := make(chan error, 1)
 		go func() { done <- s.Run(ctx) }()
-		stop = sync.OnceFunc(func() { cancel(); r.check(<-done) })
+		stop = sync.OnceFunc(func() { cancel(); r.Check(<-done) })
 		t.Cleanup(stop)
 		return passes, stop
 	}
@@ -349,7 +328,7 @@ func TestOneReplicaPrunesAndAnotherTakesOver(t *testing.T) {
 
 	// This one falls due only after the first pass.
 	r.decide(30, journal.Retry, "a:1")
-	r.exec(`UPDATE settle.journal SET outcome = 'applied', decided_at = now() - interval '720 hours' + interval '3 seconds'`)
+	r.Exec(`UPDATE settle.journal SET outcome = 'applied', decided_at = now() - interval '720 hours' + interval '3 seconds'`)
 	first, stopFirst := start()
 	testenv.Eventually(t, "the first replica to prune", empty)
 

@@ -29,11 +29,11 @@ func TestAFreshCopyOfAnOldCommandKeepsItsVerdict(t *testing.T) {
 	r := newRig(t)
 	r.decide(100, journal.Applied, "a:1")
 	stream, err := r.JS.Stream(t.Context(), r.Namespace.CommandStream())
-	r.check(err)
+	r.Check(err)
 	subject := r.Namespace.CommandSubject("a", "c", "1")
 	publish := func() {
 		_, err := r.JS.Publish(t.Context(), subject, nil)
-		r.check(err)
+		r.Check(err)
 	}
 	p := r.pruner(Policy{Journal: month})
 	refused := func(p Pruner, where string) {
@@ -43,9 +43,9 @@ func TestAFreshCopyOfAnOldCommandKeepsItsVerdict(t *testing.T) {
 			t.Fatalf("with a copy in %s: %+v, %v", where, report, err)
 		}
 	}
-	r.exec(`SELECT settle.enqueue($1::text, '')`, subject)
+	r.Exec(`SELECT settle.enqueue($1::text, '')`, subject)
 	refused(p, "the outbox")
-	r.exec(`DELETE FROM settle.outbox`)
+	r.Exec(`DELETE FROM settle.outbox`)
 	publish()
 	refused(p, "NATS")
 
@@ -54,7 +54,7 @@ func TestAFreshCopyOfAnOldCommandKeepsItsVerdict(t *testing.T) {
 		// At the third look it is forwarded. At the sixth it is acked, and a new command comes.
 		looks++
 		if looks == 3 || looks == 6 {
-			r.check(stream.Purge(t.Context()))
+			r.Check(stream.Purge(t.Context()))
 			publish()
 		}
 	}}

@@ -1,16 +1,13 @@
 package status_test
 
 import (
-	"context"
 	"slices"
-	"sync"
 	"testing"
 
-	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/consumer"
-	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -24,20 +21,9 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 		t.Fatalf("pause: %v, %v", changed, err)
 	}
 	for _, tail := range []string{"account.open.alice", "account.open.alice", "stray"} {
-		must.Get(env.JS.Publish(ctx, string(env.Namespace)+".cmd."+tail, []byte(`{"owner":"A"}`)))
+		env.Send(tail, `{"owner":"A"}`)
 	}
-	consumer := must.Get(consumer.New(consumer.Config{
-		Namespace: env.Namespace, Pool: env.Pool, NATS: env.NATS, Logger: env.Logger, Registry: must.Get(engine.NewRegistry(ledger.Aggregate())),
-	}))
-	var running sync.WaitGroup
-	runCtx, stop := context.WithCancel(ctx)
-	defer running.Wait()
-	defer stop()
-	running.Go(func() {
-		if err := consumer.Run(runCtx); err != nil {
-			t.Error(err)
-		}
-	})
+	stop := start.Consumer(env, consumer.Config{})
 
 	testenv.Eventually(t, "an owner and a consumer for each partition", func() bool {
 		return !slices.ContainsFunc(read().Partitions, func(p status.Partition) bool { return p.Owner == "" || p.Waiting == nil })
@@ -64,7 +50,6 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 	}
 
 	stop()
-	running.Wait()
 	r = must.Get(status.Read(ctx, env.Pool, nil, env.Namespace))
 	if r.Lag != nil || r.NATSError == "" || len(r.Partitions) != env.Partitions+1 || r.Partitions[0].Owner != "" {
 		t.Errorf("with no consumer and no NATS: %+v", r)

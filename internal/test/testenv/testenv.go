@@ -1,5 +1,6 @@
-// Package testenv gives tests a real PostgreSQL and a real NATS server, and ways
-// to break the connections to them.
+// Package testenv gives tests a real PostgreSQL and a real NATS server, ways to
+// send commands and read rows there, and ways to break the connections.
+// Package start runs a consumer, a relay or a whole service on them.
 //
 // The tests of a package share one pair of servers, started on first use, and
 // each test has a namespace of its own:
@@ -35,6 +36,8 @@ const defaultPartitions = 4
 
 // An Env is one test's namespace, and connections to the servers that hold it.
 type Env struct {
+	T testing.TB // nil in an example
+
 	Namespace   wire.Namespace
 	Schema      postgres.Schema
 	Partitions  int
@@ -78,7 +81,7 @@ func NATSConfig(text string) Option { return func(s *settings) { s.own, s.natsCo
 // closed when the test ends.
 func New(t testing.TB, options ...Option) *Env {
 	t.Helper()
-	env := &Env{Logger: NewLogger(t)}
+	env := &Env{T: t, Logger: NewLogger(t)}
 	t.Cleanup(env.close)
 	if err := env.open(options); err != nil {
 		t.Fatalf("testenv: %v", err)

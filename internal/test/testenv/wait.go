@@ -31,11 +31,11 @@ func (e *Env) AwaitDrained(t testing.TB, stream string, left int) {
 	t.Helper()
 	for fewest := math.MaxInt; fewest > left; {
 		Eventually(t, "the stream "+stream+" to drain", func() bool {
-			s, err := e.JS.Stream(t.Context(), stream)
-			if err != nil || int(s.CachedInfo().State.Msgs) >= fewest {
+			stored := e.Stored(stream)
+			if stored < 0 || stored >= fewest {
 				return false
 			}
-			fewest = int(s.CachedInfo().State.Msgs)
+			fewest = stored
 			return true
 		})
 	}
