@@ -137,10 +137,16 @@ func TestAMistakeInAWriteIsNamed(t *testing.T) {
 		`column "typo"`:                func(w *projection.Writer) { w.Row("t", 1).Set("typo", 2) },
 		"encode a value for s":         func(w *projection.Writer) { w.Row("t", 1).Set("s", math.NaN()) },
 		"Unicode escape":               func(w *projection.Writer) { w.Row("t", 1).Set("s", "\x00") },
+		"would cut the column name":    func(w *projection.Writer) { w.Row("t", 1).Set(strings.Repeat("c", 64), 2) },
+		`cut the column name "s\x00"`:  func(w *projection.Writer) { w.Row("t", 1).Set("s\x00", 2) },
+		`column "S"`:                   func(w *projection.Writer) { w.Row("t", 1).Set("S", 2) },
+		"not a decimal number":         func(w *projection.Writer) { w.Row("t", 1).AddDecimal("s", "1,5") },
+		"is +Inf":                      func(w *projection.Writer) { w.Row("t", 1).AddFloat("s", math.Inf(1)) },
+		"both changed and deleted":     func(w *projection.Writer) { w.Row("t", 1).Set("s", "").Delete() },
 		"syntax error":                 func(w *projection.Writer) { w.Exec("SELEC") },
 		"panic: oops":                  func(*projection.Writer) { panic("oops") },
 	}
-	m := projection.Inline("m", `CREATE TABLE t (id int PRIMARY KEY, s text); CREATE TABLE keyless (id int)`)
+	m := projection.Inline("m", `CREATE TABLE t (id int PRIMARY KEY, s text, `+strings.Repeat("c", 64)+` int); CREATE TABLE keyless (id int)`)
 	projection.On(m, func(w *projection.Writer, e event.Of[counted]) { mistakes[e.Data.Note](w) })
 	r := newRig(t)
 	r.Serve(app(m))

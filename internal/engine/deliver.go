@@ -69,6 +69,7 @@ func (s *Subscriber) Project(w *Writes, e *event.Record) (err error) {
 	if err != nil {
 		return err
 	}
+	w.begin(s.Kind, e)
 	h.Project(w, e, data)
 	return w.err
 }

@@ -1,8 +1,6 @@
 package subscription
 
 import (
-	"cmp"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strconv"
@@ -22,26 +20,52 @@ type target struct {
 	tables []table
 }
 
-// queue adds the statements for some writes. Changes to rows are folded for as
-// long as no statement of the application's comes between them.
+// queue adds the statements for some writes, to the same effect as if each unit
+// of them had a transaction of its own. If any unit would fail, the batch fails.
+// A batch of several units may also fail where none would alone, so the caller
+// must then try it again in parts.
 //
-// An earlier round trip must have put t's schema first in the search path, since
-// pgx prepares all of a batch's statements before it runs any.
+// An earlier round trip must have begun a transaction and put t's schema first in
+// the search path, since pgx prepares all of a batch's statements before it runs any.
 func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
-	f := fold{target: t, batch: b, index: make(map[rowKey]int, len(writes))}
-	for i := range writes {
-		w := &writes[i]
-		if w.Table != "" {
-			if err := f.add(w); err != nil {
-				return newerr.Repository(errors.CodeModel, "read model "+t.model, err)
-			}
-			continue
-		}
-		f.flush()
-		t.statement(b, w.SQL, w.Args...)
+	if len(writes) == 0 {
+		return nil
 	}
-	f.flush()
+	steps, err := t.steps(writes)
+	if err != nil {
+		return newerr.Repository(errors.CodeModel, "read model "+t.model, err)
+	}
+	known, alone := t.lastCatalog(), writes[0].Unit == writes[len(writes)-1].Unit
+	switch {
+	case len(steps) == 1 && known != nil && !known.unconfirmed: // there is no order to keep
+		t.queueInOrder(b, steps, known.deferred())
+	case known != nil && known.independent(t, steps):
+		t.queueInspection(b, inspection{expect: known, alone: alone})
+		t.queueFolded(b, steps, known, !alone)
+	default:
+		t.queueInspection(b, inspection{expect: known, alone: alone, exclusive: true})
+		t.queueInOrder(b, steps, known == nil || known.deferred())
+	}
 	return nil
+}
+
+// queueInOrder gives each step a statement of its own.
+func (t target) queueInOrder(b *pgx.Batch, steps []step, deferred bool) {
+	var sql string
+	for i := range steps {
+		s := &steps[i]
+		if s.Table == "" {
+			t.statement(b, s.SQL, s.Args...)
+		} else {
+			if i == 0 || compareShapes(s, &steps[i-1]) != 0 {
+				sql = t.writeSQL(s)
+			}
+			t.statement(b, sql, encodeRows(t.tables[s.table], []*step{s}))
+		}
+		if deferred && (i == len(steps)-1 || steps[i+1].Unit != s.Unit) {
+			t.statement(b, checkDeferred)
+		}
+	}
 }
 
 // statement queues SQL whose failure names the model.
@@ -54,186 +78,92 @@ func (t target) statement(b *pgx.Batch, sql string, args ...any) {
 	}
 }
 
-// A fold holds the net change to each row since it was last flushed.
-type fold struct {
-	target
-	batch *pgx.Batch
-	rows  []row
-	index map[rowKey]int
+// A step is what one statement would do if nothing were folded.
+type step struct {
+	*engine.Write
+	table int           // in target.tables; -1 for the application's SQL
+	cells []engine.Cell // sorted by column, at most one for each
 }
 
-type rowKey struct {
-	table int
-	key   string
+// steps checks writes and turns them into steps, in a way that depends only on
+// each event's own writes.
+func (t target) steps(writes []engine.Write) ([]step, error) {
+	steps := make([]step, 0, len(writes))
+	for i := range writes {
+		w := &writes[i]
+		if w.Table == "" {
+			steps = append(steps, step{Write: w, table: -1})
+			continue
+		}
+		at, err := t.find(w)
+		if err != nil {
+			return nil, err
+		}
+		if len(steps) == 0 || !steps[len(steps)-1].continuedBy(w) {
+			steps = append(steps, step{Write: w, table: at})
+		}
+		for _, cell := range w.Cells {
+			if !steps[len(steps)-1].merge(cell) {
+				steps = append(steps, step{Write: w, table: at, cells: []engine.Cell{cell}})
+			}
+		}
+	}
+	return steps, nil
 }
 
-type row struct {
-	rowKey
-	values []string      // of the key
-	cells  []engine.Cell // sorted by column
-}
-
-func (f *fold) add(w *engine.Write) error {
-	at := slices.IndexFunc(f.tables, func(t table) bool { return t.Name == w.Table })
+// find returns the index of the table that a write names.
+func (t target) find(w *engine.Write) (int, error) {
+	at := slices.IndexFunc(t.tables, func(t table) bool { return t.Name == w.Table })
+	if at < 0 {
+		return 0, fmt.Errorf("it declares no table %q (PostgreSQL cuts a name to 63 bytes, and puts it in lower case unless it is quoted)", w.Table)
+	}
+	key := t.tables[at].Key
 	switch {
-	case at < 0:
-		return fmt.Errorf("it declares no table %q", w.Table)
-	case len(f.tables[at].Key) == 0:
-		return fmt.Errorf("table %s has no primary key, which Row needs", w.Table)
-	case len(f.tables[at].Key) != len(w.Key):
-		return fmt.Errorf("the primary key of %s is (%s), and Row was given %d values", w.Table, strings.Join(f.tables[at].Key, ", "), len(w.Key))
+	case len(key) == 0:
+		return 0, fmt.Errorf("table %s has no primary key, which Row needs", w.Table)
+	case len(key) != len(w.Key):
+		return 0, fmt.Errorf("the primary key of %s is (%s), and Row was given %d values", w.Table, strings.Join(key, ", "), len(w.Key))
 	}
-	key := rowKey{at, strings.Join(w.Key, ",")}
-	r := f.row(key, w)
 	for _, cell := range w.Cells {
-		if slices.Contains(f.tables[at].Key, cell.Column) {
-			return fmt.Errorf("column %s is in the primary key of %s, so Row takes it, and not Set or Add", cell.Column, w.Table)
-		}
-		if !r.merge(cell) {
-			f.flush()
-			r = f.row(key, w)
-			r.merge(cell)
+		if slices.Contains(key, cell.Column) {
+			return 0, fmt.Errorf("column %s is in the primary key of %s, so Row takes it, and not Set or Add", cell.Column, w.Table)
 		}
 	}
-	return nil
+	return at, nil
 }
 
-func (f *fold) row(key rowKey, w *engine.Write) *row {
-	i, ok := f.index[key]
-	if !ok {
-		i = len(f.rows)
-		f.index[key], f.rows = i, append(f.rows, row{rowKey: key, values: w.Key})
-	}
-	return &f.rows[i]
+// continuedBy reports whether w is the same event going on to other columns of the same row.
+func (s *step) continuedBy(w *engine.Write) bool {
+	return s.Event == w.Event && s.Table == w.Table && s.Verb == w.Verb && slices.Equal(s.Key, w.Key) &&
+		!slices.ContainsFunc(w.Cells, func(cell engine.Cell) bool {
+			_, found := slices.BinarySearchFunc(s.cells, cell, compareColumns)
+			return found
+		})
 }
 
 // merge reports false, and changes nothing, if only PostgreSQL can do the sum.
-func (r *row) merge(cell engine.Cell) bool {
-	i, found := slices.BinarySearchFunc(r.cells, cell, func(a, b engine.Cell) int { return strings.Compare(a.Column, b.Column) })
+func (s *step) merge(cell engine.Cell) bool {
+	i, found := slices.BinarySearchFunc(s.cells, cell, compareColumns)
 	switch {
 	case !found:
-		r.cells = slices.Insert(r.cells, i, cell)
+		s.cells = slices.Insert(s.cells, i, cell)
 	case !cell.Add:
-		r.cells[i] = cell
+		s.cells[i] = cell
 	default:
-		a, err := strconv.ParseInt(r.cells[i].Value, 10, 64)
-		b, _ := strconv.ParseInt(cell.Value, 10, 64) // Add takes an int64
-		if err != nil || (a+b > a) != (b > 0) {
+		total, ok := addIntegers(s.cells[i].Value, cell.Value)
+		if !ok {
 			return false
 		}
-		r.cells[i].Value = strconv.FormatInt(a+b, 10)
+		s.cells[i].Value = total
 	}
 	return true
 }
 
-// compareShapes orders rows so that those which one statement can write are
-// together. Tables keep their order of creation, which puts parents first.
-func compareShapes(a, b *row) int {
-	return cmp.Or(a.table-b.table, slices.CompareFunc(a.cells, b.cells, func(a, b engine.Cell) int {
-		switch {
-		case a.Column != b.Column || a.Add == b.Add:
-			return strings.Compare(a.Column, b.Column)
-		case a.Add:
-			return 1
-		default:
-			return -1
-		}
-	}))
+func compareColumns(a, b engine.Cell) int { return strings.Compare(a.Column, b.Column) }
+
+// addIntegers reports false unless both values and their sum are int64s.
+func addIntegers(x, y string) (string, bool) {
+	a, errA := strconv.ParseInt(x, 10, 64)
+	b, errB := strconv.ParseInt(y, 10, 64)
+	return strconv.FormatInt(a+b, 10), errA == nil && errB == nil && (a+b > a) == (b > 0)
 }
-
-func (f *fold) flush() {
-	if len(f.rows) == 0 {
-		return
-	}
-	// Sorting by key too makes transactions lock shared rows in much the same order.
-	slices.SortFunc(f.rows, func(a, b row) int { return cmp.Or(compareShapes(&a, &b), strings.Compare(a.key, b.key)) })
-	for rows := f.rows; len(rows) > 0; {
-		n := 1
-		for n < len(rows) && compareShapes(&rows[0], &rows[n]) == 0 {
-			n++
-		}
-		t := f.tables[rows[0].table]
-		f.statement(f.batch, upsert(f.schema, t, rows[0].cells), encodeRows(t, rows[:n]))
-		rows = rows[n:]
-	}
-	for i := range f.rows {
-		delete(f.index, f.rows[i].rowKey)
-	}
-	f.rows = f.rows[:0]
-}
-
-// encodeRows returns rows of one shape as a JSON array of objects.
-func encodeRows(t table, rows []row) string {
-	var labels [][]byte
-	for _, column := range columns(t, rows[0].cells) {
-		label, _ := json.Marshal(column) // a string always encodes
-		labels = append(labels, append(label, ':'))
-	}
-	out := append(make([]byte, 0, 64*len(rows)), '[')
-	for _, r := range rows {
-		out = append(out, '{')
-		for i, value := range r.values {
-			out = append(append(append(out, labels[i]...), value...), ',')
-		}
-		for i, cell := range r.cells {
-			out = append(append(append(out, labels[len(r.values)+i]...), cell.Value...), ',')
-		}
-		out = append(out[:len(out)-1], "},"...)
-	}
-	return string(append(out[:len(out)-1], ']'))
-}
-
-func columns(t table, cells []engine.Cell) []string {
-	names := slices.Clone(t.Key)
-	for _, cell := range cells {
-		names = append(names, cell.Column)
-	}
-	return names
-}
-
-// upsert returns the statement that writes rows of one shape.
-//
-// It updates first, since INSERT checks a proposed row against NOT NULL and CHECK
-// even if it then conflicts, and a change holds only some of the columns. MERGE
-// would fail when two transactions create the same row.
-func upsert(schema string, t table, cells []engine.Cell) string {
-	var (
-		name    = quote(schema, t.Name)
-		key     = list(t.Key, "%s", ", ")
-		all     = list(columns(t, cells), "%s", ", ")
-		changes = "json_populate_recordset(NULL::" + name + ", $1::text::json)"
-	)
-	assign := func(from string) string {
-		parts := make([]string, len(cells))
-		for i, cell := range cells {
-			format := "%[1]s = %[2]s.%[1]s"
-			if cell.Add {
-				format += " + coalesce(present.%[1]s, 0)"
-			}
-			parts[i] = fmt.Sprintf(format, quote(cell.Column), from)
-		}
-		return strings.Join(parts, ", ")
-	}
-
-	// A plain = would let a plan that was made for a small table walk its whole index.
-	match := list(t.Key, "present.%[1]s = ANY (ARRAY[change.%[1]s])", " AND ")
-	if len(cells) == 0 {
-		return fmt.Sprintf(`INSERT INTO %[1]s (%[2]s) SELECT %[2]s FROM %[3]s change
-			WHERE (SELECT true FROM %[1]s present WHERE %[4]s) IS NULL ON CONFLICT (%[2]s) DO NOTHING`, name, key, changes, match)
-	}
-	return fmt.Sprintf(`
-		WITH change AS MATERIALIZED (SELECT %[3]s, row_number() OVER () AS "#" FROM %[4]s),
-		updated AS (UPDATE %[1]s present SET %[5]s FROM change WHERE %[6]s RETURNING change."#")
-		INSERT INTO %[1]s AS present (%[3]s) SELECT %[3]s FROM change WHERE "#" NOT IN (SELECT "#" FROM updated)
-		ON CONFLICT (%[2]s) DO UPDATE SET %[7]s`, name, key, all, changes, assign("change"), match, assign("excluded"))
-}
-
-func list(names []string, format, separator string) string {
-	parts := make([]string, len(names))
-	for i, name := range names {
-		parts[i] = fmt.Sprintf(format, quote(name))
-	}
-	return strings.Join(parts, separator)
-}
-
-func quote(parts ...string) string { return pgx.Identifier(parts).Sanitize() }

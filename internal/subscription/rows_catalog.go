@@ -1,0 +1,192 @@
+package subscription
+
+import (
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// A catalog is what PostgreSQL's catalog said about a target's tables.
+type catalog struct {
+	text   string   // as selectCatalog returned it
+	tables []traits // in the order of target.tables
+
+	// unconfirmed says that statements were built from this catalog and no
+	// inspection has answered since, as when they could not be prepared.
+	unconfirmed bool
+}
+
+// The traits of a table say what could tell folded writes from single ones.
+type traits struct {
+	Entangled bool // a write to one row can affect or observe another row
+	Deferred  bool // a constraint waits for the commit
+	Computed  bool // an index or a generated column evaluates an expression on each version of a row
+	Checks    []string
+	Columns   map[string]column
+}
+
+type column struct {
+	Type    string // as SQL, with its modifier
+	Collate string // a COLLATE clause, or nothing
+	NotNull bool
+	Loose   bool // its collation takes different texts for equal
+	Guarded bool // a domain or the size limit of an index may refuse a value
+}
+
+// catalogs holds the latest *catalog of each catalogKey. An entry is only a
+// guess: every batch that depends on one has PostgreSQL confirm it under a lock.
+var catalogs sync.Map
+
+type catalogKey struct{ schema, model, tables string }
+
+func (t target) catalogKey() catalogKey {
+	return catalogKey{t.schema, t.model, strings.Join(t.qualifiedNames(), ", ")}
+}
+
+func (t target) qualifiedNames() []string {
+	return postgres.Column(t.tables, func(table *table) string { return quote(t.schema, table.Name) })
+}
+
+// lastCatalog returns nil if the tables have not been inspected.
+func (t target) lastCatalog() *catalog {
+	entry, _ := catalogs.Load(t.catalogKey())
+	known, _ := entry.(*catalog)
+	return known
+}
+
+// selectCatalog describes the tables $1, and fails with stateChanged if $2 is
+// another description. Foreign keys and deferrable constraints are triggers. What
+// is built into PostgreSQL is not in pg_depend, so a dependency of a default or a
+// CHECK on anything but its own table is a sequence or the application's code.
+const selectCatalog = `
+	WITH described AS MATERIALIZED (SELECT json_agg(json_build_object(
+		'Entangled', c.relkind <> 'r' OR c.relhastriggers OR c.relhasrules OR c.relrowsecurity OR c.relhassubclass OR c.relispartition
+			OR i.exclusive OR a.identity OR k.opaque
+			OR EXISTS (SELECT FROM pg_attrdef f JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = f.oid
+			           WHERE f.adrelid = c.oid AND d.refobjid <> c.oid AND d.refclassid <> 'pg_type'::regclass),
+		'Deferred', (c.relhastriggers AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tginitdeferred)) OR c.relhassubclass,
+		'Computed', i.computed OR a.generated, 'Checks', k.checks, 'Columns', a.columns) ORDER BY given.n)::text AS text
+	FROM unnest($1::text[]) WITH ORDINALITY AS given (name, n) JOIN pg_class c ON c.oid = given.name::regclass,
+	LATERAL (SELECT bool_or(indisexclusion OR indisunique AND NOT indisprimary) AS exclusive,
+	                bool_or(indexprs IS NOT NULL OR indpred IS NOT NULL) AS computed,
+	                string_to_array(string_agg(indkey::text, ' '), ' ') AS columns
+	         FROM pg_index WHERE indrelid = c.oid) i,
+	LATERAL (SELECT array_agg(pg_get_expr(conbin, conrelid) ORDER BY conname) AS checks,
+	                bool_or(0 >= ANY (conkey) OR EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_constraint'::regclass AND d.objid = k.oid
+	                                                     AND d.refobjid <> c.oid AND d.refclassid <> 'pg_type'::regclass)) AS opaque
+	         FROM pg_constraint k WHERE conrelid = c.oid AND contype = 'c') k,
+	LATERAL (SELECT bool_or(attidentity <> '') AS identity, bool_or(attgenerated <> '') AS generated,
+	                json_object_agg(attname, json_build_object(
+	                    'Type', format_type(atttypid, atttypmod), 'NotNull', attnotnull,
+	                    'Collate', ' COLLATE ' || nullif(attcollation, 0)::regcollation::text,
+	                    'Loose', attcollation <> 0 AND (SELECT NOT collisdeterministic FROM pg_collation WHERE oid = attcollation),
+	                    'Guarded', attlen < 0 AND attnum::text = ANY (i.columns) OR (SELECT typtype = 'd' FROM pg_type WHERE oid = atttypid)
+	                ) ORDER BY attnum) AS columns
+	         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a)
+	SELECT text, CASE WHEN text <> $2::text THEN ('the tables have changed to ' || text)::integer END FROM described`
+
+// stateChanged is the SQLSTATE of the cast by which selectCatalog fails.
+const stateChanged = "22P02"
+
+// An inspection comes before a target's writes.
+type inspection struct {
+	expect *catalog // what the writes depend on, or nil
+	alone  bool     // the writes are one unit
+
+	// exclusive makes other batches of the model wait for the commit. Writes that
+	// keep their order lock rows in any order, so two such batches would deadlock.
+	exclusive bool
+}
+
+// queueInspection locks the tables against new indexes, constraints and triggers, and reads the catalog.
+func (t target) queueInspection(b *pgx.Batch, in inspection) {
+	key, lock := t.catalogKey(), "pg_advisory_xact_lock_shared"
+	if in.exclusive {
+		lock = "pg_advisory_xact_lock"
+	}
+	t.statement(b, "SELECT "+lock+"(hashtextextended($1::text, 0))", quote(t.schema, t.model))
+	t.statement(b, "LOCK TABLE "+key.tables+" IN ROW EXCLUSIVE MODE")
+
+	var expected *string
+	if in.expect != nil {
+		expected = &in.expect.text
+	}
+	b.Queue(selectCatalog, t.qualifiedNames(), expected).QueryRow(func(row pgx.Row) error {
+		var found catalog
+		err := row.Scan(&found.text, nil)
+		switch {
+		case postgres.State(err) == stateChanged:
+			catalogs.Delete(key)
+			changed := &pgconn.PgError{Severity: "ERROR", Code: stateChanged, Message: "the definition of its tables has changed"}
+			if in.alone { // which cannot be tried in parts, and is not to blame
+				changed.Code = "40001"
+			}
+			err = changed
+		case err == nil && in.expect != nil:
+			found.tables = in.expect.tables
+		case err == nil:
+			err = json.Unmarshal([]byte(found.text), &found.tables)
+		}
+		if err != nil {
+			return fmt.Errorf("read model %s: %w", t.model, err)
+		}
+		catalogs.Store(key, &found)
+		return nil
+	})
+}
+
+func (c *catalog) deferred() bool {
+	return slices.ContainsFunc(c.tables, func(t traits) bool { return t.Deferred })
+}
+
+// independent reports whether only the order of the steps within each row matters.
+func (c *catalog) independent(t target, steps []step) bool {
+	for i := range steps {
+		s := &steps[i]
+		if s.Table == "" || c.tables[s.table].Entangled {
+			return false
+		}
+		for part, name := range t.tables[s.table].Key {
+			if !c.tables[s.table].Columns[name].canonical(s.Key[part]) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// spellings match at most one JSON form of each value of a type.
+var spellings = func() map[string]*regexp.Regexp {
+	integer := regexp.MustCompile(`^(0|-?[1-9]\d*)$`)
+	return map[string]*regexp.Regexp{
+		"smallint": integer, "integer": integer, "bigint": integer, "numeric": integer,
+		"boolean":                  regexp.MustCompile(`^(true|false)$`),
+		"bytea":                    regexp.MustCompile(`^"\\\\x[0-9a-f]*"$`),
+		"uuid":                     regexp.MustCompile(`^"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"$`),
+		"date":                     regexp.MustCompile(`^"\d{4}-\d\d-\d\d"$`),
+		"timestamp with time zone": regexp.MustCompile(`^"\d{4}-\d\d-\d\dT([01]\d|2[0-3]):\d\d:[0-5]\dZ"$`),
+	}
+}()
+
+// canonical reports whether a JSON value is certain to differ, for PostgreSQL, from every other canonical one.
+func (c column) canonical(value string) bool {
+	if c.Type == "text" || strings.HasPrefix(c.Type, "character varying") { // which may cut trailing spaces
+		return !c.Loose && strings.HasPrefix(value, `"`) && !strings.Contains(value, `\`) && !strings.HasSuffix(value, ` "`)
+	}
+	spelling := spellings[c.Type]
+	return spelling != nil && spelling.MatchString(value)
+}
+
+// addsExactly reports whether adding integers to the column never rounds.
+func (c column) addsExactly() bool {
+	return c.Type == "bigint" || c.Type == "integer" || c.Type == "smallint" ||
+		strings.HasPrefix(c.Type, "numeric") && !strings.ContainsAny(c.Type, "-[")
+}

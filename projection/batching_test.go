@@ -1,0 +1,150 @@
+package projection_test
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/client"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/projection"
+)
+
+// A change is one random write to the table t, both as calls and as plain SQL.
+type change struct {
+	write func(*projection.Writer)
+	sql   string // an UPDATE or DELETE
+	orNew string // runs if sql finds no row
+}
+
+func randomChange(random *rand.Rand, verbs []string) change {
+	id, n := random.IntN(3), int64(random.IntN(9)-3)
+	where := fmt.Sprint(" WHERE id = ", id)
+	upsert := func(value any, from string, write func(*projection.Writer)) change {
+		return change{write, fmt.Sprint("UPDATE t SET n = ", from, value, where), fmt.Sprintf("INSERT INTO t (id, n) VALUES (%d, %v)", id, value)}
+	}
+	const sum = "coalesce(n, 0) + "
+	switch verbs[random.IntN(len(verbs))] {
+	case "set":
+		return upsert(n, "", func(w *projection.Writer) { w.Row("t", id).Set("n", n) })
+	case "respell":
+		return upsert(n, "", func(w *projection.Writer) { w.Row("t", fmt.Sprint("0", id)).Set("n", n) })
+	case "null":
+		return upsert("NULL", "", func(w *projection.Writer) { w.Row("t", id).Set("n", nil) })
+	case "add":
+		return upsert(n, sum, func(w *projection.Writer) { w.Row("t", id).Add("n", n) })
+	case "decimal":
+		amount := fmt.Sprint(n, ".26")
+		return upsert(amount+"::numeric(2, 1)", sum, func(w *projection.Writer) { w.Row("t", id).AddDecimal("n", amount) })
+	case "float":
+		amount := float64(n) * 1e7 / 3
+		return upsert(fmt.Sprintf("'%v'::real", amount), sum, func(w *projection.Writer) { w.Row("t", id).AddFloat("n", amount) })
+	case "update":
+		return change{write: func(w *projection.Writer) { w.Update("t", id).Add("n", n) }, sql: fmt.Sprint("UPDATE t SET n = ", sum, n, where)}
+	case "exec":
+		const halve = "UPDATE t SET n = n / 2"
+		return change{write: func(w *projection.Writer) { w.Exec(halve) }, sql: halve}
+	default:
+		return change{write: func(w *projection.Writer) { w.Row("t", id).Delete() }, sql: "DELETE FROM t" + where}
+	}
+}
+
+// The oracle runs each command as plain SQL, in a transaction and a schema of its own.
+func TestAnyBatchingGivesTheSameVerdictsAndRows(t *testing.T) {
+	t.Parallel()
+	const table = `CREATE TABLE t (id int PRIMARY KEY, `
+	for name, c := range map[string]struct{ tables, verbs, addedLater string }{
+		"check":             {tables: table + `n int CHECK (n >= -2))`, verbs: "set"},
+		"check of sums":     {tables: table + `n int, most int DEFAULT 6, CHECK (n BETWEEN -2 AND most))`, verbs: "add"},
+		"every verb":        {tables: table + `n int CHECK (n < 7))`, verbs: "set add add update delete"},
+		"not null":          {tables: table + `n int NOT NULL)`, verbs: "set set set null"},
+		"overflow":          {tables: table + `n numeric(1))`, verbs: "add"},
+		"rounding":          {tables: table + `n numeric(2, 1))`, verbs: "decimal add"},
+		"floats":            {tables: table + `n real)`, verbs: "float add add"},
+		"spellings":         {tables: table + `n int)`, verbs: "set respell add"},
+		"statements":        {tables: table + `n int CHECK (n < 7))`, verbs: "add add exec"},
+		"generated":         {tables: table + `n int, g int GENERATED ALWAYS AS (6 / n) STORED)`, verbs: "set"},
+		"expression index":  {tables: table + `n int); CREATE INDEX ON t ((6 / n))`, verbs: "set"},
+		"unique":            {tables: table + `n int UNIQUE)`, verbs: "set set set delete"},
+		"partial unique":    {tables: table + `n int); CREATE UNIQUE INDEX ON t ((true)) WHERE n > 3`, verbs: "set"},
+		"exclusion":         {tables: table + `n int, EXCLUDE (n WITH =))`, verbs: "set"},
+		"deferred":          {tables: table + `n int UNIQUE DEFERRABLE INITIALLY DEFERRED)`, verbs: "set"},
+		"foreign key":       {tables: table + `n int REFERENCES t)`, verbs: "set null delete"},
+		"index added later": {tables: table + `n int)`, verbs: "set", addedLater: `DELETE FROM t; CREATE UNIQUE INDEX ON t (n)`},
+		"trigger added later": {tables: table + `n int, seen bigint)`, verbs: "set add", addedLater: `
+			CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS
+			'BEGIN NEW.seen := coalesce(OLD.seen, 0) + (SELECT coalesce(sum(n), 0) FROM t); RETURN NEW; END';
+			CREATE TRIGGER see BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION see()`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			random := rand.New(rand.NewPCG(1, uint64(len(name))))
+			commands := make([][]change, 48)
+			for i := range commands {
+				for range 1 + random.IntN(4)/3 {
+					commands[i] = append(commands[i], randomChange(random, strings.Fields(c.verbs)))
+				}
+			}
+			m := projection.Inline("m", c.tables)
+			projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
+				for _, change := range commands[e.Data.N] {
+					change.write(w)
+				}
+			})
+			r := newRig(t)
+			r.Serve(app(m))
+			oracle := r.Namespace + "_oracle"
+			in := func(schema string, changes ...change) error {
+				return pgx.BeginFunc(t.Context(), r.Pool, func(tx pgx.Tx) error {
+					for _, change := range append([]change{{sql: "SET LOCAL search_path TO " + schema}}, changes...) {
+						tag, err := tx.Exec(t.Context(), change.sql)
+						if err == nil && tag.RowsAffected() == 0 && change.orNew != "" {
+							_, err = tx.Exec(t.Context(), change.orNew)
+						}
+						if err != nil {
+							return err
+						}
+					}
+					return nil
+				})
+			}
+			r.must(in(oracle, change{sql: "CREATE SCHEMA " + oracle}, change{sql: c.tables}))
+			t.Cleanup(func() {
+				_, err := r.Pool.Exec(context.Background(), "DROP SCHEMA "+oracle+" CASCADE")
+				r.must(err)
+			})
+
+			var applied []string
+			for from := 0; from < len(commands); {
+				to := min(from+1+random.IntN(12), len(commands))
+				var burst []client.Command
+				for i := from; i < to; i++ {
+					burst = append(burst, client.Command{Aggregate: "counter", Name: "count", AggregateID: "a", Body: count{N: int64(i)}})
+					if in(oracle, commands[i]...) == nil {
+						applied = append(applied, fmt.Sprintf("(%d)", i))
+					}
+				}
+				for result := range r.Client.PublishAll(t.Context(), slices.Values(burst)) {
+					r.must(result.Err)
+				}
+				r.await(`SELECT (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.dead_letters)`, fmt.Sprintf("(%d)", to))
+				slices.Sort(applied)
+				r.expect(`SELECT data ->> 'n' FROM settle.events`, strings.Join(applied, " "))
+				r.expect(`SELECT * FROM t`, r.rows(`SELECT * FROM `+oracle+`.t`))
+				if t.Failed() {
+					t.Fatalf("after commands %d to %d", from, to-1)
+				}
+				if from == 0 && c.addedLater != "" {
+					r.must(in(oracle, change{sql: c.addedLater}))
+					r.must(in(r.Namespace+"_read", change{sql: c.addedLater}))
+				}
+				from = to
+			}
+		})
+	}
+}
