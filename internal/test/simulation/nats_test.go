@@ -95,7 +95,7 @@ func (s *session) restart(reason error) {
 	s.close()
 	s.world.disturb(time.Second)
 	s.world.after(50*ms, func() {
-		if s.partition.session == s {
+		if s.session == s {
 			s.open(s.replica)
 		}
 	})
@@ -128,7 +128,7 @@ func (s *session) startPull(p scheduler.Pull[*session]) {
 
 // serve fills the pull that is waiting, if there is one.
 func (s *session) serve() {
-	for s.pull != nil && s.partition.session == s {
+	for s.pull != nil && s.session == s {
 		s.repeats = slices.DeleteFunc(s.repeats, func(c *command) bool { return c.acked })
 		for s.next < len(s.commands) && s.commands[s.next].acked {
 			s.next++
@@ -213,7 +213,7 @@ func (s *session) ack(c *command) {
 	w := s.world
 	w.checkAck(c)
 	switch {
-	case s.partition.session != s || c.acked: // the consumer is gone
+	case s.session != s || c.acked: // the consumer is gone
 	case s.loseAck:
 		s.loseAck = false
 		w.log("fault: the ack of %d is lost", c.seq)

@@ -165,7 +165,7 @@ func (b *batch) decide(s span, result *scheduler.Result[copyOf], decisions []dec
 		case d.repeat:
 			decisions, result.Acked = append(decisions, d), at+1
 			continue
-		case w.now < c.dueAt && !(c.missing && exists):
+		case w.now < c.dueAt && (!c.missing || !exists):
 			result.Wait = &scheduler.Wait{Delay: c.dueAt - w.now, NotFound: c.missing, Missing: c.missing}
 			return decisions
 		case a.stateBytes > 0 && !s.Reserved:
