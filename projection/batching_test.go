@@ -148,3 +148,21 @@ func TestAnyBatchingGivesTheSameVerdictsAndRows(t *testing.T) {
 		})
 	}
 }
+
+func TestAnEventsWritesMeetAUniqueIndexInTheirOrder(t *testing.T) {
+	t.Parallel()
+	m := projection.Inline("m", `
+		CREATE TABLE cards (id bigint PRIMARY KEY, customer text NOT NULL, main boolean NOT NULL);
+		CREATE UNIQUE INDEX ON cards (customer) WHERE main`)
+	projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
+		w.Update("cards", e.Data.N+1).Set("main", false)
+		w.Row("cards", e.Data.N).Set("customer", e.AggregateID)
+		w.Row("cards", e.Data.N).Set("main", true)
+	})
+	r := newRig(t)
+	r.Serve(app(m))
+	for _, card := range []int64{3, 2, 1} {
+		r.Send("counter", "count", "ann", count{N: card})
+	}
+	r.expect(`SELECT id, main FROM cards`, "(1,t) (2,f) (3,f)")
+}
