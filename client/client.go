@@ -32,10 +32,10 @@ const (
 	defaultResendAfter  = 2 * time.Second
 	defaultWindow       = 2048
 
-	ackTimeout       = 2 * time.Second // for one publish
-	firstRepublish   = 25 * time.Millisecond
-	slowestResend    = 30 * time.Second
-	slowestRepublish = time.Second
+	ackTimeout          = 2 * time.Second // for one publish
+	firstRepublishDelay = 25 * time.Millisecond
+	maxResendDelay      = 30 * time.Second
+	maxRepublishDelay   = time.Second
 )
 
 // Options adjust a [Client]. The zero value suits a service with default settings.
@@ -158,7 +158,7 @@ func (c *Client) await(ctx context.Context, m *message, reply *reply) (Verdict, 
 		ctx, cancel = context.WithTimeout(ctx, c.options.VerdictTimeout)
 		defer cancel()
 	}
-	delays := wait.Backoff(c.options.ResendAfter, max(c.options.ResendAfter, slowestResend))
+	delays := wait.Backoff(c.options.ResendAfter, max(c.options.ResendAfter, maxResendDelay))
 	resend := time.NewTimer(delays.NextBackOff())
 	defer resend.Stop()
 	for {
@@ -206,7 +206,7 @@ func (c *Client) store(ctx context.Context, m *message) (err error) {
 			return backoff.Permanent(err)
 		}
 		return err
-	}, backoff.WithContext(wait.Backoff(firstRepublish, slowestRepublish), ctx))
+	}, backoff.WithContext(wait.Backoff(firstRepublishDelay, maxRepublishDelay), ctx))
 	if err == nil || errors.Describe(err).Class == errors.Permanent {
 		return err
 	}

@@ -152,7 +152,7 @@ func encodeBody(body any) ([]byte, error) {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the body", err)
 	}
 	switch body.(type) {
-	case []byte, json.RawMessage: // the consumer judges these
+	case []byte, json.RawMessage: // the consumer checks these
 	default:
 		if data[0] != '{' {
 			return nil, newerr.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", body))

@@ -18,17 +18,17 @@ func (s *Scenario) decide(name string, in engine.Input) engine.Decision {
 	s.t.Helper()
 	var mutated string
 	s.registry.OnMutation = func(field string) { mutated = field }
-	first := s.registry.Decide(context.Background(), in, &s.world)
+	first := s.registry.Decide(context.Background(), in, &s.env)
 	s.registry.OnMutation = nil
 	if mutated != "" {
 		s.t.Fatalf("%s: the handler changed %s. That change is lost: only events change an aggregate", name, mutated)
 	}
-	if s.world.unstubbed != nil {
-		s.t.Fatalf("%s: %v", name, s.world.unstubbed)
+	if s.env.unstubbed != nil {
+		s.t.Fatalf("%s: %v", name, s.env.unstubbed)
 	}
 	want := summary(first)
 	for range repeats - 1 {
-		again := s.registry.Decide(context.Background(), in, &s.world)
+		again := s.registry.Decide(context.Background(), in, &s.env)
 		if got := summary(again); got != want {
 			s.t.Fatalf("%s: the handler is not deterministic. Take the time, ids and outside facts from its Context, "+
 				"and sort the keys of maps.\nOnce:\n%sThen:\n%s", name, want, got)

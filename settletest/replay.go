@@ -7,7 +7,6 @@ import (
 	"os"
 	"strings"
 
-	"github.com/settle/settle"
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/admin/replay"
@@ -37,10 +36,7 @@ type Bundle struct {
 //	settletest.Replay(t, "testdata/may.jsonl", ledger.Aggregate()).Matches()
 func Replay(t T, path string, parts ...handlers.Part) *Bundle {
 	t.Helper()
-	registry, err := engine.NewRegistry(settle.NewApp(parts...))
-	if err != nil {
-		t.Fatalf("the application is wired wrongly:\n%v", err)
-	}
+	registry := newRegistry(t, parts)
 	file, err := os.Open(path)
 	if err != nil {
 		t.Fatalf("replay: %v", err)

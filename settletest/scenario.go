@@ -48,7 +48,7 @@ type T interface {
 type Scenario struct {
 	t        T
 	registry *engine.Registry
-	world    memoryEnv
+	env      memoryEnv
 	now      time.Time
 	headers  map[string]string
 	commands int
@@ -57,17 +57,23 @@ type Scenario struct {
 // For starts a scenario with no history, at midnight UTC on 1 January 2030.
 func For(t T, parts ...handlers.Part) *Scenario {
 	t.Helper()
+	registry := newRegistry(t, parts)
+	return &Scenario{
+		t:        t,
+		registry: registry,
+		env:      memoryEnv{registry: registry, states: map[event.StreamID]*engine.State{}, stubs: map[[2]string]engine.Lookup{}},
+		now:      time.Date(2030, time.January, 1, 0, 0, 0, 0, time.UTC),
+		headers:  map[string]string{},
+	}
+}
+
+func newRegistry(t T, parts []handlers.Part) *engine.Registry {
+	t.Helper()
 	registry, err := engine.NewRegistry(settle.NewApp(parts...))
 	if err != nil {
 		t.Fatalf("the application is wired wrongly:\n%v", err)
 	}
-	return &Scenario{
-		t:        t,
-		registry: registry,
-		world:    memoryEnv{registry: registry, states: map[event.StreamID]*engine.State{}, stubs: map[[2]string]engine.Lookup{}},
-		now:      time.Date(2030, time.January, 1, 0, 0, 0, 0, time.UTC),
-		headers:  map[string]string{},
-	}
+	return registry
 }
 
 // Stored is an event as an earlier build stored it. Give it to [Scenario.Given]
@@ -84,7 +90,7 @@ type Stored struct {
 func (s *Scenario) Given(aggregate, id string, events ...any) *Scenario {
 	s.t.Helper()
 	stream := event.StreamID{Aggregate: aggregate, ID: id}
-	state := s.world.state(stream)
+	state := s.env.state(stream)
 	records := s.encode(stream, events)
 	for i := range records {
 		records[i].Version = state.Version + int64(i) + 1
@@ -93,7 +99,7 @@ func (s *Scenario) Given(aggregate, id string, events ...any) *Scenario {
 	if err != nil {
 		s.t.Fatalf("given: %v", err)
 	}
-	s.world.states[stream] = state
+	s.env.states[stream] = state
 	return s
 }
 
@@ -149,13 +155,13 @@ func Stub[K, V any](s *Scenario, lookup *handlers.Lookup[K, V], key K, value V, 
 	if cause != nil {
 		s.t.Fatalf("stub the lookup %s: %v", lookup.Name(), cause)
 	}
-	s.world.stubs[[2]string{answer.Name, answer.Key}] = answer
+	s.env.stubs[[2]string{answer.Name, answer.Key}] = answer
 }
 
 // State returns a copy of an aggregate's current state.
 func State[S any](s *Scenario, aggregate, id string) S {
 	s.t.Helper()
-	value := s.world.state(event.StreamID{Aggregate: aggregate, ID: id}).Value()
+	value := s.env.state(event.StreamID{Aggregate: aggregate, ID: id}).Value()
 	state, ok := engine.DeepCopy(value).(*S)
 	if !ok {
 		s.t.Fatalf("there is no aggregate %q whose state is a %T", aggregate, *new(S))
@@ -184,7 +190,7 @@ func (s *Scenario) When(aggregate, command, id string, body any) *Result {
 	r.decision = s.decide(r.name, in)
 	for _, read := range r.decision.Reads {
 		read.After.MarkCommitted()
-		s.world.states[read.After.Stream] = read.After
+		s.env.states[read.After.Stream] = read.After
 	}
 	s.t.Cleanup(func() {
 		if !r.examined {

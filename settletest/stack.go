@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
@@ -150,17 +151,19 @@ func (s *Stack) Wait() {
 	defer cancel()
 	js, err := jetstream.New(s.NATS)
 	s.must(err)
-	for busy := ""; ; time.Sleep(pollEvery) {
+	var lastReason string
+	for {
 		reason, err := s.busy(ctx, js)
 		switch {
-		case err != nil && busy != "" && ctx.Err() != nil:
-			s.t.Fatalf("after %s, %s", waitTimeout, busy)
+		case err != nil && lastReason != "" && ctx.Err() != nil:
+			s.t.Fatalf("after %s, %s", waitTimeout, lastReason)
 		case err != nil:
 			s.t.Fatalf("wait: %v", err)
 		case reason == "":
 			return
 		}
-		busy = reason
+		lastReason = reason
+		wait.Sleep(ctx, pollEvery, nil)
 	}
 }
 

@@ -56,7 +56,8 @@ func (run *Run) decide() (_ []event.Record, err error) {
 	if c == nil {
 		return nil, run.registry.unknownCommand(in.Stream.Aggregate, in.Command)
 	}
-	if run.value, err = c.check(in.Stream.Aggregate, in.Command, in.Body); err != nil {
+	run.value, err = c.check(in.Stream.Aggregate, in.Command, in.Body)
+	if err != nil {
 		return nil, err
 	}
 	run.command = c

@@ -26,7 +26,8 @@ func (r *Registry) Shape(aggregate string) string {
 // [Registry.Restore] would give back exactly the same state.
 func (r *Registry) Snapshot(s *State) (data []byte, err error) {
 	defer catch(&err, errors.CodeEncoding)
-	if data, err = s.JSON(); err != nil {
+	data, err = s.JSON()
+	if err != nil {
 		return nil, err
 	}
 	back, err := r.Restore(s.Stream, s.Version, data)

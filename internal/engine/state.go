@@ -52,7 +52,8 @@ func (s *State) Weight() int {
 // JSON renders the state for people. Unlike a snapshot, it may leave things out.
 func (s *State) JSON() (data json.RawMessage, err error) {
 	defer catch(&err, errors.CodeEncoding)
-	if data, err = marshal(s.value); err != nil {
+	data, err = marshal(s.value)
+	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the state of "+label(s.Stream), err)
 	}
 	return data, nil

@@ -192,7 +192,8 @@ func (r *looseReader) member(depth int, inObject bool) error {
 		if err := r.key(); err != nil {
 			return err
 		}
-		switch r.space(); {
+		r.space()
+		switch {
 		case r.atEnd():
 			return errCut
 		case !r.at(":"):

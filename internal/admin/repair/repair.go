@@ -20,10 +20,8 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/wire"
 )
-
-// DefaultMaxBody is the service's default limit on a command's body.
-const DefaultMaxBody = 512 << 10
 
 // A Mode says whether repair may guess.
 type Mode string
@@ -74,7 +72,7 @@ type Subject struct {
 type Options struct {
 	Registry *engine.Registry
 	Mode     Mode // Conservative if empty
-	MaxBody  int  // in bytes; DefaultMaxBody if 0
+	MaxBody  int  // in bytes; wire.DefaultMaxBody if 0
 
 	// DryRun decides a command on current state, and writes nothing. The
 	// command's failure goes in the Decision; an error means that there is none.
@@ -139,7 +137,7 @@ type Refusal struct {
 // Propose diagnoses a dead letter. An error means that it could not: the options
 // are wrong, ctx ended, or DryRun or SimilarIDs failed.
 func Propose(ctx context.Context, subject Subject, options Options) (Proposal, error) {
-	options.Mode, options.MaxBody = cmp.Or(options.Mode, Conservative), cmp.Or(options.MaxBody, DefaultMaxBody)
+	options.Mode, options.MaxBody = cmp.Or(options.Mode, Conservative), cmp.Or(options.MaxBody, wire.DefaultMaxBody)
 	switch {
 	case options.Mode != Conservative && options.Mode != Aggressive:
 		return Proposal{}, fmt.Errorf("the repair mode must be %s or %s, not %.40q", Conservative, Aggressive, options.Mode)

@@ -53,7 +53,8 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 	state, rest, page := load.From, l.Range(load), load.First
 	for more := true; more; page = nil {
 		if page == nil || page.Empty() && page.More {
-			if page, err = l.read(ctx, rest, load.MaxBytes); err != nil {
+			page, err = l.read(ctx, rest, load.MaxBytes)
+			if err != nil {
 				return nil, 0, err
 			}
 		}
@@ -65,7 +66,8 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 			}
 			state = restored
 		}
-		if state, err = l.Registry.Fold(state, page.Events); err != nil {
+		state, err = l.Registry.Fold(state, page.Events)
+		if err != nil {
 			return nil, 0, err
 		}
 		folded, more, rest.After = folded+len(page.Events), page.More, state.Version

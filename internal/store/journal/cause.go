@@ -28,7 +28,7 @@ func Pattern(message string) string {
 			for size < len(rest) && isWordByte(rest[size]) {
 				size++
 			}
-			size = max(len(strings.TrimRight(rest[:size], ".")), 1) // a full stop is not part of it
+			size = max(len(strings.TrimRight(rest[:size], ".")), 1) // a full stop is not part of the word
 			out.WriteString(wordPattern(rest[:size]))
 		default:
 			out.WriteByte(c)
@@ -39,7 +39,7 @@ func Pattern(message string) string {
 	return strings.ToValidUTF8(pattern[:min(len(pattern), maxPatternBytes)], "")
 }
 
-// quotedSize measures the quoted text that s starts with. One that was cut short takes the rest.
+// quotedSize measures the quoted text that s starts with. With no closing quote, that is all of s.
 func quotedSize(s string) int {
 	for i := 1; i < len(s); i++ {
 		switch s[i] {
@@ -84,7 +84,7 @@ func isWordByte(c byte) bool {
 	return isDigit(c) || 'a' <= c && c <= 'z' || 'A' <= c && c <= 'Z' || strings.IndexByte("_-+.@", c) >= 0
 }
 
-// cause is the same for the failures that an operator would deal with as one.
+// cause returns a hash that groups the failures which an operator would deal with together.
 func (e *Entry) cause() int64 {
 	sum := fnv.New64a()
 	sum.Write(appendTexts(nil, string(e.Failure.Code), string(e.Failure.Stage), e.Stream.Aggregate, e.Command, Pattern(e.Failure.Message)))

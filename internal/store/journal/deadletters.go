@@ -99,7 +99,7 @@ type Redrive struct {
 	Key
 	Token      uuid.UUID
 	DeadLetter int64
-	Current    bool // it has not run yet
+	Current    bool // the redrive has not run yet
 	Command    string
 	Body       []byte
 	Headers    []byte // of the original message
@@ -143,7 +143,7 @@ func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.Stream
 		return stops
 	}
 	// With "stream = want", any index on id would give the order, and the planner
-	// takes one if most letters are of a few streams. It then reads them all.
+	// takes one if most letters are of a few streams. It then reads every letter.
 	b.Queue(schema.SQL(`
 		SELECT want, oldest.id FROM unnest($1::text[]) AS want
 		CROSS JOIN LATERAL (
@@ -168,8 +168,8 @@ func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.Stream
 // ConflictPrefix starts every [ConflictID].
 const ConflictPrefix = "conflict-"
 
-// ConflictID returns the id that a command is given when its own names another.
-// The same command with the same JSON value always gets the same one.
+// ConflictID returns the id that a command is given when another command has its id.
+// The same command with the same JSON value always gets the same ConflictID.
 func ConflictID(commandID, command string, data []byte) string {
 	value, ok := body.Canonical(data)
 	if !ok {

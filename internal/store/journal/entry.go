@@ -17,7 +17,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 )
 
-// An Outcome is what a decision came to.
+// An Outcome is how a decision ended.
 type Outcome string
 
 // The outcomes. All but Retry are verdicts.
@@ -50,7 +50,7 @@ type Entry struct {
 	Handled bool      `json:"handled"` // the result came from the application's code, so replay can compare it
 
 	Version  int64 `json:"version"`  // of the addressed stream as read, or NotRead
-	Appended int   `json:"appended"` // events added to it
+	Appended int   `json:"appended"` // events added to the addressed stream
 
 	Body       []byte `json:"body"`                  // nil once erased
 	BodyDigest []byte `json:"body_digest,omitempty"` // set only once the body is erased
@@ -81,8 +81,8 @@ type Read struct {
 	Appended int            `json:"appended,omitempty"`
 }
 
-// NewEntry records what a decision saw and produced. The caller fills in what
-// is to become of it: N, Attempt, Outcome, Build, DueAt and Redrive.
+// NewEntry records what a decision saw and produced. The caller fills in
+// the rest: N, Attempt, Outcome, Build, DueAt and Redrive.
 func NewEntry(in *engine.Input, d *engine.Decision) Entry {
 	e := Entry{
 		Key:     Key{Stream: in.Stream, CommandID: in.CommandID},

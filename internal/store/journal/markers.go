@@ -10,11 +10,11 @@ import (
 )
 
 // MarkStart commits a marker which says that member is about to run a command.
-// It returns how many other members have died with such a marker in place. One
-// that lost its lease or shut down in good order does not count.
+// It returns how many other members have died with such a marker in place. A
+// member that lost its lease or shut down in good order does not count.
 func MarkStart(ctx context.Context, db postgres.Querier, schema postgres.Schema, key Key, member uuid.UUID) (deaths int, err error) {
 	b := &pgx.Batch{}
-	b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // it must outlive this process, not the server
+	b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // the marker must survive a crash of this process, not of the server
 	b.Queue(schema.SQL(`
 		WITH marked AS (INSERT INTO settle.start_markers VALUES ($1::text, $2::text, $3::uuid) ON CONFLICT DO NOTHING)
 		SELECT count(*) FROM settle.start_markers s JOIN settle.members m ON m.id = s.member

@@ -60,7 +60,8 @@ func (c *columnCodec[T]) Encode(value any, b []byte) ([]byte, error) {
 	total, hasNull := 20, 0
 	for _, element := range column {
 		n := c.size(element)
-		if total += 4 + max(n, 0); n == null {
+		total += 4 + max(n, 0)
+		if n == null {
 			hasNull = 1
 		}
 	}

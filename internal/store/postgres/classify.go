@@ -27,11 +27,11 @@ const (
 // resources, and system errors such as a failing disk.
 var outageClasses = []string{"53", "58"}
 
-// passingClasses speak of the session or the server, and not of the data: the
+// transientClasses concern the session or the server, and not of the data: the
 // connection, a prepared statement that a pooler lost, an object that is not
 // ready, an operator's intervention, and internal errors. Poolers also use the
-// last for their own time-outs.
-var passingClasses = []string{"08", "26", "55", "57", "XX"}
+// last class for their own time-outs.
+var transientClasses = []string{"08", "26", "55", "57", "XX"}
 
 // outageStates cannot be caused by the data of one command.
 var outageStates = []string{
@@ -105,7 +105,7 @@ func IsRefusedLogin(err error) bool {
 
 func interrupted(err error) bool {
 	if state := State(err); state != "" {
-		return slices.Contains(passingClasses, stateClass(state)) || IsFatal(err)
+		return slices.Contains(transientClasses, stateClass(state)) || IsFatal(err)
 	}
 	_, network := errors.AsType[net.Error](err)
 	return network || errors.Is(err, pgconn.ErrConnClosed) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) ||

@@ -17,8 +17,8 @@ const (
 	connectTimeout = 5 * time.Second
 )
 
-// Open returns a pool for the URL. It connects when first used. Application
-// names the program in pg_stat_activity, unless the URL does.
+// Open returns a pool for the URL. The pool connects when first used. The
+// program is listed in pg_stat_activity as application, unless the URL names it.
 func Open(ctx context.Context, url, application string) (*pgxpool.Pool, error) {
 	config, err := pgxpool.ParseConfig(url)
 	if err != nil {

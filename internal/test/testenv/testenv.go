@@ -117,15 +117,18 @@ func (e *Env) open(options []Option) error {
 	e.Schema, e.Partitions = postgres.Schema(e.Namespace), s.partitions
 	e.DatabaseURL, e.NATSURL = servers.Postgres.URL(), servers.NATS.URL()
 
-	if e.Pool, err = postgres.Open(context.WithoutCancel(ctx), e.DatabaseURL, "testenv"); err != nil {
+	e.Pool, err = postgres.Open(context.WithoutCancel(ctx), e.DatabaseURL, "testenv")
+	if err != nil {
 		return err
 	}
 	e.cleanups = append(e.cleanups, e.Pool.Close)
-	if e.NATS, err = broker.Connect(e.NATSURL, "testenv", nats.Timeout(Patience)); err != nil {
+	e.NATS, err = broker.Connect(e.NATSURL, "testenv", nats.Timeout(Patience))
+	if err != nil {
 		return err
 	}
 	e.cleanups = append(e.cleanups, e.NATS.Close)
-	if e.JS, err = jetstream.New(e.NATS, jetstream.WithDefaultTimeout(Patience)); err != nil {
+	e.JS, err = jetstream.New(e.NATS, jetstream.WithDefaultTimeout(Patience))
+	if err != nil {
 		return err
 	}
 	if !s.own {
@@ -144,7 +147,8 @@ func (e *Env) servers(ctx context.Context, s settings) (_ *Servers, err error) {
 	if !s.own {
 		return sharedServers(ctx)
 	}
-	if e.Servers, err = startServers(ctx, s.natsConfig); err != nil {
+	e.Servers, err = startServers(ctx, s.natsConfig)
+	if err != nil {
 		return nil, err
 	}
 	e.cleanups = append(e.cleanups, func() {
