@@ -171,18 +171,18 @@ func TestPausingAReactionStopsOnlyThatReaction(t *testing.T) {
 	app := settle.NewApp(paused.app(handlers.NewReaction("r")), second)
 	stack.Serve(app)()
 	namespace := wire.Namespace(stack.Namespace)
-	_, _, err := status.Pause(t.Context(), stack.Pool, namespace, "typo", "ada")
+	_, err := status.Pause(t.Context(), stack.Pool, namespace, "typo", "ada")
 	require.ErrorContains(t, err, "other, r")
-	_, changed, err := status.Pause(t.Context(), stack.Pool, namespace, "r", "ada")
-	require.True(t, changed, err)
+	hold, err := status.Pause(t.Context(), stack.Pool, namespace, "r", "ada")
+	require.True(t, hold.Changed, err)
 
 	stack.Serve(app)
 	ringAll(stack, "a", 50)
 	other.await(t, &other.served, 50)
 	require.Zero(t, paused.count(&paused.calls))
 	require.Equal(t, "r", must.Get(status.Read(t.Context(), stack.Pool, nil, namespace)).PausedSubscriptions[0].Name)
-	_, changed, err = status.Resume(t.Context(), stack.Pool, namespace, "r")
-	require.True(t, changed, err)
+	hold, err = status.Resume(t.Context(), stack.Pool, namespace, "r")
+	require.True(t, hold.Changed, err)
 	paused.await(t, &paused.served, 50)
 }
 

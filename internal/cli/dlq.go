@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -15,6 +16,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/base/timespec"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/cli/program"
 )
 
@@ -124,20 +126,11 @@ func askApproval(ctx context.Context, env *Env, question string) error {
 		return program.Usagef("%s Nothing was changed: there is no terminal to ask, so pass --yes", question)
 	}
 	env.Notef("%s [y/N] ", question)
-	answers := make(chan string, 1)
-	go func() { // a read of a terminal cannot be interrupted, so it ends with the process
-		line, _ := bufio.NewReader(env.Stdin).ReadString('\n') // no answer is a no
-		answers <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case answer := <-answers:
-		if answer != "y" && answer != "yes" {
-			return errors.New("nothing was changed")
-		}
-		return nil
+	line, _ := wait.For(ctx, func() (string, error) { return bufio.NewReader(env.Stdin).ReadString('\n') }) // no answer is a no
+	if answer := strings.ToLower(strings.TrimSpace(line)); answer != "y" && answer != "yes" {
+		return cmp.Or(ctx.Err(), errors.New("nothing was changed"))
 	}
+	return nil
 }
 
 func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }

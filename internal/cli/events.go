@@ -2,13 +2,12 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/postgres"
@@ -20,14 +19,6 @@ type eventsCmd struct {
 
 	After int64 `env:"-" placeholder:"VERSION" help:"List only the events after this version."`
 	State bool  `env:"-" help:"Print only the current state."`
-}
-
-// A stateReport is what `events --state --json` prints.
-type stateReport struct {
-	Aggregate   string          `json:"aggregate"`
-	AggregateID string          `json:"aggregate_id"`
-	Version     int64           `json:"version"`
-	State       json.RawMessage `json:"state"`
 }
 
 // Run lists the whole history even if this build cannot fold it, since that is
@@ -67,7 +58,7 @@ func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
 		return err
 	}
 	if env.JSON {
-		return env.PrintJSON(stateReport{c.Aggregate, c.ID, version, data})
+		return env.PrintJSON(timeline.State{Aggregate: c.Aggregate, AggregateID: c.ID, Version: version, State: data})
 	}
 	env.Printf("%s at version %d: %s\n", stream, version, data)
 	return nil
@@ -95,7 +86,7 @@ func (c *eventsCmd) printPage(env *Env, page []event.Record) error {
 				return err
 			}
 		default:
-			table.Row(record.Version, record.Time.UTC().Format(time.RFC3339), record.Type, record.Data)
+			table.Row(record.Version, stamp(record.Time), record.Type, record.Data)
 		}
 	}
 	return table.Flush()

@@ -7,12 +7,6 @@ import (
 	"github.com/settle/settle/internal/admin/status"
 )
 
-// A holdReport is what pause and resume print as JSON.
-type holdReport struct {
-	status.Hold
-	Changed bool `json:"changed"`
-}
-
 type pauseCmd struct {
 	Name string    `arg:"" optional:"" help:"A reaction or an async read model. Without one, the whole service."`
 	Who  actorFlag `embed:""`
@@ -23,15 +17,15 @@ func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	hold, changed, err := status.Pause(ctx, pool, env.Namespace(), c.Name, c.Who.name())
+	hold, err := status.Pause(ctx, pool, env.Namespace(), c.Name, c.Who.name())
 	switch {
 	case err != nil:
 		return err
 	case env.JSON:
-		return env.PrintJSON(holdReport{hold, changed})
-	case changed && c.Name != "":
+		return env.PrintJSON(hold)
+	case hold.Changed && c.Name != "":
 		env.Printf("Paused. %[2]s stops within a second, and its events wait until \"%[1]s resume %[2]s\".\n", env.Name, c.Name)
-	case changed:
+	case hold.Changed:
 		env.Printf("Paused. Consumers stop within a second, and commands wait in the stream until \"%s resume\".\n", env.Name)
 	default:
 		env.Printf("Already paused by %s at %s.\n", hold.PausedBy, stamp(hold.PausedAt))
@@ -48,13 +42,13 @@ func (c *resumeCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	hold, changed, err := status.Resume(ctx, pool, env.Namespace(), c.Name)
+	hold, err := status.Resume(ctx, pool, env.Namespace(), c.Name)
 	switch {
 	case err != nil:
 		return err
 	case env.JSON:
-		return env.PrintJSON(holdReport{hold, changed})
-	case changed:
+		return env.PrintJSON(hold)
+	case hold.Changed:
 		env.Printf("Resumed.\n")
 	default:
 		env.Printf("%s was not paused.\n", cmp.Or(c.Name, "The service"))

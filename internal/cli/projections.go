@@ -37,12 +37,7 @@ func (*projectionsListCmd) Run(ctx context.Context, env *Env) error {
 		return err
 	}
 	if env.JSON {
-		for _, s := range statuses {
-			if err := env.PrintJSON(s); err != nil {
-				return err
-			}
-		}
-		return nil
+		return printJSONLines(env, statuses)
 	}
 	table := env.Table("NAME", "KIND", "STATE", "BEHIND", "TABLES")
 	for _, s := range statuses {

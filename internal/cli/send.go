@@ -16,6 +16,7 @@ import (
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/consumer"
 )
@@ -184,21 +185,9 @@ func readText(ctx context.Context, env *Env, path string, limit int) ([]byte, er
 			return nil, tooLarge()
 		}
 	}
-	// A read from a terminal cannot be interrupted, so it is left to end with the process.
-	var data []byte
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		data, err = io.ReadAll(io.LimitReader(source, int64(limit)+1))
-		done <- err
-	}()
-	select {
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	case err := <-done:
-		if err != nil {
-			return nil, err
-		}
+	data, err := wait.For(ctx, func() ([]byte, error) { return io.ReadAll(io.LimitReader(source, int64(limit)+1)) })
+	if err != nil {
+		return nil, err
 	}
 	if len(data) > limit {
 		return nil, tooLarge()

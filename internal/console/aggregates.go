@@ -63,7 +63,8 @@ func (c *Console) aggregatesPage(r *http.Request) (v view, err error) {
 	for _, a := range c.config.Registry.Aggregates() {
 		page.Kinds, page.Wanted.Aggregate = append(page.Kinds, a.Name), cmp.Or(page.Wanted.Aggregate, a.Name)
 	}
-	if page.aggregateList, err = c.findAggregates(r, page.Wanted.Aggregate, page.Wanted.ID); err != nil {
+	page.aggregateList, err = c.findAggregates(r, page.Wanted.Aggregate, page.Wanted.ID)
+	if err != nil {
 		return v, err
 	}
 	if len(page.Aggregates) == 1 && page.Aggregates[0].AggregateID == page.Wanted.ID {
@@ -85,7 +86,8 @@ type timelinePage struct {
 // is when an operator needs it most.
 func (c *Console) timelinePage(r *http.Request) (v view, err error) {
 	page := timelinePage{Stream: streamOf(r), Self: r.URL.RequestURI(), Older: r.FormValue("cursor") != ""}
-	if page.Page, err = c.getTimeline(r); err != nil {
+	page.Page, err = c.getTimeline(r)
+	if err != nil {
 		return v, err
 	}
 	if page.Version > 0 {

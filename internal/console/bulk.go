@@ -8,6 +8,8 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/repair"
+	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/console/ingress"
 )
 
 // formWait is how long a form's answer waits for the change that it has started,
@@ -20,7 +22,7 @@ func bulkRequest(r *http.Request) (deadletter.Request, error) {
 	filter.All = true // the operator approves the count
 	return deadletter.Request{
 		Verb: deadletter.Verb(r.FormValue("verb")), Actor: actorOf(r), Filter: filter, Mode: repair.Mode(r.FormValue("mode")),
-		Note: r.FormValue("note"), Rate: float64(rate), DryRun: r.FormValue("dry_run") != "", Wait: maxWait,
+		Note: r.FormValue("note"), Rate: float64(rate), DryRun: r.FormValue("dry_run") != "", Wait: ingress.MaxWait,
 		WithEarlier: r.FormValue("earlier") == "take", Overtake: r.FormValue("earlier") == "overtake", Approval: r.FormValue("approval"),
 	}, errors.Join(filterErr, rateErr)
 }
@@ -102,11 +104,7 @@ func (c *Console) stopJob(r *http.Request) (view, error) {
 }
 
 func showJob(r *http.Request, j *job) (view, error) {
-	select {
-	case <-j.done:
-	case <-r.Context().Done():
-	case <-time.After(formWait):
-	}
+	wait.Sleep(r.Context(), formWait, j.done)
 	return seeOther("/jobs/" + j.id)
 }
 

@@ -7,12 +7,12 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/console/ingress"
 	"github.com/settle/settle/internal/console/respond"
 )
 
 const (
 	maxResults = 1000 // that the API lists; its counts cover everything
-	maxWait    = time.Minute
 	maxAwaited = 100_000
 )
 
@@ -20,12 +20,9 @@ const (
 type waitLimit time.Duration
 
 func (d *waitLimit) UnmarshalText(text []byte) error {
-	wait, err := time.ParseDuration(string(text))
-	if err != nil || wait < 0 || wait > maxWait {
-		return errors.Invalid("wait must be a duration from 0 to 60s, such as 5s, not %.40q", text)
-	}
+	wait, err := ingress.ParseWait(string(text))
 	*d = waitLimit(wait)
-	return nil
+	return err
 }
 
 // postChange serves the API's redrive, repair or discard, of one letter or of all that a filter matches.

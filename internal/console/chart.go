@@ -5,8 +5,6 @@ import (
 	"math"
 	"strings"
 	"time"
-
-	"github.com/settle/settle/internal/console/traffic"
 )
 
 // A chart is drawn in a square of this side, which the page stretches.
@@ -19,16 +17,16 @@ type chart struct {
 	Stroke, Area      string
 }
 
-func charts(points []traffic.Point) []chart {
+func charts(points []trafficPoint) []chart {
 	return []chart{
-		draw(chart{Title: "Throughput", Unit: "commands a second", Tone: "accent"}, points, func(p traffic.Point) *float64 { return p.Settled }),
-		draw(chart{Title: "Lag", Unit: "commands waiting", Tone: "info"}, points, func(p traffic.Point) *float64 { return p.Lag }),
-		draw(chart{Title: "New dead letters", Unit: "a second", Tone: "bad"}, points, func(p traffic.Point) *float64 { return p.DeadLetters }),
+		draw(chart{Title: "Throughput", Unit: "commands a second", Tone: "accent"}, points, func(p trafficPoint) *float64 { return p.Settled }),
+		draw(chart{Title: "Lag", Unit: "commands waiting", Tone: "info"}, points, func(p trafficPoint) *float64 { return p.Lag }),
+		draw(chart{Title: "New dead letters", Unit: "a second", Tone: "bad"}, points, func(p trafficPoint) *float64 { return p.DeadLetters }),
 	}
 }
 
 // draw leaves a gap where a figure is missing, so that an outage does not look like calm.
-func draw(c chart, points []traffic.Point, value func(traffic.Point) *float64) chart {
+func draw(c chart, points []trafficPoint, value func(trafficPoint) *float64) chart {
 	c.Now, c.Span = "–", "1 min ago"
 	if len(points) == 0 {
 		return c

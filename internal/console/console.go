@@ -3,7 +3,7 @@
 //
 //	routes.go     every route, and what a request passes on its way to one
 //	server.go     listening and stopping
-//	overview.go   status, charts (chart.go), pause and resume
+//	overview.go   status, charts (traffic.go, chart.go), pause and resume
 //	letters.go    finding dead letters; letter.go works on one, bulk.go on many
 //	change.go     redrives, repairs and discards, for the API and the pages
 //	aggregates.go timelines and states
@@ -29,7 +29,6 @@ import (
 	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/console/guard"
 	"github.com/settle/settle/internal/console/ingress"
-	"github.com/settle/settle/internal/console/traffic"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -62,7 +61,7 @@ type Console struct {
 	commands *ingress.Handler
 	letters  *deadletter.Service
 	history  timeline.Reader
-	meter    *traffic.Meter
+	meter    *meter
 	jobs     *jobs
 	summary  recent[summary]
 
@@ -93,7 +92,7 @@ func New(config Config) (*Console, error) {
 			HandlerTimeout: config.HandlerTimeout, MaxBody: config.MaxBody,
 		}),
 		history: timeline.Reader{DB: config.Pool, Schema: postgres.Schema(config.Namespace), Registry: config.Registry},
-		meter:   &traffic.Meter{DB: config.Pool, JS: js, Namespace: config.Namespace},
+		meter:   &meter{DB: config.Pool, JS: js, Namespace: config.Namespace},
 		working: make(chan struct{}, maxWorking), replaying: make(chan struct{}, 1),
 	}
 	c.mux = c.routes()

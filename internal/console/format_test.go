@@ -6,8 +6,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/settle/settle/internal/console/traffic"
 )
 
 func TestADiffMarksOnlyWhatChanged(t *testing.T) {
@@ -43,9 +41,9 @@ func TestADiffMarksOnlyWhatChanged(t *testing.T) {
 
 func TestAChartLeavesAGapForAnOutage(t *testing.T) {
 	t.Parallel()
-	var points []traffic.Point
+	var points []trafficPoint
 	for i, lag := range []*float64{new(0.0), new(2000.0), nil, new(1000.0)} {
-		points = append(points, traffic.Point{Time: time.Unix(int64(i)*15, 0), Lag: lag})
+		points = append(points, trafficPoint{Time: time.Unix(int64(i)*15, 0), Lag: lag})
 	}
 	all := charts(points)
 	require.Equal(t, []string{"M250,1000 500,0 h0M1000,500 h0", "1,000", "2,000"}, []string{all[1].Stroke, all[1].Now, all[1].Peak})

@@ -8,7 +8,6 @@ import (
 
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/status"
-	"github.com/settle/settle/internal/console/traffic"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/subscription"
 )
@@ -23,29 +22,24 @@ func (c *Console) getStatus(r *http.Request) (status.Report, error) {
 }
 
 type trafficList struct {
-	Points []traffic.Point `json:"points"`
+	Points []trafficPoint `json:"points"`
 }
 
 func (c *Console) getTraffic(*http.Request) (trafficList, error) {
 	return trafficList{c.meter.Points()}, nil
 }
 
-type holdChange struct {
-	status.Hold
-	Changed bool `json:"changed"`
+func (c *Console) pause(r *http.Request) (status.HoldChange, error) {
+	change, err := status.Pause(r.Context(), c.config.Pool, c.config.Namespace, r.PathValue("name"), actorOf(r))
+	return c.noteHold(r, change), err
 }
 
-func (c *Console) pause(r *http.Request) (holdChange, error) {
-	hold, changed, err := status.Pause(r.Context(), c.config.Pool, c.config.Namespace, r.PathValue("name"), actorOf(r))
-	return c.held(r, holdChange{hold, changed}), err
+func (c *Console) resume(r *http.Request) (status.HoldChange, error) {
+	change, err := status.Resume(r.Context(), c.config.Pool, c.config.Namespace, r.PathValue("name"))
+	return c.noteHold(r, change), err
 }
 
-func (c *Console) resume(r *http.Request) (holdChange, error) {
-	hold, changed, err := status.Resume(r.Context(), c.config.Pool, c.config.Namespace, r.PathValue("name"))
-	return c.held(r, holdChange{hold, changed}), err
-}
-
-func (c *Console) held(r *http.Request, change holdChange) holdChange {
+func (c *Console) noteHold(r *http.Request, change status.HoldChange) status.HoldChange {
 	c.summary.forget()
 	if change.Changed {
 		c.config.Logger.Info("an operator has paused or resumed the service", "subscription", change.Name, "paused", change.Paused, "actor", actorOf(r))
@@ -53,7 +47,7 @@ func (c *Console) held(r *http.Request, change holdChange) holdChange {
 	return change
 }
 
-func thenOverview(change func(*http.Request) (holdChange, error)) func(*http.Request) (view, error) {
+func thenOverview(change func(*http.Request) (status.HoldChange, error)) func(*http.Request) (view, error) {
 	return func(r *http.Request) (view, error) {
 		_, err := change(r)
 		return view{redirect: "/"}, err

@@ -88,8 +88,8 @@ func (c *Console) Run(ctx context.Context) error {
 	return err
 }
 
-// Alive implements host.Service. The console has no loop that could be stuck.
+// Alive implements server.Service. The console has no loop that could be stuck.
 func (*Console) Alive() error { return nil }
 
-// Ready implements host.Service. The console is most needed during an outage.
+// Ready implements server.Service. The console is most needed during an outage.
 func (*Console) Ready() error { return nil }

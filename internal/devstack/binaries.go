@@ -53,14 +53,14 @@ func (f finder) find(ctx context.Context) (string, error) {
 		}
 		return bin, nil
 	}
-	var unfit []error
+	var unusable []error
 	for _, bin := range f.places {
 		err := f.check(ctx, bin)
 		if err == nil {
 			return bin, nil
 		}
 		if !errors.Is(err, os.ErrNotExist) {
-			unfit = append(unfit, err)
+			unusable = append(unusable, err)
 		}
 	}
 	bin, err := f.download(ctx, f.major)
@@ -68,7 +68,7 @@ func (f finder) find(ctx context.Context) (string, error) {
 		err = f.check(ctx, bin)
 	}
 	if err != nil {
-		return "", fmt.Errorf("%w\n%s", errors.Join(append(unfit, fmt.Errorf("no usable server is installed, and a download failed: %w", err))...), f.advice())
+		return "", fmt.Errorf("%w\n%s", errors.Join(append(unusable, fmt.Errorf("no usable server is installed, and a download failed: %w", err))...), f.advice())
 	}
 	return bin, nil
 }

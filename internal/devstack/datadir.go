@@ -25,8 +25,8 @@ const (
 )
 
 // A dataDir is the locked directory of one PostgreSQL server. Every process
-// started from it inherits the lock, so holding the lock proves that all those
-// of an earlier run are gone.
+// started from it inherits the lock, so holding the lock proves that all the
+// processes of an earlier run are gone.
 type dataDir struct {
 	*os.File
 	account *account

@@ -13,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/settle/settle/internal/base/wait"
 )
 
 const (
@@ -69,16 +71,13 @@ func canListen(ctx context.Context, port int) bool {
 
 // poll calls check until it reports that it is done, or fails.
 func poll(ctx context.Context, check func() (done bool, err error)) error {
-	tick := time.NewTicker(pollInterval)
-	defer tick.Stop()
 	for {
 		if done, err := check(); done || err != nil {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		wait.Sleep(ctx, pollInterval, nil)
+		if ctx.Err() != nil {
 			return ctx.Err()
-		case <-tick.C:
 		}
 	}
 }
@@ -123,11 +122,11 @@ func openLog(path string) (serverLog, error) {
 }
 
 func (l serverLog) text() string {
-	all, _ := os.ReadFile(l.Name()) // an unreadable log says nothing
+	all, _ := os.ReadFile(l.Name()) // an unreadable log reads as empty
 	return string(all[min(l.start, int64(len(all))):])
 }
 
-// failure explains, in the server's own words, why it did not start.
+// failure quotes the end of the log, to say why the server did not start.
 func (l serverLog) failure() error {
 	text := strings.TrimSpace(l.text())
 	if strings.Contains(strings.ToLower(text), "address already in use") {

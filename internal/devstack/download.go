@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 
 	embedded "github.com/fergusstrange/embedded-postgres"
+
+	"github.com/settle/settle/internal/base/wait"
 )
 
 // downloadable holds the release to fetch for each major version. The key 0 is
@@ -27,7 +29,7 @@ type downloader struct {
 func newDownloader(a *account, logger *slog.Logger) downloader {
 	cache, _ := os.UserCacheDir() // fetch reports that there is none
 	if a != nil {
-		cache = "/var/cache" // root's own is out of the account's reach
+		cache = "/var/cache" // the server's account cannot read root's cache
 	}
 	return downloader{cache: cache, config: embedded.DefaultConfig(), logger: logger}
 }
@@ -47,18 +49,11 @@ func (d downloader) fetch(ctx context.Context, major int) (bin string, err error
 	}
 	d.logger.InfoContext(ctx, "downloading PostgreSQL, since none is installed", "version", version, "to", home)
 
-	// The library takes no context, so a cancelled download is left to end alone.
-	done := make(chan error, 1)
-	go func() { done <- d.unpack(version, home) }()
-	select {
-	case err := <-done:
-		return bin, err
-	case <-ctx.Done():
-		return "", ctx.Err()
-	}
+	// The library takes no context, so a cancelled download runs on in the background.
+	return wait.For(ctx, func() (string, error) { return bin, d.unpack(version, home) })
 }
 
-// unpack makes home appear whole or not at all.
+// unpack downloads into a staging directory and renames that to home, so home is never half written.
 func (d downloader) unpack(version embedded.PostgresVersion, home string) error {
 	if err := os.MkdirAll(filepath.Dir(home), 0o755); err != nil { //nolint:gosec // the server's account runs these programs
 		return err
@@ -70,7 +65,7 @@ func (d downloader) unpack(version embedded.PostgresVersion, home string) error 
 	defer os.RemoveAll(staging)
 
 	// The library unpacks only as a step of starting a server, which it would do
-	// as root and leave unguarded. A data path that no system accepts stops it
+	// as root and leave with no watchdog. A data path that no system accepts stops it
 	// right after that step, so Start always fails, and the files show how far it got.
 	unpacked := filepath.Join(staging, "unpacked")
 	startErr := embedded.NewDatabase(d.config.Version(version).Port(0).Logger(io.Discard).

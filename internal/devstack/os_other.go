@@ -11,7 +11,7 @@ import (
 
 // Here only the embedded NATS server works, and its directory is not locked.
 
-func guard(*exec.Cmd, syscall.Signal) (dismiss func(), err error) {
+func startWatchdog(*exec.Cmd, syscall.Signal) (stopWatchdog func(), err error) {
 	return nil, errors.New("private servers need Linux, macOS or WSL: set DATABASE_URL to a PostgreSQL of your own")
 }
 

@@ -12,11 +12,11 @@ import (
 	"syscall"
 )
 
-// guard puts cmd in the process group of a watchdog: a shell that signals its
+// startWatchdog puts cmd in the process group of a watchdog: a shell that signals its
 // group when its standard input closes. We hold the other end of that pipe, and
 // the kernel closes it however we end. Unlike a parent-death signal, this works
 // beyond Linux and is not tied to the thread that started the child.
-func guard(cmd *exec.Cmd, orphan syscall.Signal) (dismiss func(), err error) {
+func startWatchdog(cmd *exec.Cmd, orphan syscall.Signal) (stopWatchdog func(), err error) {
 	script := fmt.Sprintf("read _; kill -%d 0", orphan)
 	if orphan != syscall.SIGKILL {
 		script = fmt.Sprintf("trap '' %d; %s", orphan, script)

@@ -23,19 +23,19 @@ type Process struct {
 // StartProcess starts cmd, which is sent the orphan signal if this process ends
 // first, even by kill -9.
 func StartProcess(cmd *exec.Cmd, orphan syscall.Signal) (*Process, error) {
-	dismiss, err := guard(cmd, orphan)
+	stopWatchdog, err := startWatchdog(cmd, orphan)
 	if err != nil {
 		return nil, fmt.Errorf("start %s: %w", cmd.Path, err)
 	}
 	if err := cmd.Start(); err != nil {
-		dismiss()
+		stopWatchdog()
 		return nil, err
 	}
 	p := &Process{cmd: cmd, done: make(chan struct{})}
 	go func() {
 		defer close(p.done)
 		p.err = cmd.Wait()
-		dismiss()
+		stopWatchdog()
 	}()
 	return p, nil
 }

@@ -116,7 +116,7 @@ func (a *AutoRepairer) find(ctx context.Context, after int64) (letters []Letter,
 		  AND NOT EXISTS (SELECT FROM settle.repair_attempts WHERE dead_letter = d.id OFFSET 0)
 		  AND NOT EXISTS (SELECT FROM settle.dead_letter_actions WHERE dead_letter = d.id OFFSET 0)
 		ORDER BY d.id LIMIT $5::integer`), after, a.started, roleRepairer, autoGap.Seconds(), autoPage,
-	).Query(collectInto(&letters, rowToLetter))
+	).Query(postgres.CollectInto(&letters, rowToLetter))
 	err = s.send(ctx, "look for new dead letters", b)
 	return letters, newest, err
 }

@@ -5,11 +5,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/admin/dryrun"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
@@ -26,7 +23,7 @@ type Prediction struct {
 	Error    *engine.Failure  `json:"error,omitempty"`
 	Reason   string           `json:"reason,omitempty"` // for NotRun
 
-	result dryrun.Result
+	result dryRunResult
 	stream event.StreamID
 	mark   fingerprint
 }
@@ -69,7 +66,7 @@ func (r *run) predict(ctx context.Context) error {
 // A dryRunner makes a series of dry runs, in the order of their letters' ids.
 type dryRunner struct {
 	*Service
-	session *dryrun.Session
+	session *session
 
 	// cleared holds, for aggregates that stop at a dead letter, the id of the
 	// latest letter that a kept prediction would resolve.
@@ -79,9 +76,10 @@ type dryRunner struct {
 }
 
 func (s *Service) newDryRunner() *dryRunner {
-	return &dryRunner{Service: s, cleared: map[event.StreamID]int64{}, applied: map[fingerprint]bool{}, session: dryrun.NewSession(dryrun.Config{
-		DB: s.config.Pool, Schema: s.schema, Registry: s.config.Registry, HandlerTimeout: s.config.HandlerTimeout, MaxBody: s.config.MaxBody,
-	})}
+	return &dryRunner{
+		Service: s, cleared: map[event.StreamID]int64{}, applied: map[fingerprint]bool{},
+		session: &session{service: s, states: map[event.StreamID]*engine.State{}, changed: map[event.StreamID]bool{}},
+	}
 }
 
 func notRun(id int64, reason string) Prediction {
@@ -119,13 +117,13 @@ func (r *dryRunner) try(ctx context.Context, l *Letter, c content, edit Edit) (P
 	if err != nil {
 		return Prediction{}, err
 	}
-	result := dryrun.Failed(newerr.Lock(errors.CodeLockPoisoned, "",
+	result := failedWith(newerr.Lock(errors.CodeLockPoisoned, "",
 		fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", stop)))
 	if r.applied[mark] {
-		result = dryrun.Result{Duplicate: true}
+		result = dryRunResult{Duplicate: true}
 	} else if stop == 0 {
 		envelope := wire.ReadEnvelope(wire.DecodeHeaders(c.headers), r.config.Registry.AllowedHeaders())
-		result, err = r.session.Try(ctx, engine.Input{
+		result, err = r.session.try(ctx, engine.Input{
 			Stream: t.Stream, Command: t.command, CommandID: t.CommandID, Body: t.body, Headers: envelope.Carried,
 		})
 		if err != nil {
@@ -148,21 +146,17 @@ func (r *dryRunner) try(ctx context.Context, l *Letter, c content, edit Edit) (P
 }
 
 // stop returns the id of an earlier letter at which the stream is stopped, or 0.
-func (r *dryRunner) stop(ctx context.Context, stream event.StreamID, id int64) (stop int64, err error) {
+func (r *dryRunner) stop(ctx context.Context, stream event.StreamID, id int64) (int64, error) {
 	if !r.config.Registry.StopsAtDeadLetter(stream.Aggregate) {
 		return 0, nil
 	}
-	b := postgres.NewPinnedBatch()
-	b.Queue(r.schema.SQL(`
+	return postgres.SelectValue[int64](ctx, r.config.Pool, "look for earlier dead letters", r.schema.SQL(`
 		SELECT coalesce((
 			SELECT id FROM settle.dead_letters
 			WHERE stream BETWEEN $1::text AND $1::text AND id > $2::bigint AND id < $3::bigint -- see journal.QueueFindStops
 			  AND status IN ('open', 'redriving') AND code <> 'rejected'
 			ORDER BY stream, id LIMIT 1), 0)`),
-		stream.String(), r.cleared[stream], id,
-	).QueryRow(func(row pgx.Row) error { return row.Scan(&stop) })
-	err = r.send(ctx, "look for earlier dead letters", b)
-	return stop, err
+		stream.String(), r.cleared[stream], id)
 }
 
 // keep lets later predictions see a prediction's effects.
@@ -173,5 +167,5 @@ func (r *dryRunner) keep(t Prediction) error {
 	if t.Outcome == Applied {
 		r.applied[t.mark] = true
 	}
-	return r.session.Keep(t.result)
+	return r.session.keep(t.result)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // Limits on the letters of a Page, and on groups.
@@ -41,7 +42,7 @@ func (s *Service) List(ctx context.Context, f Filter, page Page) (Listing, error
 	var listing Listing
 	b := newSearch()
 	sql, args := listQuery(f, page, limit+1)
-	b.Queue(s.schema.SQL(sql), args...).Query(collectInto(&listing.Letters, rowToLetter))
+	b.Queue(s.schema.SQL(sql), args...).Query(postgres.CollectInto(&listing.Letters, rowToLetter))
 	if err := s.send(ctx, "list dead letters", b); err != nil {
 		return Listing{}, err
 	}
@@ -105,7 +106,7 @@ func (s *Service) Groups(ctx context.Context, f Filter, limit int) (Grouping, er
 	var all Grouping
 	b := newSearch()
 	sql, args := groupQuery(f, limit)
-	b.Queue(s.schema.SQL(sql), args...).Query(collectInto(&all.Groups, func(row pgx.CollectableRow) (Group, error) {
+	b.Queue(s.schema.SQL(sql), args...).Query(postgres.CollectInto(&all.Groups, func(row pgx.CollectableRow) (Group, error) {
 		var g Group
 		l, err := scanLetter(row, &g.Count, &g.Redriving, &g.FirstAt, &g.LastAt, &all.Causes, &all.Letters)
 		g.Cause, g.Code, g.Stage, g.Aggregate, g.Command, g.Example = l.Cause, l.Code, l.Stage, l.Aggregate, l.Command, l.ID

@@ -170,7 +170,7 @@ func TestLookingForAStopReadsOnlyThatAggregatesLetters(t *testing.T) {
 	journal.QueueFindStops(b, env.Schema, []event.StreamID{{Aggregate: "account", ID: "healthy"}})
 	query, plan := b.QueuedQueries[0], []string{}
 	b = postgres.NewPinnedBatch()
-	b.Queue("EXPLAIN "+query.SQL, query.Arguments...).Query(collectInto(&plan, pgx.RowTo[string]))
+	b.Queue("EXPLAIN "+query.SQL, query.Arguments...).Query(postgres.CollectInto(&plan, pgx.RowTo[string]))
 	if err := env.Pool.SendBatch(t.Context(), b).Close(); err != nil || !strings.Contains(strings.Join(plan, ""), "dead_letters_unresolved") {
 		t.Errorf("%v:\n%s", err, strings.Join(plan, "\n"))
 	}

@@ -6,7 +6,7 @@
 //	show.go      returns all that is known of one letter, and the next step (advice.go)
 //	operation.go runs a redrive, repair or discard (request.go) and reports on it (report.go)
 //	selection.go chooses the letters, and leaves out those that would overtake (backlog.go)
-//	dryrun.go    runs them without writing
+//	dryrun.go    runs them without writing, on states held in memory (session.go)
 //	propose.go   asks package repair for edits, and tries each
 //	commit.go    writes the changes, a page at a time
 //	identity.go  keeps copies of one command from applying twice
@@ -78,12 +78,4 @@ func newSearch() *pgx.Batch {
 
 func (s *Service) send(ctx context.Context, op string, b *pgx.Batch) error {
 	return postgres.Classify(op, s.config.Pool.SendBatch(ctx, b).Close())
-}
-
-// collectInto returns the callback of a queued query that stores its rows.
-func collectInto[T any](into *[]T, scan pgx.RowToFunc[T]) func(pgx.Rows) error {
-	return func(rows pgx.Rows) (err error) {
-		*into, err = pgx.CollectRows(rows, scan)
-		return err
-	}
 }

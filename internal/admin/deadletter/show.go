@@ -101,12 +101,12 @@ func (s *Service) Show(ctx context.Context, id int64) (Detail, error) {
 		) identity
 		CROSS JOIN LATERAL (SELECT * FROM settle.journal WHERE stream = identity.stream AND command_id = identity.journal_id OFFSET 0) j
 		ORDER BY j.seq DESC LIMIT $2::integer`), id, maxAttempts,
-	).Query(collectInto(&d.History, scanAttempt))
+	).Query(postgres.CollectInto(&d.History, scanAttempt))
 	b.Queue(s.schema.SQL(`
 		SELECT a.token, a.action, a.actor, a.acted_at, a.note, a.changes, coalesce(a.stream, '/'), coalesce(a.command, ''), nullif(a.body, d.body)
 		FROM settle.dead_letter_actions a JOIN settle.dead_letters d ON d.id = a.dead_letter
 		WHERE a.dead_letter = $1::bigint ORDER BY a.acted_at DESC LIMIT $2::integer`), id, maxActions,
-	).Query(collectInto(&d.Actions, scanAction))
+	).Query(postgres.CollectInto(&d.Actions, scanAction))
 	if err := s.send(ctx, "read a dead letter", b); err != nil {
 		return Detail{}, notFound(id, err)
 	}

@@ -31,9 +31,7 @@ func (s *Service) similarIDs(ctx context.Context, id event.StreamID) ([]string, 
 			places, spellings = append(places, int64(i)), append(spellings, string(other))
 		}
 	}
-	var streams []string
-	b := postgres.NewPinnedBatch()
-	b.Queue(s.schema.SQL(`
+	streams, err := postgres.Select(ctx, s.config.Pool, "look for an aggregate with a similar id", pgx.RowTo[string], s.schema.SQL(`
 		WITH RECURSIVE walk (prefix, place) AS (
 			SELECT $1::text COLLATE "C", 0::bigint
 			UNION ALL
@@ -44,8 +42,6 @@ func (s *Service) similarIDs(ctx context.Context, id event.StreamID) ([]string, 
 			SELECT stream FROM settle.streams
 			WHERE stream >= prefix AND stream < prefix || '!' AND version > 0 -- the prefix itself, or with a space next
 			LIMIT $5::integer) found
-		WHERE place IN (0, $4::bigint) LIMIT 2 * $5::integer`), id.Aggregate+"/", places, spellings, len(runes), maxSimilarIDs,
-	).Query(collectInto(&streams, pgx.RowTo[string]))
-	err := s.send(ctx, "look for an aggregate with a similar id", b)
+		WHERE place IN (0, $4::bigint) LIMIT 2 * $5::integer`), id.Aggregate+"/", places, spellings, len(runes), maxSimilarIDs)
 	return postgres.Column(streams, func(stream *string) string { return event.ParseStreamID(*stream).ID }), err
 }

@@ -24,6 +24,12 @@ type Hold struct {
 	PausedBy string    `json:"paused_by,omitempty"`
 }
 
+// A HoldChange is the result of [Pause] or [Resume].
+type HoldChange struct {
+	Hold
+	Changed bool `json:"changed"`
+}
+
 const selectHold = `SELECT paused_at, coalesce(paused_by, '') FROM settle.service`
 
 func (h *Hold) scan(row pgx.Row) error {
@@ -38,26 +44,26 @@ func (h *Hold) scan(row pgx.Row) error {
 
 // Pause stops every consumer from starting work, from its next heartbeat on: all
 // work if name is empty, and otherwise that of one reaction or async read model.
-// Work waits and spends no attempts, and the relay goes on. Pause reports false
+// Work waits and spends no attempts, and the relay goes on. Changed is false
 // if there was a pause already, which then stands.
-func Pause(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, actor string) (hold Hold, changed bool, err error) {
+func Pause(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, actor string) (HoldChange, error) {
 	actor = wire.Printable(actor, wire.MaxIDBytes)
 	if name == "" {
 		return change(ctx, db, namespace, name, `UPDATE settle.service SET paused_at = now(), paused_by = $1::text WHERE paused_at IS NULL`, actor)
 	}
 	if err := checkPausable(ctx, db, postgres.Schema(namespace), name); err != nil {
-		return hold, false, err
+		return HoldChange{}, err
 	}
 	return change(ctx, db, namespace, name, `INSERT INTO settle.paused_subscriptions (name, paused_by) VALUES ($1::text, $2::text) ON CONFLICT DO NOTHING`, name, actor)
 }
 
-// Resume undoes [Pause]. It reports false if there was no such pause.
-func Resume(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name string) (hold Hold, changed bool, err error) {
+// Resume undoes [Pause]. Changed is false if there was no such pause.
+func Resume(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name string) (HoldChange, error) {
 	if name == "" {
 		return change(ctx, db, namespace, name, `UPDATE settle.service SET paused_at = NULL, paused_by = NULL WHERE paused_at IS NOT NULL`)
 	}
 	if err := checkPausable(ctx, db, postgres.Schema(namespace), name); err != nil {
-		return hold, false, err
+		return HoldChange{}, err
 	}
 	return change(ctx, db, namespace, name, `DELETE FROM settle.paused_subscriptions WHERE name = $1::text`, name)
 }
@@ -75,11 +81,11 @@ func checkPausable(ctx context.Context, db postgres.Querier, schema postgres.Sch
 		name, cmp.Or(strings.Join(names, ", "), "none")))
 }
 
-func change(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, update string, args ...any) (hold Hold, changed bool, err error) {
+func change(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, update string, args ...any) (hold HoldChange, err error) {
 	schema := postgres.Schema(namespace)
 	b := &pgx.Batch{}
 	b.Queue(schema.SQL(`WITH changed AS (`+update+` RETURNING 1) SELECT EXISTS (SELECT FROM changed)`), args...).
-		QueryRow(func(row pgx.Row) error { return row.Scan(&changed) })
+		QueryRow(func(row pgx.Row) error { return row.Scan(&hold.Changed) })
 	if name == "" {
 		b.Queue(schema.SQL(selectHold)).QueryRow(hold.scan)
 	} else {
@@ -87,13 +93,10 @@ func change(ctx context.Context, db postgres.Querier, namespace wire.Namespace, 
 	}
 	hold.Name = name
 	err = db.SendBatch(ctx, b).Close()
-	return hold, changed, postgres.Classify("change the pause", err)
+	return hold, postgres.Classify("change the pause", err)
 }
 
 // queueHolds reads the pauses of reactions and read models.
 func queueHolds(b *pgx.Batch, schema postgres.Schema, holds *[]Hold) {
-	b.Queue(schema.SQL(`SELECT name, true, paused_at, paused_by FROM settle.paused_subscriptions ORDER BY name`)).Query(func(rows pgx.Rows) (err error) {
-		*holds, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Hold])
-		return err
-	})
+	b.Queue(schema.SQL(`SELECT name, true, paused_at, paused_by FROM settle.paused_subscriptions ORDER BY name`)).Query(postgres.CollectInto(holds, pgx.RowToStructByPos[Hold]))
 }

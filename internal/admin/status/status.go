@@ -71,20 +71,14 @@ func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, name
 		SELECT l.slot, coalesce(m.name, ''), l.epoch
 		FROM settle.leases l LEFT JOIN settle.members m ON m.id = l.owner AND m.expires_at > now()
 		WHERE l.role = $1::text ORDER BY l.slot`), lease.RoleConsumer,
-	).Query(func(rows pgx.Rows) (err error) {
-		r.Partitions, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (p Partition, err error) {
-			err = row.Scan(&p.Partition, &p.Owner, &p.Epoch)
-			return p, err
-		})
-		return err
-	})
+	).Query(postgres.CollectInto(&r.Partitions, func(row pgx.CollectableRow) (p Partition, err error) {
+		err = row.Scan(&p.Partition, &p.Owner, &p.Epoch)
+		return p, err
+	}))
 	b.Queue(schema.SQL(`
 		SELECT m.role, m.name, m.build, m.started_at AT TIME ZONE 'UTC', m.leaving, (SELECT count(*) FROM settle.leases WHERE owner = m.id)
 		FROM settle.members m WHERE m.expires_at > now() ORDER BY m.role, m.started_at`),
-	).Query(func(rows pgx.Rows) (err error) {
-		r.Members, err = pgx.CollectRows(rows, pgx.RowToStructByPos[Member])
-		return err
-	})
+	).Query(postgres.CollectInto(&r.Members, pgx.RowToStructByPos[Member]))
 	b.Queue(schema.SQL(selectDeadLetters)).QueryRow(r.DeadLetters.scan)
 	if err := db.SendBatch(ctx, b).Close(); err != nil {
 		return Report{}, postgres.Classify("read the status", err)

@@ -17,8 +17,8 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 	t.Parallel()
 	env, ctx := testenv.New(t), t.Context()
 	read := func() status.Report { return must.Get(status.Read(ctx, env.Pool, env.JS, env.Namespace)) }
-	if _, changed, err := status.Pause(ctx, env.Pool, env.Namespace, "", "ada\x00"); err != nil || !changed {
-		t.Fatalf("pause: %v, %v", changed, err)
+	if hold, err := status.Pause(ctx, env.Pool, env.Namespace, "", "ada\x00"); err != nil || !hold.Changed {
+		t.Fatalf("pause: %v, %v", hold.Changed, err)
 	}
 	for _, tail := range []string{"account.open.alice", "account.open.alice", "stray"} {
 		env.Send(tail, `{"owner":"A"}`)
@@ -40,8 +40,8 @@ func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 		t.Errorf("while paused: %+v, %+v", r.Hold, r.Lag)
 	}
 
-	if _, changed, err := status.Resume(ctx, env.Pool, env.Namespace, ""); err != nil || !changed {
-		t.Fatalf("resume: %v, %v", changed, err)
+	if hold, err := status.Resume(ctx, env.Pool, env.Namespace, ""); err != nil || !hold.Changed {
+		t.Fatalf("resume: %v, %v", hold.Changed, err)
 	}
 	testenv.Eventually(t, "three verdicts", func() bool { return read().Lag.Settled == 3 })
 	r = read()

@@ -3,11 +3,11 @@ package timeline
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -24,58 +24,44 @@ func (r Reader) queueEventless(b *pgx.Batch, stream event.StreamID, through int6
 		FROM (
 			SELECT * FROM settle.journal WHERE stream = $1::text AND appended = 0 AND seq <= $2::bigint
 			ORDER BY seq DESC LIMIT $3::integer) j
-		ORDER BY j.seq DESC`), stream.String(), through, limit).Query(collect(into))
+		ORDER BY j.seq DESC`), stream.String(), through, limit).Query(postgres.CollectInto(into, scanDecision))
 }
 
 // causes finds the decisions that appended events. Most are the stream's own.
-// An event does not name the stream of any other, so that is found by its time.
+// An event does not name the stream of its command, so a decision of another
+// stream is found by the event's time.
 func (r Reader) causes(ctx context.Context, stream event.StreamID, events []event.Record) ([]*Decision, error) {
-	var found []*Decision
 	commandID := func(e *event.Record) string { return e.CommandID }
-	b := postgres.NewPinnedBatch()
-	b.Queue(r.Schema.SQL(`
+	found, err := postgres.Select(ctx, r.DB, "read the journal", scanDecision, r.Schema.SQL(`
 		SELECT `+journal.Columns+`, NULL::bigint
 		FROM (SELECT DISTINCT unnest($2::text[])) AS want (command_id)
 		CROSS JOIN LATERAL (
 			SELECT * FROM settle.journal WHERE stream = $1::text AND command_id = want.command_id AND appended > 0 OFFSET 0) j`),
-		stream.String(), postgres.Column(events, commandID)).Query(collect(&found))
-	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
-		return nil, postgres.Classify("read the journal", err)
+		stream.String(), postgres.Column(events, commandID))
+	if err != nil {
+		return nil, err
 	}
 	foreign := slices.DeleteFunc(slices.Clone(events), func(e event.Record) bool { return e.CommandID == "" || causeOf(e, found) != nil })
 	if len(foreign) == 0 {
 		return found, nil
 	}
-	b = postgres.NewPinnedBatch()
-	b.Queue(r.Schema.SQL(`
+	others, err := postgres.Select(ctx, r.DB, "read the journal", scanDecision, r.Schema.SQL(`
 		SELECT `+journal.Columns+`, NULL::bigint
 		FROM (SELECT DISTINCT * FROM unnest($1::timestamptz[], $2::text[])) AS want (decided_at, command_id)
 		CROSS JOIN LATERAL (SELECT * FROM settle.journal WHERE decided_at = want.decided_at OFFSET 0) j
 		WHERE j.command_id = want.command_id AND j.outcome = 'applied' AND j.detail IS NOT NULL`),
-		postgres.Column(foreign, func(e *event.Record) time.Time { return e.Time }), postgres.Column(foreign, commandID)).Query(collect(&found))
-	err := r.DB.SendBatch(ctx, b).Close()
-	return found, postgres.Classify("read the journal", err)
+		postgres.Column(foreign, func(e *event.Record) time.Time { return e.Time }), postgres.Column(foreign, commandID))
+	return append(found, others...), err
 }
 
-func collect(into *[]*Decision) func(pgx.Rows) error {
-	return func(rows pgx.Rows) error {
-		for rows.Next() {
-			var letter *int64
-			e, err := journal.Scan(rows, &letter)
-			if err != nil {
-				return err
-			}
-			d := &Decision{
-				Key: e.Key, N: e.N, Command: e.Command, Outcome: e.Outcome, Attempt: e.Attempt, Build: e.Build,
-				Redriven: e.Redrive != uuid.Nil, Handled: e.Handled, Body: e.Body, Failure: e.Failure, entry: e,
-			}
-			if letter != nil {
-				d.DeadLetter = *letter
-			}
-			*into = append(*into, d)
-		}
-		return rows.Err()
-	}
+// scanDecision reads [journal.Columns], and then the id of a dead letter or NULL.
+func scanDecision(row pgx.CollectableRow) (*Decision, error) {
+	var letter pgtype.Int8
+	e, err := journal.Scan(row, &letter)
+	return &Decision{
+		Key: e.Key, N: e.N, Command: e.Command, Outcome: e.Outcome, Attempt: e.Attempt, Build: e.Build,
+		Redriven: e.Redrive != uuid.Nil, Handled: e.Handled, Body: e.Body, Failure: e.Failure, DeadLetter: letter.Int64, entry: e,
+	}, err
 }
 
 // A Head is an aggregate that has events.
@@ -97,26 +83,11 @@ func (r Reader) Find(ctx context.Context, aggregate, prefix, after string, limit
 	if err != nil {
 		return nil, err
 	}
-	heads, start := []Head{}, aggregate+"/"+prefix
-	b := postgres.NewPinnedBatch()
-	// The range is open above, so the rows past the prefix are dropped here.
-	b.Queue(r.Schema.SQL(`
-		SELECT stream, version FROM settle.streams
-		WHERE stream >= $1::text AND stream > $2::text AND version > 0 ORDER BY stream LIMIT $3::integer`),
-		start, aggregate+"/"+after, limit,
-	).Query(func(rows pgx.Rows) error {
-		var (
-			stream  string
-			version int64
-		)
-		_, err := pgx.ForEachRow(rows, []any{&stream, &version}, func() error {
-			if strings.HasPrefix(stream, start) {
-				heads = append(heads, Head{aggregate, event.ParseStreamID(stream).ID, version})
-			}
-			return nil
-		})
-		return err
-	})
-	err = r.DB.SendBatch(ctx, b).Close()
-	return heads, postgres.Classify("find aggregates", err)
+	// The prefix is tested after the LIMIT, so that the scan does not go on to the end of the index.
+	return postgres.Select(ctx, r.DB, "find aggregates", pgx.RowToStructByPos[Head], r.Schema.SQL(`
+		SELECT $1::text, substr(stream, length($1::text) + 2), version FROM (
+			SELECT stream, version FROM settle.streams
+			WHERE stream >= $2::text AND stream > $3::text AND version > 0 ORDER BY stream LIMIT $4::integer) page
+		WHERE starts_with(stream, $2::text) ORDER BY stream`),
+		aggregate, aggregate+"/"+prefix, aggregate+"/"+after, limit)
 }

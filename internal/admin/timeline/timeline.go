@@ -11,8 +11,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/deadletter"
@@ -34,10 +32,10 @@ type Reader struct {
 type Item struct {
 	Time time.Time `json:"time"`
 
-	// Decision is nil for events that no journaled command explains. Its stream
-	// is another if that aggregate's command wrote to this one.
+	// Decision is nil for events that no journaled command explains. It names
+	// another stream if a command to that aggregate wrote to this one.
 	Decision *Decision      `json:"decision"`
-	Events   []event.Record `json:"events"` // oldest first; a page may end among them
+	Events   []event.Record `json:"events"` // oldest first; the rest of a decision's events may be on the next page
 }
 
 // A Decision is as much of a journal entry as a timeline shows.
@@ -52,7 +50,7 @@ type Decision struct {
 	Handled    bool             `json:"handled"`
 	Body       deadletter.Bytes `json:"body"` // nil once erased
 	Failure    *engine.Failure  `json:"error"`
-	DeadLetter int64            `json:"dead_letter,omitempty"` // if this is the last failure of an unresolved one
+	DeadLetter int64            `json:"dead_letter,omitempty"` // if this is the last failure of an unresolved dead letter
 
 	entry journal.Entry
 }
@@ -86,7 +84,8 @@ func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, li
 		return Page{}, err
 	}
 	page := Page{Items: []Item{}}
-	if page.Version, err = r.version(ctx, stream); err != nil {
+	page.Version, err = r.version(ctx, stream)
+	if err != nil {
 		return page, err
 	}
 	at.version = min(at.version, page.Version)
@@ -120,7 +119,8 @@ func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, li
 	return page, nil
 }
 
-// follows trusts replicas' clocks only if the decision did not read the stream.
+// follows reports whether a decision came after an event. It compares times, which
+// come from replicas' clocks, only if the decision did not read the stream.
 func follows(decision *journal.Entry, e event.Record) bool {
 	if decision.Version != journal.NotRead {
 		return decision.Version >= e.Version
@@ -176,13 +176,10 @@ func (r Reader) State(ctx context.Context, stream event.StreamID, version int64)
 	return result, err
 }
 
-func (r Reader) version(ctx context.Context, stream event.StreamID) (version int64, err error) {
+func (r Reader) version(ctx context.Context, stream event.StreamID) (int64, error) {
 	if err := stream.Validate(); err != nil {
 		return 0, err
 	}
-	b := postgres.NewPinnedBatch()
-	b.Queue(r.Schema.SQL(`SELECT coalesce((SELECT version FROM settle.streams WHERE stream = $1::text), 0)`), stream.String()).
-		QueryRow(func(row pgx.Row) error { return row.Scan(&version) })
-	err = postgres.Classify("read the version", r.DB.SendBatch(ctx, b).Close())
-	return version, err
+	return postgres.SelectValue[int64](ctx, r.DB, "read the version",
+		r.Schema.SQL(`SELECT coalesce((SELECT version FROM settle.streams WHERE stream = $1::text), 0)`), stream.String())
 }

@@ -1,4 +1,4 @@
-// Package wait has Settle's one backoff schedule and its one way to sleep.
+// Package wait has Settle's one backoff schedule and its ways to wait that end with a context.
 package wait
 
 import (
@@ -28,4 +28,24 @@ func Sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) (woken bo
 	case <-ctx.Done():
 	}
 	return false
+}
+
+// For returns the result of a call that cannot be interrupted, such as a read
+// of a terminal. If ctx ends first, For returns its error and leaves the call running.
+func For[T any](ctx context.Context, call func() (T, error)) (T, error) {
+	var (
+		value, none T
+		err         error
+		done        = make(chan struct{})
+	)
+	go func() {
+		defer close(done)
+		value, err = call()
+	}()
+	select {
+	case <-done:
+		return value, err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	}
 }

@@ -23,7 +23,9 @@ import (
 
 const (
 	defaultWait = 10 * time.Second
-	maxWait     = time.Minute
+
+	// MaxWait is the longest that a request may wait for verdicts.
+	MaxWait = time.Minute
 
 	// storeTimeout is also the least that a request is given, whatever it asks to wait.
 	storeTimeout = 5 * time.Second
@@ -175,8 +177,13 @@ func waitOf(r *http.Request) (time.Duration, error) {
 	if text == "" {
 		return defaultWait, nil
 	}
+	return ParseWait(text)
+}
+
+// ParseWait reads how long a request of the API is to wait for verdicts.
+func ParseWait(text string) (time.Duration, error) {
 	wait, err := time.ParseDuration(text)
-	if err != nil || wait < 0 || wait > maxWait {
+	if err != nil || wait < 0 || wait > MaxWait {
 		return 0, errors.Invalid("wait must be a duration from 0 to 60s, such as 5s, not %.40q", text)
 	}
 	return wait, nil
