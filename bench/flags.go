@@ -37,7 +37,9 @@ func parseFlags(args []string) (*options, error) {
 	o := &options{}
 	flags := flag.NewFlagSet("bench", flag.ExitOnError)
 	workloads := flags.String("workloads", strings.Join(names, ","), "workloads to run")
-	systems := flags.String("systems", strings.Join(workload.Systems, ","), "systems to run")
+	known := slices.DeleteFunc(slices.Clone(workload.Systems), func(name string) bool { return name == workload.Baseline })
+	systems := flags.String("systems", strings.Join(known, ","), "systems to run")
+	flags.StringVar(&o.rig.Baseline, "baseline", "", "also run Settle as built from this `commit` or directory, and compare")
 	flags.IntVar(&o.reps, "reps", 3, "runs of each system on each workload")
 	flags.IntVar(&o.longReps, "long-reps", 1, "the same for cold and tenfold, which take minutes")
 	flags.Float64Var(&o.scale, "scale", 1, "multiplies the numbers of commands and accounts")
@@ -68,9 +70,12 @@ func parseFlags(args []string) (*options, error) {
 		return nil, err
 	}
 	o.workloads = slices.DeleteFunc(workload.All(o.scale), func(w workload.Workload) bool { return !slices.Contains(chosen, w.Name) })
-	o.systems, err = choose("system", *systems, workload.Systems)
+	o.systems, err = choose("system", *systems, known)
 	if err != nil {
 		return nil, err
+	}
+	if o.rig.Baseline != "" {
+		o.systems = append(o.systems, workload.Baseline)
 	}
 	return o, o.validate()
 }

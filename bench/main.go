@@ -47,7 +47,7 @@ func run(ctx context.Context, args []string, out, progress io.Writer) (err error
 
 	peer := o.rig.Peer
 	setup := report.Setup{
-		Scale: o.scale, Env: strings.Join(o.rig.Env, " "),
+		Scale: o.scale, Baseline: r.Baseline, Env: strings.Join(o.rig.Env, " "),
 		Peer: fmt.Sprintf("%d subscribers and %d forwarders, or one of each when ordered; under the steady load, one forwarder that polls every %s",
 			peer.Subscribers, peer.Forwarders, peer.Poll),
 	}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"html"
+	"slices"
 
 	"github.com/settle/settle/bench/internal/workload"
 )
@@ -25,13 +26,16 @@ var systemLabels = map[string]string{
 	workload.Floor:       "Floor: a bare pipeline",
 }
 
-// SVG draws the median rates as bars on one scale.
+// SVG draws the median rates of commands, without the baseline's, as bars on one scale.
 func (r *Report) SVG() []byte {
 	titles, top := map[string]string{}, 0.0
 	for _, w := range workload.All(r.Setup.Scale) {
 		titles[w.Name] = w.Title
 	}
-	for _, m := range r.Medians {
+	bars := slices.DeleteFunc(slices.Clone(r.Medians), func(m Median) bool {
+		return m.Rate == 0 || m.System == workload.Baseline || m.Workload == workload.CatchUp
+	})
+	for _, m := range bars {
 		top = max(top, m.Rate)
 	}
 
@@ -41,10 +45,7 @@ func (r *Report) SVG() []byte {
 	}
 	y, section := margin+14, ""
 	text(margin, y, ` font-size="16" font-weight="bold"`, "Commands a second, from the first taken to the last event stored (medians)")
-	for _, m := range r.Medians {
-		if m.Rate == 0 {
-			continue
-		}
+	for _, m := range bars {
 		heading, label, color := "Settle on other workloads", titles[m.Workload], "#0b6bcb"
 		if m.Workload == workload.Backlog {
 			heading, label = titles[m.Workload], systemLabels[m.System]

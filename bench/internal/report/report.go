@@ -20,14 +20,16 @@ type Report struct {
 
 // Setup is what runs must share to be compared.
 type Setup struct {
-	Machine string  `json:"machine"`
-	Scale   float64 `json:"scale"`
-	Peer    string  `json:"peer"`
-	Env     string  `json:"env,omitempty"` // Settle's settings that were not at their defaults
+	Machine  string  `json:"machine"`
+	Scale    float64 `json:"scale"`
+	Peer     string  `json:"peer"`
+	Baseline string  `json:"baseline,omitempty"` // its commit or directory
+	Env      string  `json:"env,omitempty"`      // Settle's settings that were not at their defaults
 }
 
 // A Median sums up the runs of one system on one workload. Each figure is the
-// median of its own kind, and is 0 where it does not apply.
+// median of its own kind, except that Gap is the longest of all runs. A figure
+// is 0 where it does not apply.
 type Median struct {
 	Workload    string  `json:"workload"`
 	System      string  `json:"system"`
@@ -38,6 +40,7 @@ type Median struct {
 	Fastest     float64 `json:"fastest,omitempty"`
 	P50         float64 `json:"p50_ms,omitempty"`
 	P99         float64 `json:"p99_ms,omitempty"`
+	Gap         float64 `json:"longest_gap_ms,omitempty"`
 	CPU         float64 `json:"cpu_us_per_command,omitempty"`
 	ConsumerMB  float64 `json:"consumer_peak_rss_mb,omitempty"`
 	ConsumerCPU float64 `json:"consumer_percent_of_core,omitempty"`
@@ -78,6 +81,7 @@ func summarize(runs []Run) Median {
 		Rate: median(rate), Slowest: sorted(rate)[0], Fastest: sorted(rate)[len(runs)-1],
 		P50:         median(func(r Run) float64 { return r.P50 }),
 		P99:         median(func(r Run) float64 { return r.P99 }),
+		Gap:         slices.Max(sorted(func(r Run) float64 { return r.Gap })),
 		CPU:         median(func(r Run) float64 { return r.perCommand(r.cpuSeconds()) }),
 		ConsumerMB:  median(func(r Run) float64 { return r.process("consumer").PeakMB }),
 		ConsumerCPU: median(func(r Run) float64 { return r.percentOfCore(r.process("consumer").CPUSeconds) }),
@@ -106,6 +110,9 @@ func (r *Report) WriteText(out io.Writer) error {
 		row(slices.Repeat([]string{"---"}, len(cells))...)
 	}
 	fmt.Fprintf(w, "Machine: %s.\nPeer: %s.\n", r.Setup.Machine, r.Setup.Peer)
+	if r.Setup.Baseline != "" {
+		fmt.Fprintf(w, "Baseline: %s.\n", r.Setup.Baseline)
+	}
 	if r.Setup.Scale != 1 {
 		fmt.Fprintf(w, "Sizes are at scale %g. The targets are set for scale 1.\n", r.Setup.Scale)
 	}
@@ -119,6 +126,8 @@ func (r *Report) WriteText(out io.Writer) error {
 		switch {
 		case m.Rate > 0:
 			figure, spread = grouped(m.Rate)+"/s", grouped(m.Slowest)+" to "+grouped(m.Fastest)
+		case m.Gap > 0:
+			figure = "longest gap " + grouped(m.Gap) + " ms"
 		case m.P50 > 0:
 			figure = fmt.Sprintf("p50 %.2f ms, p99 %.2f ms", m.P50, m.P99)
 		}
@@ -131,7 +140,11 @@ func (r *Report) WriteText(out io.Writer) error {
 		if t.Met {
 			verdict = "met"
 		}
-		row(t.Workload, t.Measure, fmt.Sprintf("%.2f", t.Value), fmt.Sprintf("%s %g", t.Relation, t.Limit), verdict)
+		result := fmt.Sprintf("%.2f", t.Value)
+		if t.High > 0 {
+			result += fmt.Sprintf(" (%.2f to %.2f)", t.Low, t.High)
+		}
+		row(t.Workload, t.Measure, result, fmt.Sprintf("%s %g", t.Relation, t.Limit), verdict)
 	}
 
 	fmt.Fprintln(w)

@@ -21,6 +21,13 @@ func sample() *Report {
 		rate(workload.Backlog, workload.Peer, 1400, 0),
 		rate(workload.Backlog, workload.PeerOrdered, 300, 0),
 		rate(workload.Backlog, workload.Floor, 24_000, 0),
+		rate(workload.Backlog, workload.Baseline, 10_000, 100),
+		rate(workload.Backlog, workload.Baseline, 20_000, 100),
+		rate(workload.Saga, workload.Settle, 4000, 100),
+		rate(workload.Saga, workload.Baseline, 5000, 100),
+		rate(workload.CatchUp, workload.Settle, 18_000, 100),
+		{Workload: workload.Swap, System: workload.Settle, Seconds: 1, Gap: 1000},
+		{Workload: workload.Swap, System: workload.Settle, Seconds: 1, Gap: 40},
 		rate(workload.Cold, workload.Settle, 6000, 256),
 		{Workload: workload.Steady, System: workload.Settle, Seconds: 1, P50: 4, P99: 10},
 		{Workload: workload.Steady, System: workload.Peer, Seconds: 1, P50: 8, P99: 20},
@@ -30,12 +37,16 @@ func sample() *Report {
 
 func TestTargets(t *testing.T) {
 	want := []Target{
-		{workload.Backlog, "rate / fastest peer's", 10, AtLeast, 10, true},
-		{workload.Backlog, "rate / floor's", 0.5, AtLeast, 0.7, false},
-		{workload.Cold, "rate / backlog's", 0.5, AtLeast, 0.5, true},
-		{workload.Cold, "consumer's peak MB", 256, Under, 256, false},
-		{workload.Steady, "p50 / best peer's", 2, AtMost, 1, false},
-		{workload.Steady, "p99 / best peer's", 0.5, AtMost, 1, true},
+		{workload.Backlog, "rate / fastest peer's", 10, AtLeast, 10, true, 0, 0},
+		{workload.Backlog, "rate / floor's", 0.5, AtLeast, 0.7, false, 0, 0},
+		{workload.Backlog, "rate / baseline's", 0.8, AtLeast, 0.9, false, 0.5, 9},
+		{workload.Cold, "rate / backlog's", 0.5, AtLeast, 0.5, true, 0, 0},
+		{workload.Cold, "consumer's peak MB", 256, Under, 256, false, 0, 0},
+		{workload.Saga, "rate / baseline's", 0.8, AtLeast, 0.8, true, 0.8, 0.8},
+		{workload.CatchUp, "rate / backlog's", 1.5, AtLeast, 2, false, 0, 0},
+		{workload.Swap, "longest gap, ms", 1000, Under, 1000, false, 0, 0},
+		{workload.Steady, "p50 / best peer's", 2, AtMost, 1, false, 0, 0},
+		{workload.Steady, "p99 / best peer's", 0.5, AtMost, 1, true, 0, 0},
 	}
 	if got := sample().Targets; !slices.Equal(got, want) {
 		t.Errorf("got  %v\nwant %v", got, want)

@@ -17,6 +17,7 @@ type Run struct {
 	Rate      float64  `json:"commands_per_second,omitempty"`
 	P50       float64  `json:"p50_ms,omitempty"`
 	P99       float64  `json:"p99_ms,omitempty"`
+	Gap       float64  `json:"longest_gap_ms,omitempty"`
 	Processes []Usage  `json:"processes"`
 	Notes     []string `json:"notes,omitempty"`
 }
@@ -63,6 +64,9 @@ func (r Run) String() string {
 	}
 	if r.P50 > 0 {
 		fmt.Fprintf(&out, ", p50 %.2f ms, p99 %.2f ms", r.P50, r.P99)
+	}
+	if r.Gap > 0 {
+		fmt.Fprintf(&out, ", longest gap %.0f ms", r.Gap)
 	}
 	line := func(name string, seconds float64) {
 		fmt.Fprintf(&out, "\n  %-12s %7.2f CPU s %6.1f%% of a core", name, seconds, r.percentOfCore(seconds))

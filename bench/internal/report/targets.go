@@ -28,6 +28,10 @@ type Target struct {
 	Relation Relation `json:"relation"`
 	Limit    float64  `json:"limit"`
 	Met      bool     `json:"met"`
+
+	// A ratio to the baseline ranges from Settle's slowest run over the baseline's fastest, to the reverse.
+	Low  float64 `json:"low,omitempty"`
+	High float64 `json:"high,omitempty"`
 }
 
 // judge leaves out the targets whose runs are missing.
@@ -46,6 +50,14 @@ func (r *Report) judge() (targets []Target) {
 	memory := func(m Median) float64 { return m.ConsumerMB }
 	backlog := r.median(workload.Backlog, workload.Settle)
 	share := func(name string, limit float64) { add(name, "rate / backlog's", rate, backlog.Rate, AtLeast, limit) }
+	againstBaseline := func(name string, limit float64) {
+		m, base := r.median(name, workload.Settle), r.median(name, workload.Baseline)
+		if m.Runs > 0 && base.Runs > 0 {
+			add(name, "rate / baseline's", rate, base.Rate, AtLeast, limit)
+			added := &targets[len(targets)-1]
+			added.Low, added.High = m.Slowest/base.Fastest, m.Fastest/base.Slowest
+		}
+	}
 	latency := func(measure string, figure func(Median) float64) {
 		a, b := figure(r.median(workload.Steady, workload.Peer)), figure(r.median(workload.Steady, workload.PeerOrdered))
 		add(workload.Steady, measure, figure, min(cmp.Or(a, b), cmp.Or(b, a)), AtMost, 1)
@@ -55,7 +67,9 @@ func (r *Report) judge() (targets []Target) {
 		add(workload.Backlog, "rate / fastest peer's", rate, max(peer.Rate, r.median(workload.Backlog, workload.PeerOrdered).Rate), AtLeast, 10)
 	}
 	add(workload.Backlog, "rate / floor's", rate, r.median(workload.Backlog, workload.Floor).Rate, AtLeast, 0.7)
+	againstBaseline(workload.Backlog, 0.9)
 	share(workload.Hot, 0.5)
+	againstBaseline(workload.Hot, 0.9)
 	share(workload.Cold, 0.5)
 	add(workload.Cold, "consumer's peak MB", memory, 1, Under, 256)
 	share(workload.Failures, 0.7)
@@ -63,6 +77,9 @@ func (r *Report) judge() (targets []Target) {
 	share(workload.Tenfold, 0.8)
 	add(workload.Tenfold, "consumer's peak / backlog's", memory, backlog.ConsumerMB, AtMost, sameMemory)
 	share(workload.SlowDB, 0.7)
+	againstBaseline(workload.Saga, 0.8)
+	share(workload.CatchUp, 2)
+	add(workload.Swap, "longest gap, ms", func(m Median) float64 { return m.Gap }, 1, Under, 1000)
 	latency("p50 / best peer's", func(m Median) float64 { return m.P50 })
 	latency("p99 / best peer's", func(m Median) float64 { return m.P99 })
 	add(workload.Idle, "consumer, % of a core", func(m Median) float64 { return m.ConsumerCPU }, 1, Under, 1)

@@ -3,7 +3,6 @@ package rig
 import (
 	"context"
 	"fmt"
-	"path/filepath"
 	"strings"
 
 	"github.com/nats-io/nats.go"
@@ -20,15 +19,28 @@ import (
 // fillWindow is how many commands are published for each one that awaits its ack.
 const fillWindow = 4000
 
-// Accounts are opened in SQL, as if their events had been published long ago.
+// Accounts are opened in SQL, as if their events had been published long ago. $2 is
+// the workload's History: so many deposits to each account, of its number plus 1.
 const (
-	seedHeads  = `INSERT INTO settle.streams (stream, version) SELECT stream, 1 FROM (` + workload.StreamsSQL + `) s`
+	accounts   = ` FROM (` + workload.StreamsSQL + `) s`
+	history    = accounts + `, generate_series(0, $2::integer) AS deposits`
+	seedHeads  = `INSERT INTO settle.streams (stream, version) SELECT stream, 1 + $2::integer` + accounts
 	seedEvents = `
 		INSERT INTO settle.events (stream, version, id, type, schema_version, data, recorded_at)
-		SELECT stream, 1, md5(stream)::uuid, 'opened', 1, '{"owner":"Ada","currency":"USD"}', now() FROM (` + workload.StreamsSQL + `) s`
+		SELECT stream, 1 + deposits, md5(stream || deposits)::uuid, CASE deposits WHEN 0 THEN 'opened' ELSE 'deposited' END, 1,
+		       CASE deposits WHEN 0 THEN '{"owner":"Ada","currency":"USD"}'
+		                     ELSE format('{"amount":%s,"balance":%s}', n + 1, (n + 1) * deposits) END::json, now()` + history + `
+		ORDER BY deposits, n`
 	seedBalances = `
-		INSERT INTO settle_read.balances (account, currency) SELECT split_part(stream, '/', 2), 'USD' FROM (` + workload.StreamsSQL + `) s`
-	seedPeer = `INSERT INTO settle.accounts SELECT stream, 1, 0 FROM (` + workload.StreamsSQL + `) s`
+		INSERT INTO settle_read.balances (account, currency, balance) SELECT split_part(stream, '/', 2), 'USD', (n + 1) * $2::integer` + accounts
+	seedPeer = `INSERT INTO settle.accounts SELECT stream, 1 + $2::integer, (n + 1) * $2::integer` + accounts
+
+	// The log goes round the accounts, in commits of 1,000 events.
+	seedLog = `
+		INSERT INTO settle.event_log (last_position, streams, versions)
+		SELECT max(position), array_agg(stream ORDER BY position), array_agg(version ORDER BY position)
+		FROM (SELECT stream, 1 + deposits AS version, deposits * $1::integer + n + 1 AS position` + history + `) e
+		GROUP BY (position - 1) / 1000`
 )
 
 // provision creates the namespace, with its accounts open.
@@ -52,8 +64,12 @@ func (r *run) sql(statement string) string {
 
 // provisionSettle serves the floor too.
 func (r *run) provisionSettle(ctx context.Context) error {
-	if out, err := r.command(ctx, filepath.Join(r.bin, "consumer"), r.options.Env, "migrate").CombinedOutput(); err != nil {
-		return fmt.Errorf("consumer migrate: %w\n%s", err, out)
+	program := r.workload.Program()
+	if r.workload.Name == workload.CatchUp {
+		program = "consumer" // the database first hears of the model when the clock runs
+	}
+	if err := r.operate(ctx, program, "migrate"); err != nil {
+		return err
 	}
 	if err := r.seed(ctx, "settle.streams", seedHeads); err != nil {
 		return err
@@ -61,7 +77,18 @@ func (r *run) provisionSettle(ctx context.Context) error {
 	if err := r.seed(ctx, "settle.events", seedEvents); err != nil {
 		return err
 	}
-	return r.seed(ctx, "settle_read.balances", seedBalances)
+	if err := r.seed(ctx, "settle_read.balances", seedBalances); err != nil || r.workload.History == 0 {
+		return err
+	}
+	if err := r.seed(ctx, "settle.event_log", seedLog); err != nil {
+		return err
+	}
+	// The event stream goes on after the history, as if that had expired. Otherwise the relay would publish it.
+	stream, err := r.js.Stream(ctx, r.namespace.EventStream())
+	if err != nil {
+		return err
+	}
+	return stream.Purge(ctx, jetstream.WithPurgeSequence(uint64(r.workload.StoredEvents())+1))
 }
 
 func (r *run) provisionPeer(ctx context.Context) error {
@@ -81,7 +108,7 @@ func (r *run) provisionPeer(ctx context.Context) error {
 
 // seed fills a table, and does at once what autovacuum would do during the run.
 func (r *run) seed(ctx context.Context, table, insert string) error {
-	if _, err := r.pool.Exec(ctx, r.sql(insert), r.workload.Accounts); err != nil {
+	if _, err := r.pool.Exec(ctx, r.sql(insert), r.workload.Accounts, r.workload.History); err != nil {
 		return fmt.Errorf("seed %s: %w", table, err)
 	}
 	_, err := r.pool.Exec(ctx, r.sql("VACUUM ANALYZE "+table))

@@ -7,10 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
-	"strings"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats-server/v2/server"
@@ -21,18 +19,19 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-const settleModule = "github.com/settle/settle"
-
 // Options configure a Rig.
 type Options struct {
 	Dir      string // where the servers' data goes; "" is the temporary directory
 	Profiles string // if set, the directory for CPU profiles
+	Baseline string // if set, the commit or the directory from which the baseline is built
 	Peer     peer.Tuning
 	Env      []string // further variables for Settle's programs
 }
 
 // A Rig holds the built programs, and the PostgreSQL server that all runs share.
 type Rig struct {
+	Baseline string // the commit or the directory that was built as the baseline
+
 	options     Options
 	bin, dir    string
 	postgres    *devstack.Postgres
@@ -48,45 +47,17 @@ func New(ctx context.Context, options Options) (_ *Rig, err error) {
 		return nil, errors.New("the benchmark needs Linux, to read each process's CPU time and memory")
 	}
 	r := &Rig{options: options}
-	r.bin, err = build(ctx)
-	if err != nil {
-		return nil, err
-	}
 	r.dir, err = os.MkdirTemp(options.Dir, "settle-bench-")
 	if err != nil {
 		return nil, err
+	}
+	if err := r.build(ctx); err != nil {
+		return nil, errors.Join(err, r.Close())
 	}
 	if err := r.startPostgres(ctx); err != nil {
 		return nil, errors.Join(err, r.Close())
 	}
 	return r, nil
-}
-
-// build keeps the programs from one benchmark to the next, so that go build
-// links only those that have changed.
-func build(ctx context.Context) (bin string, err error) {
-	dirs, err := goTool(ctx, "", "list", "-m", "-f", "{{.Dir}}", settleModule+"/bench", settleModule)
-	if err != nil {
-		return "", fmt.Errorf("run the benchmark from the bench directory: %w", err)
-	}
-	bench, settle, _ := strings.Cut(dirs, "\n")
-	bin = filepath.Join(bench, ".bin") + string(filepath.Separator)
-	if _, err := goTool(ctx, settle, "build", "-o", bin, "./cmd/consumer", "./cmd/outbox-relay"); err != nil {
-		return "", err
-	}
-	_, err = goTool(ctx, bench, "build", "-buildvcs=false", "-o", bin, "github.com/nats-io/nats-server/v2")
-	return bin, err
-}
-
-func goTool(ctx context.Context, dir string, args ...string) (string, error) {
-	var complaints strings.Builder
-	cmd := exec.CommandContext(ctx, "go", args...)
-	cmd.Dir, cmd.Stderr = dir, &complaints
-	out, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w\n%s", cmd, err, &complaints)
-	}
-	return strings.TrimSpace(string(out)), nil
 }
 
 func (r *Rig) startPostgres(ctx context.Context) (err error) {

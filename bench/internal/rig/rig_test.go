@@ -5,6 +5,7 @@ package rig
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -21,7 +22,7 @@ func TestMain(m *testing.M) {
 // TestRig keeps the benchmark working as Settle changes. It judges no speed.
 func TestRig(t *testing.T) {
 	profiles := t.TempDir()
-	r, err := New(t.Context(), Options{Profiles: profiles, Peer: peer.Tuning{Subscribers: 4, Forwarders: 2, Poll: 10 * time.Millisecond}})
+	r, err := New(t.Context(), Options{Baseline: "../../..", Profiles: profiles, Peer: peer.Tuning{Subscribers: 4, Forwarders: 2, Poll: 10 * time.Millisecond}})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -39,7 +40,7 @@ func TestRig(t *testing.T) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				if result.Seconds <= 0 || (result.P50 > 0) != (w.Rate > 0) {
+				if result.Seconds <= 0 || (result.P50 > 0) != (w.Name == workload.Steady) || (result.Gap > 0) != (w.Name == workload.Swap) {
 					t.Errorf("not measured: %s", result)
 				}
 				for _, p := range result.Processes {
@@ -54,19 +55,22 @@ func TestRig(t *testing.T) {
 		}
 	}
 
+	wrongBalance := func(p *workload.Plan) { p.Accounts[7].Balance++ }
 	for name, c := range map[string]struct {
-		system string
-		spoil  func(*workload.Plan)
-		want   string
+		workload, system string
+		spoil            func(*workload.Plan)
+		want             string
 	}{
-		"balance":        {workload.Settle, func(p *workload.Plan) { p.Accounts[7].Balance++ }, "acct-00000007 has"},
-		"peer's balance": {workload.Peer, func(p *workload.Plan) { p.Accounts[7].Balance++ }, "acct-00000007 has"},
-		"retries":        {workload.Settle, func(p *workload.Plan) { p.Retried++ }, "should be 0 and 1"},
+		"balance":        {workload.Backlog, workload.Settle, wrongBalance, "acct-00000007 has"},
+		"peer's balance": {workload.Backlog, workload.Peer, wrongBalance, "acct-00000007 has"},
+		"retries":        {workload.Backlog, workload.Settle, func(p *workload.Plan) { p.Retried++ }, "should be 0 and 1"},
+		"follow-up":      {workload.Saga, workload.Settle, wrongBalance, "acct-00000007 has"},
 	} {
 		t.Run("notices wrong "+name, func(t *testing.T) {
-			plan := workloads[0].Plan()
+			w := workloads[slices.IndexFunc(workloads, func(w workload.Workload) bool { return w.Name == c.workload })]
+			plan := w.Plan()
 			c.spoil(plan)
-			if _, err := r.runPlan(t.Context(), c.system, workloads[0], plan); err == nil || !strings.Contains(err.Error(), c.want) {
+			if _, err := r.runPlan(t.Context(), c.system, w, plan); err == nil || !strings.Contains(err.Error(), c.want) {
 				t.Errorf("got %v, want an error with %q", err, c.want)
 			}
 		})

@@ -45,6 +45,7 @@ type run struct {
 	conn                 *nats.Conn
 	js                   jetstream.JetStream
 	processes            []*process
+	consumerStarted      time.Time
 	cleanups             []func() error
 	result               report.Run
 }
@@ -72,6 +73,10 @@ func (r *Rig) runPlan(ctx context.Context, system string, w workload.Workload, p
 	}()
 	measure := n.drain
 	switch {
+	case w.Name == workload.CatchUp:
+		measure = n.catchUp
+	case w.Name == workload.Swap:
+		measure = n.swap
 	case w.Rate > 0:
 		measure = n.pace
 	case w.Rest > 0:
@@ -134,6 +139,9 @@ func (r *run) drain(ctx context.Context) error {
 	}
 	return r.metered(ctx, func(sample func()) error {
 		ended, err := r.awaitOutput(ctx, sample)
+		if err == nil && r.plan.Reactions > 0 {
+			ended, err = r.awaitReactions(ctx, sample)
+		}
 		r.result.Seconds = ended.Sub(began).Seconds()
 		r.result.Rate = float64(r.workload.Commands) / r.result.Seconds
 		return err

@@ -34,7 +34,7 @@ func (r *run) start(ctx context.Context) (began time.Time, err error) {
 	syscall.Sync()
 
 	switch r.system {
-	case workload.Settle:
+	case workload.Settle, workload.Baseline:
 		err = r.startSettle(ctx)
 	case workload.Floor:
 		_, err = r.spawnSelf(ctx, nil)
@@ -52,15 +52,16 @@ func (r *run) startSettle(ctx context.Context) error {
 	if r.options.Profiles != "" {
 		env = append(env, "SETTLE_PPROF=true")
 	}
-	relay, err := r.spawn(ctx, "relay", filepath.Join(r.bin, "outbox-relay"), env, "run")
+	relay, err := r.spawn(ctx, "relay", r.program("outbox-relay"), env, "run")
 	if err != nil {
 		return err
 	}
 	if err := r.awaitReady(ctx, relay); err != nil {
 		return err
 	}
+	r.consumerStarted = time.Now()
 	for _, name := range []string{"consumer", "consumer-2"}[:r.workload.Replicas] {
-		if _, err := r.spawn(ctx, name, filepath.Join(r.bin, "consumer"), env, "run"); err != nil {
+		if _, err := r.spawn(ctx, name, r.program(r.workload.Program()), env, "run"); err != nil {
 			return err
 		}
 	}
@@ -114,8 +115,18 @@ func (r *run) firstConsumer(ctx context.Context) (first time.Time, err error) {
 func (r *run) command(ctx context.Context, binary string, env []string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, binary, args...)
 	cmd.Dir = r.dir
-	cmd.Env = append([]string{"DATABASE_URL=" + r.databaseURL, "NATS_URL=" + r.natsURL, "SETTLE_NAMESPACE=" + string(r.namespace)}, env...)
+	cmd.Env = append([]string{
+		"DATABASE_URL=" + r.databaseURL, "NATS_URL=" + r.natsURL, "SETTLE_NAMESPACE=" + string(r.namespace), "BENCH_WORKLOAD=" + r.workload.Name,
+	}, env...)
 	return cmd
+}
+
+// operate runs an operator's command to its end.
+func (r *run) operate(ctx context.Context, program string, args ...string) error {
+	if out, err := r.command(ctx, r.program(program), r.options.Env, args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%s %s: %w\n%s", program, strings.Join(args, " "), err, out)
+	}
+	return nil
 }
 
 func (r *run) spawn(ctx context.Context, name, binary string, env []string, args ...string) (*process, error) {

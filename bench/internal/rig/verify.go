@@ -15,6 +15,8 @@ const (
 		SELECT stream, version, coalesce((data->>'balance')::bigint, 0) FROM settle.events
 		JOIN (SELECT stream, max(version) AS version FROM settle.events GROUP BY stream) latest USING (stream, version)`
 	balancesInModel = `SELECT stream, version, balance FROM settle.streams JOIN settle_read.balances ON stream = 'account/' || account`
+	setInTotals     = `SELECT 'account/' || account, version, balance FROM settle_read.totals`
+	addedInTotals   = `SELECT 'account/' || account, events, received FROM settle_read.totals`
 	balancesOfPeer  = `SELECT stream, version, balance FROM settle.accounts`
 
 	countFailures = `
@@ -35,6 +37,12 @@ func (r *run) verify(ctx context.Context) error {
 		err = r.verifyBalances(ctx, balancesOfPeer)
 	} else {
 		err = errors.Join(r.verifyBalances(ctx, balancesInEvents), r.verifyBalances(ctx, balancesInModel), r.verifyFailures(ctx))
+	}
+	switch r.workload.Name {
+	case workload.Saga:
+		err = errors.Join(err, r.verifyReactions(ctx))
+	case workload.CatchUp:
+		err = errors.Join(err, r.verifyBalances(ctx, setInTotals), r.verifyBalances(ctx, addedInTotals))
 	}
 	if err != nil {
 		return err

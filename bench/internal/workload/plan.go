@@ -13,6 +13,7 @@ const (
 	deposit kind = iota
 	open
 	transfer
+	promise
 	overdraft
 	malformed
 )
@@ -33,7 +34,7 @@ type Command struct {
 
 // Name returns the command's name.
 func (c Command) Name() string {
-	return [...]string{deposit: "deposit", open: "open", transfer: "transfer", overdraft: "withdraw", malformed: "deposit"}[c.kind]
+	return [...]string{deposit: "deposit", open: "open", transfer: "transfer", promise: "promise", overdraft: "withdraw", malformed: "deposit"}[c.kind]
 }
 
 // AccountID returns the id of the account that it addresses.
@@ -44,7 +45,7 @@ func (c Command) Body() []byte {
 	switch c.kind {
 	case open:
 		return []byte(`{"owner":"Ada"}`)
-	case transfer:
+	case transfer, promise:
 		return fmt.Appendf(nil, `{"to":%q,"amount":%d}`, AccountID(int(c.to)), c.amount)
 	case overdraft:
 		return []byte(`{"amount":1000000000000}`)
@@ -58,8 +59,8 @@ func (c Command) Body() []byte {
 // AccountID returns the id of the nth account, counted from 0.
 func AccountID(n int) string { return fmt.Sprintf("acct-%08d", n) }
 
-// StreamsSQL selects, as the column stream, the streams of the first $1 accounts.
-const StreamsSQL = `SELECT 'account/acct-' || lpad(n::text, 8, '0') AS stream FROM generate_series(0, $1::integer - 1) AS n`
+// StreamsSQL selects the number n and the stream of each of the first $1 accounts.
+const StreamsSQL = `SELECT n, 'account/acct-' || lpad(n::text, 8, '0') AS stream FROM generate_series(0, $1::integer - 1) AS n`
 
 // An Account is what an account must come to.
 type Account struct{ Version, Balance int64 }
@@ -69,16 +70,17 @@ type Plan struct {
 	Commands    []Command
 	Accounts    []Account
 	Events      int
+	Reactions   int
 	DeadLetters int
 	Retried     int // commands that cannot succeed at their first attempt
 }
 
-// Plan generates the commands.
+// Plan generates the commands. A shorter plan of plain deposits is the start of a longer one.
 func (w Workload) Plan() *Plan {
 	random := rand.New(rand.NewPCG(1, 1))
 	p := &Plan{Commands: make([]Command, 0, w.Commands), Accounts: make([]Account, w.Accounts)}
 	for i := range p.Accounts {
-		p.Accounts[i].Version = 1
+		p.Accounts[i] = Account{Version: int64(1 + w.History), Balance: int64((i + 1) * w.History)}
 	}
 	// Transfers spend only what an account's own earlier commands brought in,
 	// since no order holds between accounts.
@@ -90,6 +92,8 @@ func (w Workload) Plan() *Plan {
 		switch due, isDue := opens[i]; {
 		case isDue:
 			c = due
+		case w.Name == Saga:
+			c.kind, c.to = promise, int32(random.IntN(w.Accounts))
 		case w.Name == Cold:
 			c.account = int32(shuffled[i])
 		case w.Name == Failures && i%200 == 25:
@@ -134,6 +138,10 @@ func (p *Plan) add(c Command) {
 	case transfer:
 		p.event(c.account, -c.amount)
 		p.event(c.to, c.amount)
+	case promise:
+		p.event(c.account, 0)
+		p.event(c.to, c.amount) // by the follow-up
+		p.Reactions++
 	case deposit, open:
 		p.event(c.account, c.amount)
 	}

@@ -13,13 +13,15 @@ func TestMixes(t *testing.T) {
 			kinds[c.kind]++
 			addressed[c.account] = true
 		}
-		type mix struct{ commands, transfers, failures, retried, opens, events int }
-		got := mix{len(p.Commands), kinds[transfer], p.DeadLetters, p.Retried, kinds[open], p.Events}
+		type mix struct{ commands, transfers, failures, retried, opens, events, reactions int }
+		got := mix{len(p.Commands), kinds[transfer], p.DeadLetters, p.Retried, kinds[open], p.Events, p.Reactions}
 		n := w.Commands
 		want := mix{commands: n, events: n}
 		switch w.Name {
 		case Transfers:
 			want.transfers, want.events = n/10, n+n/10
+		case Saga:
+			want.events, want.reactions = 2*n, n
 		case Failures:
 			want.failures, want.retried, want.opens, want.events = n/100, n/100, n/100, n-n/100
 		case Cold:

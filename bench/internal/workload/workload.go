@@ -7,13 +7,14 @@ import "time"
 // The systems that can be measured.
 const (
 	Settle      = "settle"
+	Baseline    = "baseline" // Settle from another commit
 	Peer        = "peer"
 	PeerOrdered = "peer-ordered"
 	Floor       = "floor"
 )
 
 // Systems lists them in the order of their turns.
-var Systems = []string{Settle, Peer, PeerOrdered, Floor}
+var Systems = []string{Settle, Baseline, Peer, PeerOrdered, Floor}
 
 // The names of the workloads.
 const (
@@ -24,6 +25,9 @@ const (
 	Transfers = "transfers"
 	Tenfold   = "tenfold"
 	SlowDB    = "slow-db"
+	Saga      = "saga"
+	CatchUp   = "catch-up"
+	Swap      = "swap"
 	Steady    = "steady"
 	Idle      = "idle"
 )
@@ -36,8 +40,9 @@ type Workload struct {
 	Systems []string
 	Long    bool // takes minutes at full size
 
-	Commands int
+	Commands int // for Swap, the most: its load ends with the rebuild
 	Accounts int // opened beforehand
+	History  int // deposits that each account has had beforehand
 	Replicas int // of the consumer
 
 	DatabaseDelay time.Duration // added to each round trip
@@ -48,14 +53,14 @@ type Workload struct {
 // All returns the workloads, with their sizes multiplied by scale.
 func All(scale float64) []Workload {
 	n := func(full int) int { return scaled(full, scale) }
-	alone := []string{Settle}
+	alone, withBaseline := []string{Settle}, []string{Settle, Baseline}
 	commands, accounts := n(200_000), n(10_000)
 	return []Workload{
 		{
 			Name: Backlog, Title: "Backlog of deposits", Systems: Systems, Commands: commands, Accounts: accounts, Replicas: 1,
 			Note: "The peers get a smaller backlog over the same accounts, sized to take about 10 s at full scale. Rates are compared.",
 		},
-		{Name: Hot, Title: "One hot account", Systems: alone, Commands: commands, Accounts: 1, Replicas: 1},
+		{Name: Hot, Title: "One hot account", Systems: withBaseline, Commands: commands, Accounts: 1, Replicas: 1},
 		{
 			Name: Cold, Title: "Distinct accounts, cold cache", Systems: alone, Long: true, Commands: n(1_000_000), Accounts: n(1_000_000), Replicas: 1,
 			Note: "One deposit to each account, in random order. The consumer's cache is cold; the operating system's is not.",
@@ -74,6 +79,18 @@ func All(scale float64) []Workload {
 			Name: SlowDB, Title: "2 ms added to the database", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 1,
 			DatabaseDelay: 2 * time.Millisecond,
 			Note:          "Consumer and relay reach PostgreSQL through a proxy in the benchmark's process, which shares their cores.",
+		},
+		{
+			Name: Saga, Title: "A follow-up and a reaction each", Systems: withBaseline, Commands: n(50_000), Accounts: accounts, Replicas: 1,
+			Note: "The rate counts only the first commands. Each leads to three verdicts and two events.",
+		},
+		{
+			Name: CatchUp, Title: "A new async model", Systems: alone, Accounts: accounts, History: 99, Replicas: 1,
+			Note: "The figures count stored events, not commands. The clock includes the consumer's start.",
+		},
+		{
+			Name: Swap, Title: "Rebuilding an inline model", Systems: alone, Commands: 150_000, Accounts: accounts, History: 99, Replicas: 1, Rate: 500,
+			Note: "The gap is the longest between two commands' events in the stream, from the rebuild's start until a second after its end.",
 		},
 		{
 			Name: Steady, Title: "Steady 500 commands a second", Systems: []string{Settle, Peer, PeerOrdered},
@@ -97,6 +114,17 @@ func (w Workload) For(system string) Workload {
 	}
 	return w
 }
+
+// Program names the consumer that runs the workload: Settle's own, or the benchmark's application.
+func (w Workload) Program() string {
+	if w.Name == Saga || w.Name == CatchUp {
+		return "app"
+	}
+	return "consumer"
+}
+
+// StoredEvents returns how many events there are before the first command.
+func (w Workload) StoredEvents() int { return w.Accounts * (1 + w.History) }
 
 // minSize is the least that still holds every kind of command.
 const minSize = 200
