@@ -74,7 +74,7 @@ func (r *run) rebuildUnderLoad(ctx context.Context) (began time.Time, err error)
 	group.Go(func() error {
 		err := r.publishSteadily(load, func(int, *nats.Msg) { r.result.Commands++ })
 		if load.Err() != nil {
-			return nil
+			return nil //nolint:nilerr // The load is meant to be stopped.
 		}
 		return errors.Join(errors.New("the load ended before the rebuild"), err)
 	})
