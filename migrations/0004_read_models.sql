@@ -1,1 +1,297 @@
--- Read models.
+-- Read models follow the event log, and each declaration has its own copy of the tables.
+
+-- One set of a read model's tables. The live copy is in the read schema, and any
+-- other is in a schema of its own: it is being built, or kept for a rollback.
+CREATE TABLE settle.model_copies (
+    id          integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name        text    NOT NULL REFERENCES settle.subscriptions (name) ON DELETE CASCADE,
+    kind        text    NOT NULL CHECK (kind IN ('inline', 'async')),
+    fingerprint text    NOT NULL,               -- of its declaration
+    events      text[],                         -- the "aggregate.type" that it handles; NULL if that is not known
+    live        boolean NOT NULL DEFAULT false,
+    tables      json,                           -- their names and primary keys; NULL until they exist
+    declared    text[]  NOT NULL DEFAULT '{}',  -- the parts of the tables that no administrator added: see table_parts
+    additions   jsonb   NOT NULL DEFAULT '{}',  -- the declaration's indexes and comments that are in place
+    position    bigint  NOT NULL,               -- events up to here are applied, held or skipped; unused while live and inline
+    retry_held  boolean NOT NULL DEFAULT false, -- its held events are to be tried again at the end of the log
+    inherited   boolean NOT NULL DEFAULT false, -- from schema version 1, and no build has recognised it yet
+    rebuilt_by  text,                           -- the build that an operator asked to rebuild it
+    problem     text,                           -- why it cannot be written, or cannot go live
+    used_at     timestamptz NOT NULL DEFAULT now(),
+    retired_at  timestamptz,                    -- when it last stopped being live
+    UNIQUE (name, fingerprint, live)
+);
+CREATE UNIQUE INDEX model_copies_live ON settle.model_copies (name) WHERE live;
+
+-- Events that a copy has passed and not applied: one that failed, and the later ones of its stream.
+CREATE TABLE settle.held_events (
+    copy      integer NOT NULL REFERENCES settle.model_copies ON DELETE CASCADE,
+    stream    text COLLATE "C" NOT NULL,
+    version   bigint  NOT NULL,
+    held_at   timestamptz NOT NULL DEFAULT now(),
+    due_at    timestamptz,                -- when to look at its stream again; NULL if it waits for something else
+    attempts  integer NOT NULL DEFAULT 0,
+    failed_at timestamptz,
+    reason    text,                       -- NULL if it has not been tried
+    letter    bigint REFERENCES settle.dead_letters ON DELETE SET NULL,
+    PRIMARY KEY (copy, stream, version)
+);
+CREATE INDEX held_events_due ON settle.held_events (copy, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX held_events_by_letter ON settle.held_events (letter) WHERE letter IS NOT NULL;
+
+CREATE FUNCTION settle.wake_held_event() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE settle.held_events SET due_at = now() WHERE letter = NEW.id;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER wake_held_event AFTER UPDATE OF status ON settle.dead_letters FOR EACH ROW
+    WHEN (OLD.status = 'open' AND NEW.status <> 'open' AND starts_with(NEW.journal_id, 'event-'))
+    EXECUTE FUNCTION settle.wake_held_event();
+
+-- Events that an operator has told a read model to leave out.
+CREATE TABLE settle.skipped_events (
+    name       text   NOT NULL REFERENCES settle.subscriptions (name) ON DELETE CASCADE,
+    stream     text COLLATE "C" NOT NULL,
+    version    bigint NOT NULL,
+    actor      text   NOT NULL,
+    note       text   NOT NULL,
+    skipped_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (name, stream, version)
+);
+
+---- The gate
+
+-- The live inline models, written as in a replica's catalog.
+CREATE VIEW settle.live_inline AS
+SELECT coalesce(string_agg(name || ' ' || fingerprint, ',' ORDER BY name COLLATE "C"), '') AS models
+FROM settle.model_copies WHERE live AND kind = 'inline';
+
+-- Every transaction that appends events starts here, and holds the gate until it
+-- ends. Whoever takes the gate exclusively sees all their events, and no more arrive.
+--
+-- It returns the live inline models, and fails if the caller lists other ones.
+DROP FUNCTION settle.pass_gate(text[]);
+CREATE FUNCTION settle.pass_gate(models text) RETURNS TABLE (name text, tables text, events text[]) LANGUAGE plpgsql AS $$
+DECLARE
+    gate CONSTANT oid := 'settle.subscriptions'::regclass;
+BEGIN
+    IF NOT pg_try_advisory_xact_lock_shared(gate::integer, 0) THEN
+        -- No server time-out would end a holder that froze in mid-pipeline.
+        PERFORM pg_terminate_backend(pid) FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+        WHERE l.locktype = 'advisory' AND l.granted AND l.mode = 'ExclusiveLock' AND (l.classid, l.objid, l.objsubid) = (gate, 0::oid, 2)
+          AND a.datname = current_database() AND a.xact_start < now() - interval '30 seconds';
+        PERFORM pg_advisory_xact_lock_shared(gate::integer, 0);
+    END IF;
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        PERFORM FROM settle.last_swap FOR SHARE; -- fails if the snapshot is older than the swap
+    END IF;
+    IF models <> (SELECT l.models FROM settle.live_inline l) THEN
+        RAISE 'the live inline read models are not those of this build' USING ERRCODE = 'object_in_use';
+    END IF;
+    RETURN QUERY SELECT c.name, c.tables::text, c.events FROM settle.model_copies c WHERE c.live AND c.kind = 'inline';
+END $$;
+
+-- One row, which each change of the live inline models updates.
+CREATE TABLE settle.last_swap (
+    only_row   boolean PRIMARY KEY DEFAULT true CHECK (only_row),
+    swapped_at timestamptz NOT NULL DEFAULT now()
+);
+INSERT INTO settle.last_swap DEFAULT VALUES;
+
+---- Moving copies
+--
+-- The functions that are SECURITY DEFINER let a service that owns no table swap
+-- copies, as a rollback needs. They take no SQL from the caller or from a row,
+-- and touch only the read schema and the copies' schemas.
+
+-- The name of a copy's own schema has spaces, so it cannot be another namespace's.
+CREATE FUNCTION settle.copy_schema(copy integer, live boolean) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT (parse_ident('settle.outbox'))[1] || CASE WHEN live THEN '_read' ELSE ' copy ' || copy END
+$$;
+
+-- Lists those of a copy's tables that exist.
+CREATE FUNCTION settle.copy_tables(copy integer) RETURNS TABLE (name text, id regclass) LANGUAGE sql STABLE AS $$
+    SELECT r.relname::text, r.oid::regclass
+    FROM settle.model_copies c, json_array_elements(c.tables) t, pg_namespace n, pg_class r
+    WHERE c.id = copy AND n.nspname = settle.copy_schema(c.id, c.live)
+      AND r.relnamespace = n.oid AND r.relname = t ->> 'name' AND r.relkind IN ('r', 'p')
+$$;
+
+-- Creates a copy's own schema, for the roles that may use Settle's.
+CREATE FUNCTION settle.create_copy_schema(copy integer) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    own CONSTANT text := settle.copy_schema(copy, false);
+    role text;
+BEGIN
+    IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = own) THEN
+        EXECUTE format('CREATE SCHEMA %I', own);
+    END IF;
+    FOR role IN
+        SELECT coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') FROM pg_namespace, aclexplode(coalesce(nspacl, acldefault('n', nspowner)))
+        WHERE nspname = (parse_ident('settle.outbox'))[1] AND privilege_type = 'USAGE'
+    LOOP
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %s', own, role);
+    END LOOP;
+END $$;
+
+-- Describes what a table has, with the statements that would give each part to
+-- the table named by target, and take it away. A part without them cannot be copied.
+-- Added is true if a later transaction than the table's made the part.
+CREATE FUNCTION settle.table_parts(source regclass, target text)
+RETURNS TABLE (step integer, part text, make text, unmake text, added boolean) LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
+    SELECT step, format('%s on %I', part, t.relname), make, unmake, coalesce(NOT made = born.xmin, false)
+    FROM pg_class t JOIN pg_attribute born ON born.attrelid = t.oid AND born.attname = 'ctid', LATERAL (
+        SELECT 1, format('column %I', attname), NULL, NULL, NULL::xid
+        FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT 1, format('trigger %I', tgname), NULL, NULL, xmin FROM pg_trigger WHERE tgrelid = t.oid AND NOT tgisinternal AND tgparentid = 0
+        UNION ALL
+        SELECT 2, format('constraint %I', conname), format('ALTER TABLE %s ADD CONSTRAINT %I %s', target, conname, pg_get_constraintdef(k.oid)),
+               format('ALTER TABLE %s DROP CONSTRAINT %I', target, conname),
+               (SELECT d.xmin FROM pg_depend d WHERE d.classid = 'pg_constraint'::regclass AND d.objid = k.oid AND d.deptype = 'a' LIMIT 1)
+        FROM pg_constraint k WHERE conrelid = t.oid AND contype IN ('c', 'f', 'p', 'u', 'x') AND conislocal AND conparentid = 0
+        UNION ALL
+        SELECT 3, format('index %I', i.relname),
+               replace(replace(pg_get_indexdef(i.oid), format(' ON ONLY %s ', source), format(' ON %s ', source)), format(' ON %s ', source), format(' ON %s ', target)),
+               format('DROP INDEX %s', i.oid::regclass), (SELECT a.xmin FROM pg_attribute a WHERE a.attrelid = i.oid AND a.attnum = 1)
+        FROM pg_index x JOIN pg_class i ON i.oid = x.indexrelid
+        WHERE x.indrelid = t.oid AND x.indisvalid AND NOT i.relispartition
+          AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = t.oid AND conindid = i.oid AND contype <> 'f')
+        UNION ALL
+        SELECT 4, format('policy %I', polname),
+               format('CREATE POLICY %I ON %s AS %s FOR %s TO %s', polname, target, CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
+                      CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
+                      (SELECT string_agg(coalesce(nullif(r, 0)::regrole::text, 'PUBLIC'), ', ' ORDER BY r) FROM unnest(polroles) r))
+               || coalesce(' USING (' || pg_get_expr(polqual, polrelid) || ')', '') || coalesce(' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')', ''),
+               format('DROP POLICY %I ON %s', polname, target), xmin
+        FROM pg_policy WHERE polrelid = t.oid
+        UNION ALL
+        SELECT 5, part, format('ALTER TABLE %s %s ROW LEVEL SECURITY', target, make), format('ALTER TABLE %s %s ROW LEVEL SECURITY', target, unmake), '0'
+        FROM (VALUES (t.relrowsecurity, 'row security', 'ENABLE', 'DISABLE'), (t.relforcerowsecurity, 'forced row security', 'FORCE', 'NO FORCE'))
+             s (present, part, make, unmake)
+        WHERE present
+        UNION ALL
+        SELECT 6, format('grant of %s to %s', what, role),
+               format('GRANT %s ON %s TO %s%s', what, target, role, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END),
+               format('REVOKE %s ON %s FROM %s CASCADE', what, target, role), '0'
+        FROM (SELECT t.relacl, '' UNION ALL SELECT attacl, format(' (%I)', attname) FROM pg_attribute WHERE attrelid = t.oid AND NOT attisdropped) a (acl, columns),
+             aclexplode(acl), LATERAL (SELECT privilege_type || columns, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')) g (what, role)
+        WHERE grantee <> t.relowner
+        UNION ALL
+        SELECT 7, format('owner %s', t.relowner::regrole), format('ALTER TABLE %s OWNER TO %s', target, t.relowner::regrole), NULL, '0'
+    ) p (step, part, make, unmake, made)
+    WHERE t.oid = source
+$$;
+
+-- Gives a copy what administrators have added to the tables that it is to replace,
+-- and takes away what they have removed there. It fails with the name of anything
+-- that a swap would lose. Its locks hold up no command, and make autovacuum give way.
+CREATE FUNCTION settle.carry_over(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    next     settle.model_copies;
+    previous settle.model_copies;
+    tables   regclass[];
+    t        record;
+    change   record;
+    lost     text;
+BEGIN
+    SELECT * INTO STRICT next FROM settle.model_copies WHERE id = copy;
+    SELECT * INTO previous FROM settle.model_copies
+    WHERE name = next.name AND (live OR retired_at IS NOT NULL) ORDER BY live DESC, retired_at DESC LIMIT 1;
+    IF previous.id IS NULL OR previous.id = copy THEN
+        RETURN;
+    END IF;
+    tables := ARRAY(SELECT id FROM settle.copy_tables(previous.id));
+    FOR t IN SELECT id FROM settle.copy_tables(copy) UNION ALL SELECT unnest(tables) LOOP
+        EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', t.id);
+    END LOOP;
+
+    FOR t IN SELECT old.id AS old, new.id AS new FROM settle.copy_tables(previous.id) old JOIN settle.copy_tables(copy) new USING (name) LOOP
+        FOR change IN
+            WITH old AS (SELECT * FROM settle.table_parts(t.old, t.new::text) WHERE step >= 6 OR part <> ALL (previous.declared)),
+                 new AS (SELECT *, part = ANY (next.declared) AS declared FROM settle.table_parts(t.new, t.new::text))
+            SELECT -step AS step, part, unmake AS statement FROM new
+            WHERE NOT declared AND unmake IS NOT NULL AND NOT EXISTS (SELECT FROM old WHERE (old.part, old.make) = (new.part, new.make))
+            UNION ALL
+            SELECT step, part, make FROM old
+            WHERE NOT EXISTS (SELECT FROM new WHERE new.part = old.part AND (declared OR new.make IS NOT DISTINCT FROM old.make))
+            ORDER BY step
+        LOOP
+            IF change.statement IS NULL THEN
+                RAISE 'the new tables would lack the %, which is not in the declaration: declare it, or drop it', change.part USING ERRCODE = 'SE002';
+            END IF;
+            BEGIN
+                EXECUTE change.statement;
+            EXCEPTION WHEN syntax_error_or_access_rule_violation OR integrity_constraint_violation OR data_exception OR dependent_objects_still_exist THEN
+                RAISE 'cannot carry the % over to the new tables: %', change.part, SQLERRM USING ERRCODE = 'SE002';
+            END;
+        END LOOP;
+    END LOOP;
+
+    SELECT min(pg_describe_object(d.classid, d.objid, 0)) INTO lost FROM pg_depend d
+    WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = ANY (tables::oid[])
+      AND (d.classid = 'pg_publication_rel'::regclass OR d.deptype = 'n' AND NOT EXISTS (
+          SELECT FROM pg_depend own
+          WHERE (own.classid, own.objid, own.refclassid) = (d.classid, d.objid, d.refclassid) AND own.deptype IN ('a', 'i') AND own.refobjid = ANY (tables::oid[])));
+    IF lost IS NOT NULL THEN
+        RAISE 'the % would go on using the old tables: drop it, and create it again after the swap', lost USING ERRCODE = 'SE002';
+    END IF;
+END $$;
+
+-- Moves a copy's tables into the read schema, or out of it.
+CREATE FUNCTION settle.move_copy(copy integer, to_live boolean) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    t regclass;
+BEGIN
+    IF NOT to_live THEN
+        PERFORM settle.create_copy_schema(copy);
+    END IF;
+    FOREACH t IN ARRAY ARRAY(SELECT id FROM settle.copy_tables(copy)) LOOP
+        EXECUTE format('ALTER TABLE %s SET SCHEMA %I', t, settle.copy_schema(copy, to_live));
+    END LOOP;
+    UPDATE settle.model_copies
+    SET live = to_live, problem = NULL, rebuilt_by = NULL, used_at = now(), retired_at = CASE WHEN to_live THEN retired_at ELSE now() END
+    WHERE id = copy;
+END $$;
+
+-- Drops a copy, unless something else depends on its tables.
+CREATE FUNCTION settle.drop_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tables CONSTANT text := (SELECT string_agg(id::text, ', ') FROM settle.copy_tables(copy));
+BEGIN
+    IF tables IS NOT NULL THEN
+        EXECUTE 'DROP TABLE ' || tables;
+    END IF;
+    EXECUTE format('DROP SCHEMA IF EXISTS %I', settle.copy_schema(copy, false));
+    DELETE FROM settle.model_copies WHERE id = copy;
+END $$;
+
+---- What version 1 stored
+
+-- A stale model has missed events, so its fingerprint is one that no build has.
+INSERT INTO settle.model_copies (name, kind, fingerprint, live, tables, position, inherited)
+SELECT name, kind, CASE WHEN stale THEN 'incomplete' ELSE fingerprint END, true, tables, position, NOT stale
+FROM settle.subscriptions WHERE kind <> 'reaction' ORDER BY id;
+
+DO $$
+DECLARE
+    rebuild record;
+    copy    integer;
+BEGIN
+    FOR rebuild IN SELECT r.*, s.name, s.kind FROM settle.rebuilds r JOIN settle.subscriptions s ON s.id = r.subscription LOOP
+        INSERT INTO settle.model_copies (name, kind, fingerprint, tables, position, inherited, rebuilt_by)
+        VALUES (rebuild.name, rebuild.kind, rebuild.fingerprint, rebuild.tables, rebuild.position, true, rebuild.build) RETURNING id INTO copy;
+        EXECUTE format('ALTER SCHEMA %I RENAME TO %I', (parse_ident('settle.outbox'))[1] || ' rebuild ' || rebuild.subscription, settle.copy_schema(copy, false));
+        PERFORM settle.create_copy_schema(copy);
+    END LOOP;
+END $$;
+
+UPDATE settle.model_copies c
+SET declared = ARRAY(SELECT part FROM settle.copy_tables(c.id) t, settle.table_parts(t.id, '') WHERE NOT added),
+    events = (SELECT ARRAY(SELECT split_part(entry, ' ', 3) FROM jsonb_object_keys(m.catalog) entry WHERE starts_with(entry, 'subscriber ' || c.name || ' '))
+              FROM settle.members m WHERE m.catalog ->> ('subscriber ' || c.name) = c.fingerprint ORDER BY m.started_at DESC LIMIT 1);
+
+DROP TABLE settle.rebuilds;
+ALTER TABLE settle.subscriptions DROP stale, DROP problem, DROP tables, ALTER position DROP NOT NULL;
+UPDATE settle.subscriptions SET position = NULL WHERE kind <> 'reaction';

@@ -122,34 +122,6 @@ func TestAReactionIsRetriedInOrderUnderOneKey(t *testing.T) {
 	r.expect(`SELECT DISTINCT handled FROM settle.journal WHERE stream LIKE 'flaky%'`, "(f)")
 }
 
-func TestAnAsyncModelStopsOneAggregateAtADeadLetter(t *testing.T) {
-	t.Parallel()
-	for _, cure := range []string{"redrive", "rebuild"} {
-		t.Run(cure, func(t *testing.T) {
-			t.Parallel()
-			r := newRig(t)
-			r.Serve(app(totals(projection.Async)))
-			r.exec(`ALTER TABLE totals ADD CONSTRAINT small CHECK (sum < 100)`)
-			r.Send("counter", "count", "a", count{N: 100})
-			r.Send("counter", "count", "a", count{N: 1})
-			r.Send("counter", "count", "b", count{N: 1})
-			r.Wait()
-			r.expect(selectLetters, "(totals-on-counter/a,lock_poisoned) (totals-on-counter/a,storage)")
-			r.expect(`SELECT id FROM totals`, "(b)")
-
-			if cure == "redrive" {
-				r.exec(`ALTER TABLE totals DROP CONSTRAINT small`)
-				r.redriveAll(totals(projection.Async))
-			} else {
-				r.must(r.rebuild(totals(projection.Async)))
-			}
-			r.expectExact()
-			r.Send("counter", "count", "a", count{N: 1})
-			r.expectExact()
-		})
-	}
-}
-
 func TestOnlySettleDeliversEvents(t *testing.T) {
 	t.Parallel()
 	var seen diary
@@ -190,7 +162,7 @@ func TestTheLongestIDAndTheLargestEventAreDelivered(t *testing.T) {
 	}
 }
 
-func TestAFullCommandStreamLosesAndReordersNothing(t *testing.T) {
+func TestAFullCommandStreamHoldsUpNoModel(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	stop := r.Serve(app())
@@ -305,28 +277,5 @@ func TestADroppedAsyncTableStopsNoCommand(t *testing.T) {
 	r.await(selectLetters, "(totals-on-counter/a,model)")
 	r.Send("counter", "count", "b", count{N: 1})
 	r.must(r.rebuild(totals(projection.Async)))
-	r.expectExact()
-}
-
-// The delivery fails for the old tables, and would be committed after the swap.
-func TestAFailureThatARebuildOvertakesStopsNothing(t *testing.T) {
-	t.Parallel()
-	var once sync.Once
-	r := newRig(t)
-	store := r.store(totals(projection.Async))
-	broken := projection.Async("totals", totalsTable)
-	projection.On(broken, func(w *projection.Writer, e event.Of[counted]) {
-		once.Do(func() {
-			if err := store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}); err != nil {
-				t.Error(err)
-			}
-			panic("the old tables will not do")
-		})
-		addToTotals(w, e)
-	})
-	r.Serve(app(broken))
-	r.Send("counter", "count", "a", count{N: 1})
-	r.Wait()
-	r.Send("counter", "count", "a", count{N: 1})
 	r.expectExact()
 }

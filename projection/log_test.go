@@ -62,12 +62,12 @@ func TestTheLogQuotesNoPayload(t *testing.T) {
 
 			model := projection.Inline("notes", `CREATE TABLE notes (id bigint PRIMARY KEY, note text CHECK (note = ''))`)
 			projection.On(model, func(w *projection.Writer, e event.Of[counted]) { write(w, e.Data.Note) })
-			stop = r.Serve(app(model), log.attach)
-			log.await(t, "cannot rebuild")
+			_, stop = r.start(app(model), log.attach)
+			log.await(t, "cannot write the read model")
 			stop()
 			require.NotContains(t, log.String(), address)
-			require.Regexp(t, `cannot rebuild.*event 1 of.*`+want, log.String())
-			r.expect(`SELECT problem LIKE '%`+address+`%' FROM settle.subscriptions`, "(t)")
+			require.Regexp(t, `cannot write the read model.*counter/a@1`, log.String())
+			r.expect(`SELECT problem LIKE '%`+address+`%' FROM settle.model_copies`, "(t)")
 
 			// The same model fails a live command.
 			r, log = newRig(t), &logBook{}
@@ -75,6 +75,16 @@ func TestTheLogQuotesNoPayload(t *testing.T) {
 			_, err := r.Client.Send(t.Context(), client.Command{Aggregate: "counter", Name: "count", AggregateID: "a", Body: count{Note: address}})
 			require.Error(t, err)
 			log.await(t, "a command failed")
+			require.NotContains(t, log.String(), address)
+
+			// So it does an async one's event.
+			model = projection.Async("notes", `CREATE TABLE notes (id bigint PRIMARY KEY, note text CHECK (note = ''))`)
+			projection.On(model, func(w *projection.Writer, e event.Of[counted]) { write(w, e.Data.Note) })
+			r, log = newRig(t), &logBook{}
+			r.Serve(app(model), log.attach)
+			r.Send("counter", "count", "a", count{Note: address})
+			log.await(t, "an event failed in a read model")
+			require.Regexp(t, `an event failed.*counter/a@1.*`+want, log.String())
 			require.NotContains(t, log.String(), address)
 		})
 	}
@@ -84,6 +94,6 @@ func TestAFailureToListTheModelsIsLogged(t *testing.T) {
 	t.Parallel()
 	r, log := newRig(t), &logBook{}
 	r.Serve(app(totals(projection.Inline)), log.attach)
-	r.exec(`ALTER TABLE settle.subscriptions RENAME problem TO gone`)
-	log.await(t, "cannot check whether read models are stale")
+	r.exec(`ALTER TABLE settle.model_copies RENAME problem TO gone`)
+	log.await(t, "cannot read the state of the read models")
 }

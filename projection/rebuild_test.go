@@ -40,7 +40,7 @@ func TestRebuildsRaceWithCommandsAndEachOther(t *testing.T) {
 			stop()
 			r.expectExact()
 		}
-		r.expect(`SELECT nspname FROM pg_namespace WHERE nspname LIKE '`+r.Namespace+` rebuild%'`, "")
+		r.expect(`SELECT count(*) FROM pg_namespace WHERE starts_with(nspname, '`+r.Namespace+` copy')`, "(1)")
 	})
 }
 
@@ -52,25 +52,30 @@ func TestAnInterruptedRebuildGoesOnWhereItStopped(t *testing.T) {
 	r.Send("counter", "count", "large", count{N: 2, Note: strings.Repeat("x", 100_000)})
 	r.Wait()
 	store := r.store(totals(projection.Inline))
-	firstPage := func(options subscription.RebuildOptions) (done int64) {
+	firstPage := func(build string, options subscription.RebuildOptions) (done int64) {
+		store.Build = build
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
-		options.Progress = func(p subscription.Progress) { done = p.Done; cancel() }
+		options.Progress = func(p subscription.Progress) {
+			if done = p.Done; done > 0 {
+				cancel()
+			}
+		}
 		if err := store.Rebuild(ctx, "totals", options); !errors.Is(err, context.Canceled) {
 			t.Fatalf("got %v, want an interruption", err)
 		}
 		return done
 	}
 	got := fmt.Sprint(
-		firstPage(subscription.RebuildOptions{}), firstPage(subscription.RebuildOptions{}),
-		firstPage(subscription.RebuildOptions{Restart: true}), firstPage(subscription.RebuildOptions{Build: "another"}))
+		firstPage("one", subscription.RebuildOptions{}), firstPage("one", subscription.RebuildOptions{}),
+		firstPage("one", subscription.RebuildOptions{Restart: true}), firstPage("another", subscription.RebuildOptions{}))
 	if want := "2000 4000 2000 2000"; got != want {
 		t.Errorf("the first pages ended at %s, want %s", got, want)
 	}
 	r.Send("counter", "count", "a", count{N: 9})
 	r.expectExact()
 	r.exec(`DELETE FROM totals`)
-	r.must(store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{Build: "another"}))
+	r.must(store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}))
 	r.expectExact()
 }
 
@@ -87,38 +92,11 @@ func TestAnInlineRebuildCoversEventsThatAwaitTheRelay(t *testing.T) {
 	r.must(r.rebuild(totals(projection.Inline)))
 	r.expect(`SELECT * FROM totals`, "(a,23,5)")
 
-	// Too many of them to apply while commands wait: the rebuild waits for a relay.
+	// More of them than one swap applies.
 	r.Send("counter", "count", "b", count{N: 1, Times: 5001})
-	var waited atomic.Bool
-	done, store := make(chan error, 1), r.store(totals(projection.Inline))
-	go func() {
-		done <- store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{Progress: func(p subscription.Progress) {
-			waited.CompareAndSwap(false, p.Waiting != nil && strings.Contains(p.Waiting.Error(), "relay"))
-		}})
-	}()
-	testenv.Eventually(t, "the rebuild to wait", waited.Load)
+	r.must(r.rebuild(totals(projection.Inline)))
+	r.expect(`SELECT * FROM totals`, "(a,23,5) (b,5001,5001)")
 	r.Serve(app(totals(projection.Inline)))
-	r.must(testenv.Receive(t, "the rebuild", done))
-	r.expectExact()
-}
-
-// The event is decided for the old tables, and committed after the swap.
-func TestADeliveryThatARebuildOvertakesDoesNothing(t *testing.T) {
-	t.Parallel()
-	entered, release := make(chan struct{}, 10), make(chan struct{})
-	slow := projection.Async("totals", totalsTable)
-	projection.On(slow, func(w *projection.Writer, e event.Of[counted]) {
-		entered <- struct{}{}
-		<-release
-		addToTotals(w, e)
-	})
-	r := newRig(t)
-	r.Serve(app(slow))
-	r.Send("counter", "count", "a", count{N: 1, Times: 2})
-	testenv.Receive(t, "the delivery", entered)
-	r.must(r.rebuild(totals(projection.Async)))
-	close(release)
-	r.Send("counter", "count", "a", count{N: 5})
 	r.expectExact()
 }
 
@@ -129,15 +107,15 @@ func TestAFailedRebuildLeavesTheLiveTablesAlone(t *testing.T) {
 	r.Send("counter", "count", "a", count{N: 1, Times: 50})
 	r.Wait()
 	for text, mistake := range map[string]string{
-		`event 37 of "counter/a"`:              `SELECT 1 / ($1::bigint - 37)`,
+		`"counter/a@37"`:                       `SELECT 1 / ($1::bigint - 37)`,
 		"writes to " + r.Namespace + ".outbox": r.sql(`SELECT settle.enqueue('news', $1::bigint::text::bytea)`),
 		"_read.totals, so it cannot":           `UPDATE ` + r.Namespace + `_read.totals SET sum = $1`,
 		`"nowhere" does not exist`:             `DELETE FROM nowhere WHERE id = $1`,
 	} {
 		m := projection.Inline("totals", totalsTable)
 		projection.On(m, func(w *projection.Writer, e event.Of[counted]) { w.Exec(mistake, e.Version) })
-		expectError(t, r.rebuild(m), text)
-		r.expect(`SELECT problem IS NOT NULL FROM settle.subscriptions`, "(t)")
+		expectError(t, r.store(m).Rebuild(t.Context(), "totals", subscription.RebuildOptions{Restart: true}), text)
+		r.expect(`SELECT problem IS NOT NULL FROM settle.model_copies WHERE NOT live`, "(t)")
 		r.expectExact()
 	}
 
@@ -145,7 +123,7 @@ func TestAFailedRebuildLeavesTheLiveTablesAlone(t *testing.T) {
 	expectError(t, r.rebuild(totals(projection.Inline)), "view", "report")
 	r.exec(`DROP VIEW report`)
 	r.must(r.rebuild(totals(projection.Inline)))
-	r.expect(`SELECT problem IS NOT NULL FROM settle.subscriptions`, "(f)")
+	r.expect(`SELECT problem IS NOT NULL FROM settle.model_copies`, "(f)")
 	r.expectExact()
 }
 
@@ -176,68 +154,4 @@ func TestARebuildKeepsAccessAndWaitsForReaders(t *testing.T) {
 	r.must(testenv.Receive(t, "the rebuild", done))
 	r.expect(selectAccess, access)
 	r.expectExact()
-}
-
-func TestRollouts(t *testing.T) {
-	eachKind(t, func(t *testing.T, kind declare) {
-		changed := kind("totals", strings.Replace(totalsTable, "last bigint", "latest bigint, last bigint", 1))
-		projection.On(changed, func(w *projection.Writer, e event.Of[counted]) {
-			addToTotals(w, e)
-			w.Row("totals", e.AggregateID).Set("latest", e.Data.N)
-		})
-		r := newRig(t)
-		stopOld := r.Serve(app())
-		for _, step := range []struct {
-			name string
-			app  *settle.App
-		}{{"added", app(totals(kind))}, {"changed", app(changed)}, {"rolled back", app(totals(kind))}} {
-			t.Log(step.name)
-			more, stop := r.flow()
-			more()
-			stopNew := r.Serve(step.app)
-			r.await(`SELECT count(DISTINCT owner) FROM settle.leases WHERE role = 'consumer'`, "(2)")
-			more()
-			if step.name == "changed" && !errors.Is(r.rebuild(changed), subscription.ErrRollout) {
-				t.Error("a rebuild did not wait for the old replica")
-			}
-			stopOld()
-			more()
-			stop()
-			r.expectExact()
-			stopOld = stopNew
-		}
-	})
-}
-
-func TestABuildWithoutAnInlineModelLeavesItToBeRebuilt(t *testing.T) {
-	t.Parallel()
-	r := newRig(t)
-	for _, app := range []*settle.App{app(totals(projection.Inline)), app()} {
-		stop := r.Serve(app)
-		r.Send("counter", "count", "a", count{N: 1})
-		stop()
-	}
-	r.expect(`SELECT sum, stale FROM totals, settle.subscriptions`, "(1,t)")
-	stop := r.Serve(app(totals(projection.Inline)))
-	r.expectExact()
-
-	store := r.store()
-	_, err := store.Drop(t.Context(), "totals")
-	expectError(t, err, "running replica")
-	stop()
-	_, err = store.Drop(t.Context(), "totals")
-	r.must(err)
-	r.expect(`SELECT to_regclass('totals') IS NULL, (SELECT count(*) FROM settle.subscriptions)`, "(t,0)")
-}
-
-func TestAModelChangesItsKindAndVersion(t *testing.T) {
-	t.Parallel()
-	r := newRig(t)
-	for i, m := range []*projection.Model{totals(projection.Inline), totals(projection.Async), totals(projection.Inline), totals(projection.Inline).Version(2)} {
-		stop := r.Serve(app(m))
-		r.Send("counter", "count", "a", count{N: 1})
-		r.expectExact()
-		r.expect(`SELECT generation FROM settle.subscriptions`, fmt.Sprintf("(%d)", i+1))
-		stop()
-	}
 }

@@ -148,7 +148,7 @@ func (r rig) store(parts ...handlers.Part) subscription.Store {
 	pool, err := postgres.Open(context.Background(), r.DatabaseURL, "test")
 	r.must(err)
 	r.t.Cleanup(pool.Close)
-	return subscription.Store{Pool: pool, Schema: postgres.Schema(r.Namespace), Registry: registry}
+	return subscription.Store{Pool: pool, Schema: postgres.Schema(r.Namespace), Registry: registry, Build: "test"}
 }
 
 func (r rig) redriveAll(parts ...handlers.Part) {

@@ -189,14 +189,14 @@ func TestABadDeclarationStopsTheStart(t *testing.T) {
 		"CREATE TABEL t ()":                              "syntax error",
 		"CREATE TABLE t (id int REFERENCES nowhere)":     `"nowhere" does not exist`,
 		"CREATE TABLE totals ()":                         "already exists",
-		"CREATE TABLE IF NOT EXISTS totals ()":           "creates no table",
+		"CREATE TABLE IF NOT EXISTS totals ()":           "already exists",
 		"CREATE TABLE public.elsewhere ()":               "creates no table",
 		"CREATE TABLE t (); CREATE VIEW v AS SELECT 1":   "not view",
 		"CREATE TYPE e AS ENUM (); CREATE TABLE t (e e)": "not type",
 	} {
 		m := projection.Inline("bad", tables)
 		projection.On(m, func(*projection.Writer, event.Of[counted]) {})
-		expectError(t, run(app(m), false), text, "read model bad")
+		expectError(t, run(app(totals(projection.Inline), m), false), text, "read model bad")
 		expectError(t, run(app(m), true), "consumer migrate")
 	}
 	reaction := handlers.NewReaction("totals")

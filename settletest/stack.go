@@ -194,12 +194,18 @@ func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason str
 			(SELECT 'the outbox is not empty' WHERE EXISTS (
 				SELECT FROM settle.event_outbox UNION ALL SELECT FROM settle.outbox UNION ALL SELECT FROM settle.dead_letter_outbox
 				UNION ALL SELECT FROM settle.outbox_schedule WHERE due_at <= now() + interval '100ms')),
-			(SELECT min(s.name || ' awaits a rebuild' || coalesce(', which failed: ' || problem, ''))
+			(SELECT min(s.name || ' awaits new tables' || coalesce(': ' || c.problem, ''))
 			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
-			 WHERE stale OR m.catalog ->> ('subscriber ' || s.name) <> fingerprint),
+			 LEFT JOIN settle.model_copies c ON c.name = s.name AND c.fingerprint = m.catalog ->> ('subscriber ' || s.name) AND NOT c.live
+			 WHERE s.kind <> 'reaction' AND NOT EXISTS (
+				SELECT FROM settle.model_copies WHERE name = s.name AND live AND fingerprint = m.catalog ->> ('subscriber ' || s.name))),
+			(SELECT min(c.name || ' has not applied every event' || coalesce(': ' || c.problem, ''))
+			 FROM settle.model_copies c JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || c.name)
+			 WHERE live AND kind = 'async' AND (position < (SELECT max(last_position) FROM settle.event_log)
+				OR EXISTS (SELECT FROM settle.held_events WHERE copy = c.id AND due_at IS NOT NULL))),
 			(SELECT min(s.name || ' has not been given every event')
 			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
-			 WHERE kind <> 'inline' AND position < (SELECT max(last_position) FROM settle.event_log)),
+			 WHERE kind = 'reaction' AND position < (SELECT max(last_position) FROM settle.event_log)),
 			'')`)).Scan(&decisions, &reason)
 	return decisions, reason, err
 }

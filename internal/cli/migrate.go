@@ -7,7 +7,8 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 )
 
-// migrateCmd also registers the application's read models and reactions, and creates their tables.
+// migrateCmd also registers the application's read models and reactions, and builds
+// the tables of new and changed models beside the live ones.
 type migrateCmd struct {
 	program.MigrateCmd `embed:""`
 }
@@ -24,7 +25,12 @@ func (c *migrateCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	return store.Prepare(ctx)
+	if err := store.Prepare(ctx); err != nil {
+		return err
+	}
+	bar := &modelBar{env: env, verb: "Building"}
+	defer func() { bar.Clear() }()
+	return store.BuildAhead(ctx, bar.report)
 }
 
 // sayWhatIsNotPrinted tells both the operator and whoever is handed the SQL. A

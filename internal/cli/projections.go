@@ -6,8 +6,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/time/rate"
-
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/engine"
@@ -22,7 +20,7 @@ type projectionsCmd struct {
 
 func (e *Env) subscriptions(ctx context.Context) (subscription.Store, error) {
 	pool, err := e.Pool(ctx)
-	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry}, err
+	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry, Build: e.Build(), NATS: e.NATS}, err
 }
 
 type projectionsListCmd struct{}
@@ -75,22 +73,8 @@ func (c *projectionsRebuildCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	var (
-		bar         program.Progress
-		done, total int64
-		sometimes   = rate.Sometimes{Interval: 5 * time.Second}
-	)
-	err = store.Rebuild(ctx, c.Name, subscription.RebuildOptions{Build: env.Build(), Restart: c.Restart, Progress: func(p subscription.Progress) {
-		if total == 0 { // events that arrive from here on do not lengthen the bar
-			total, bar = p.Total, env.Progress("Rebuilding "+c.Name, int(p.Total))
-		}
-		bar.Add(int(min(p.Done, total) - min(done, total)))
-		done = p.Done
-		if p.Waiting != nil {
-			bar.Clear()
-			sometimes.Do(func() { env.Notef("Waiting: %v\n", p.Waiting) })
-		}
-	}})
+	bar := &modelBar{env: env, verb: "Rebuilding"}
+	err = store.Rebuild(ctx, c.Name, subscription.RebuildOptions{Restart: c.Restart, Progress: bar.report})
 	bar.Clear()
 	switch {
 	case err != nil && ctx.Err() != nil:
@@ -98,10 +82,38 @@ func (c *projectionsRebuildCmd) Run(ctx context.Context, env *Env) error {
 	case err != nil:
 		return err
 	case env.JSON:
-		return env.PrintJSON(map[string]any{"name": c.Name, "events": done})
+		return env.PrintJSON(map[string]any{"name": c.Name, "events": bar.done})
 	}
 	env.Printf("Rebuilt %s.\n", c.Name)
 	return nil
+}
+
+// A modelBar shows how far the tables of one read model after another have got.
+type modelBar struct {
+	program.Progress
+	env  *Env
+	verb string
+
+	name        string
+	done, total int64
+	waitedAt    time.Time
+}
+
+func (b *modelBar) report(p subscription.Progress) {
+	if p.Waiting != nil {
+		if time.Since(b.waitedAt) > 5*time.Second {
+			b.waitedAt = time.Now()
+			b.Clear()
+			b.env.Notef("Waiting: %v\n", p.Waiting)
+		}
+		return
+	}
+	if p.Name != b.name || b.total == 0 { // events that arrive from here on do not lengthen the bar
+		b.Clear()
+		b.name, b.done, b.total, b.Progress = p.Name, 0, p.Total, b.env.Progress(b.verb+" "+p.Name, int(p.Total))
+	}
+	b.Add(int(min(p.Done, b.total) - min(b.done, b.total)))
+	b.done = p.Done
 }
 
 type projectionsDropCmd struct {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -41,6 +42,9 @@ type Config struct {
 
 	// LeaseTTL must be the same for every replica. See lease.Config.
 	LeaseTTL time.Duration `kong:"-"`
+
+	// Standby, if set, keeps the replica from taking partitions while it could not commit.
+	Standby lease.Standby `kong:"-"`
 
 	Namespace wire.Namespace        `kong:"-"`
 	Pool      *pgxpool.Pool         `kong:"-"`

@@ -129,7 +129,7 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 	})
 	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
 		Role: lease.RoleConsumer, Slots: sessions, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
-		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
+		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Standby: config.Standby, Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
 	})
 	return rep
 }

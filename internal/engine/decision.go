@@ -45,9 +45,6 @@ type Decision struct {
 	Events   []event.Record
 	Messages []Message
 
-	// Writes, if not nil, are a read model's, for the commit that records the decision.
-	Writes *Writes
-
 	// Err is why the command failed. Its Error and Unwrap methods are safe to
 	// call, whatever the handler returned.
 	Err error

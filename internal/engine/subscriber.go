@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 	"maps"
 	"reflect"
@@ -62,9 +60,10 @@ func Typed[E any](e *event.Record, data any) event.Of[E] {
 type Subscriber struct {
 	SubscriberDef
 
-	// Fingerprint changes with the subscriber's kind, version or tables. A read
-	// model then needs a rebuild.
+	// Fingerprint changes with the subscriber's kind, version, tables or the events
+	// that it handles, and not with its Additions. A read model then needs new tables.
 	Fingerprint string
+	Additions   []Addition
 
 	registry *Registry
 	handlers map[EventName]*HandlerDef // under aliases too
@@ -142,8 +141,7 @@ func (w *wiring) addSubscriber(def *SubscriberDef) {
 	case def.Kind == Inline && def.FromNow:
 		w.mistake("%s: an inline model covers all events, so it cannot start from now", where)
 	}
-	sum := sha256.Sum256(fmt.Appendf(nil, "%s %d %q", def.Kind, def.Version, strings.Fields(def.Tables)))
-	s := &Subscriber{SubscriberDef: *def, Fingerprint: hex.EncodeToString(sum[:8]), registry: w.registry, handlers: map[EventName]*HandlerDef{}}
+	s := &Subscriber{SubscriberDef: *def, registry: w.registry, handlers: map[EventName]*HandlerDef{}}
 	s.Handlers = slices.Clone(def.Handlers)
 	w.registry.subscribers = append(w.registry.subscribers, s)
 	for i := range s.Handlers {
@@ -157,6 +155,7 @@ func (w *wiring) addSubscriber(def *SubscriberDef) {
 			w.mistake("%s: %s is no aggregate's event; declare it with handlers.On", where, h.Type)
 		}
 	}
+	s.fingerprint()
 }
 
 // subscribe gives h the events of its type, from every aggregate that has them.
@@ -185,9 +184,12 @@ func (w *wiring) subscribe(s *Subscriber, h *HandlerDef, where string) (found bo
 	return found
 }
 
-// addToCatalog uses keys that the view settle.subscribers reads.
+// addToCatalog uses keys that the view settle.subscribers and package subscription read.
 func (s *Subscriber) addToCatalog(catalog map[string]string) {
 	catalog["subscriber "+s.Name] = s.Fingerprint
+	if s.Kind == Inline {
+		catalog["inline models"] = s.registry.InlineModels()
+	}
 	for name := range s.handlers {
 		catalog["subscriber "+s.Name+" "+name.String()] = "1"
 		catalog[commandKey(InboxName(s.Name, name.Aggregate), name.Type)] = "1"

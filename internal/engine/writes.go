@@ -19,9 +19,7 @@ var decimal = regexp.MustCompile(`^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$`)
 
 // Writes are what a read model wants done to its tables, in order.
 type Writes struct {
-	Model      string
-	Generation int64 // of the tables that they are meant for; 0 for an inline model
-	List       []Write
+	List []Write
 
 	err error // the first mistake
 
@@ -69,6 +67,13 @@ func (w *Writes) begin(kind Kind, e *event.Record) {
 		w.unit++
 	}
 	w.commandID, w.commandTime = e.CommandID, e.Time
+}
+
+// Take returns the writes so far, and leaves w ready for the next event, whatever became of the last.
+func (w *Writes) Take() []Write {
+	list := w.List
+	w.List, w.err = nil, nil
+	return list
 }
 
 // Exec adds a statement.

@@ -1,11 +1,19 @@
-// Package subscription is the PostgreSQL side of read models and reactions.
+// Package subscription keeps read models in PostgreSQL, and registers reactions.
 //
-//	prepare.go   registers new ones, and creates their tables (tables.go)
-//	gate.go      tells each commit which models it may write, and writes them (rows.go)
-//	delivery.go  names the command that brings an event to a subscriber, and checks it
-//	rebuild.go   fills new tables (fill.go) from the event log (log.go), and swaps them in (swap.go)
-//	status.go    says how far each has got
+// A model has one copy of its tables for each declaration that is in use. One copy
+// is live. Commits write the live inline copies, and every other copy follows the
+// event log, committing its position with its writes.
 //
-// One lock, the gate, keeps it right. Commits share it. Registering and swapping
-// take it alone, so they see every event so far, and each later commit sees them.
+//	prepare.go    registers new names; upgrade.go takes over what version 1 stored
+//	copies.go     creates, locks and drops copies; additions.go adds indexes in place
+//	gate.go       lets a commit through only with the live inline models, and writes them
+//	follow.go     moves a copy along the log; apply.go runs the model and writes (rows.go)
+//	held.go       retries the events that failed; letters.go and skip.go involve an operator
+//	swap.go       makes copies live
+//	survey.go     says what a replica has to do; package follower does it
+//	rebuild.go    builds for an operator, and verify.go compares
+//	status.go     says how far each model has got, and wait.go waits for one
+//
+// Commits share one lock, the gate. A swap of inline models takes it alone, so it
+// sees every event so far, and each later commit sees the swap.
 package subscription

@@ -3,7 +3,6 @@ package subscription
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -13,42 +12,30 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// A Gate says which read models a transaction may write. That cannot change
-// until the transaction ends.
+// A Gate is a transaction's right to write the live inline models. Which those are
+// cannot change until the transaction ends.
 type Gate struct {
 	schema   postgres.Schema
 	registry *engine.Registry
-	open     map[string]openModel // nil until the batch has run
-}
-
-type openModel struct {
-	generation int64
-	tables     []table
+	tables   map[string][]table // by model; nil until the batch has run
 }
 
 // QueueGate queues the statements that must come before a commit of commands locks
-// any stream. The Gate is ready once the batch has run.
+// any stream. They fail, as in an outage, unless the registry's inline models are
+// exactly the live ones. The Gate is ready once the batch has run.
 func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) *Gate {
 	g := &Gate{schema: schema, registry: registry}
-	models := []string{}
-	for _, s := range registry.Subscribers() {
-		if s.Kind != engine.Reaction {
-			models = append(models, s.Name+" "+s.Fingerprint)
-		}
-	}
-	if len(models) > 0 {
+	models := registry.InlineModels()
+	if models != "" {
 		b.Queue(prependPath, quote(ReadSchema(schema)))
 	}
-	b.Queue(schema.SQL(`SELECT * FROM settle.pass_gate($1::text[])`), models).Query(func(rows pgx.Rows) error {
-		var (
-			name, tables string
-			generation   int64
-		)
-		g.open = map[string]openModel{}
-		_, err := pgx.ForEachRow(rows, []any{&name, &generation, &tables}, func() error {
-			model := openModel{generation: generation}
-			err := json.Unmarshal([]byte(tables), &model.tables)
-			g.open[name] = model
+	b.Queue(schema.SQL(`SELECT name, tables FROM settle.pass_gate($1::text)`), models).Query(func(rows pgx.Rows) error {
+		var name, encoded string
+		g.tables = map[string][]table{}
+		_, err := pgx.ForEachRow(rows, []any{&name, &encoded}, func() error {
+			var tables []table
+			err := json.Unmarshal([]byte(encoded), &tables)
+			g.tables[name] = tables
 			return err
 		})
 		return err
@@ -58,24 +45,20 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 
 // QueueWrites queues what the inline models make of new events.
 func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
-	if g.open == nil {
+	if g.tables == nil {
 		return refuse("read models were about to be written before the gate had answered")
 	}
 	for _, s := range g.registry.Subscribers() {
-		model, open := g.open[s.Name]
-		if !open {
+		if s.Kind != engine.Inline {
 			continue
 		}
-		var w engine.Writes
-		if s.Kind == engine.Inline {
-			w.List = make([]engine.Write, 0, len(events))
-			for i := range events {
-				if err := s.Project(&w, &events[i]); err != nil {
-					return err
-				}
+		w := engine.Writes{List: make([]engine.Write, 0, len(events))}
+		for i := range events {
+			if err := s.Project(&w, &events[i]); err != nil {
+				return err
 			}
 		}
-		if err := (target{model: s.Name, schema: ReadSchema(g.schema), tables: model.tables}).queue(b, w.List); err != nil {
+		if err := (target{model: s.Name, schema: ReadSchema(g.schema), tables: g.tables[s.Name]}).queue(b, w.List); err != nil {
 			return err
 		}
 	}
@@ -86,8 +69,7 @@ func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
 // ends. Neither this nor a later statement waits longer than patience for a lock.
 func closeGate(ctx context.Context, tx pgx.Tx, schema postgres.Schema, patience time.Duration) error {
 	b := &pgx.Batch{}
-	b.Queue(`SELECT set_config('lock_timeout', $1::text, true), set_config('idle_in_transaction_session_timeout', '10s', true)`,
-		fmt.Sprintf("%dms", patience.Milliseconds()))
+	b.Queue(`SELECT set_config('lock_timeout', $1::text, true), set_config('idle_in_transaction_session_timeout', '10s', true)`, milliseconds(patience))
 	b.Queue(schema.SQL(`SELECT pg_advisory_xact_lock('settle.subscriptions'::regclass::oid::integer, 0)`))
 	return tx.SendBatch(ctx, b).Close()
 }

@@ -21,13 +21,14 @@ type Build struct {
 func (s Store) Plan(ctx context.Context) ([]Build, error) {
 	var builds []Build
 	b := &pgx.Batch{}
-	for _, m := range s.Registry.Subscribers() {
-		if m.Kind == engine.Reaction {
-			continue
-		}
+	for _, m := range s.Models() {
 		b.Queue(s.Schema.SQL(`
-			SELECT EXISTS (SELECT FROM settle.subscriptions WHERE name = $1::text AND fingerprint = $2::text), (`+eventlog.SelectEnd+`)`),
-			m.Name, m.Fingerprint).QueryRow(func(row pgx.Row) error {
+			SELECT coalesce(bool_or(live), false), greatest(min(log.last) - coalesce(max(position), min(origin)), 0)
+			FROM (`+eventlog.SelectEnd+`) log (last)
+			CROSS JOIN LATERAL (SELECT CASE WHEN $4::text = 'inline' THEN 0 ELSE coalesce(
+				(SELECT origin FROM settle.subscriptions WHERE name = $1::text), CASE WHEN $5::boolean THEN log.last ELSE 0 END) END) o (origin)
+			LEFT JOIN settle.model_copies ON name = $1::text AND (fingerprint = $2::text OR inherited AND fingerprint = $3::text)`),
+			m.Name, m.Fingerprint, m.FirstFingerprint(), string(m.Kind), m.FromNow).QueryRow(func(row pgx.Row) error {
 			build, live := Build{Name: m.Name, Kind: m.Kind}, false
 			err := row.Scan(&live, &build.Events)
 			if !live {
@@ -37,5 +38,5 @@ func (s Store) Plan(ctx context.Context) ([]Build, error) {
 		})
 	}
 	err := s.Pool.SendBatch(ctx, b).Close()
-	return builds, postgres.Classify("read the read models", err)
+	return builds, postgres.Classify("read the state of the read models", err)
 }

@@ -2,60 +2,69 @@ package subscription
 
 import (
 	"context"
-	"fmt"
-	"strings"
-	"time"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// maxPatience is the longest that commands are held up while waiting for a lock.
-// It is above deadlock_timeout, after which autovacuum gives way.
-const maxPatience = 2 * time.Second
-
-// classBadStatement starts the SQLSTATEs of syntax errors, and of missing tables and grants.
-const classBadStatement = "42"
-
-// A Store is a namespace's subscriptions, as one build sees them.
-type Store struct {
-	Pool     *pgxpool.Pool
-	Schema   postgres.Schema
-	Registry *engine.Registry
-}
-
 // Prepare registers the read models and reactions that the database has not
 // seen, and creates their tables. Any number of processes may call it at once.
 func (s Store) Prepare(ctx context.Context) error {
+	if err := s.inherit(ctx); err != nil {
+		return err
+	}
 	if missing, err := s.missing(ctx, s.Pool); err != nil || len(missing) == 0 {
 		return err
 	}
-	return s.transact(ctx, "register read models and reactions", func(tx pgx.Tx) error {
-		if err := closeGate(ctx, tx, s.Schema, maxPatience); err != nil {
+	err := s.transact(ctx, "register read models and reactions", func(tx pgx.Tx) error {
+		if err := s.lockSwaps(ctx, tx); err != nil {
 			return err
 		}
 		missing, err := s.missing(ctx, tx)
-		for i := 0; err == nil && i < len(missing); i++ {
-			err = s.register(ctx, tx, missing[i])
+		if err != nil {
+			return err
 		}
-		return err
+		if slices.ContainsFunc(missing, func(sub *engine.Subscriber) bool { return sub.FromNow }) {
+			if err := closeGate(ctx, tx, s.Schema, maxPatience); err != nil {
+				return err
+			}
+		}
+		for _, sub := range missing {
+			if err := s.register(ctx, tx, sub); err != nil {
+				return err
+			}
+		}
+		return nil
 	})
+	if err != nil {
+		return err
+	}
+	// In a new service, the inline models have nothing to catch up on and nobody to wait for.
+	v, err := s.Survey(ctx)
+	if err != nil || v.CanCommit || v.Served || v.end > 0 {
+		return err
+	}
+	if err := v.TakeOver(ctx); errors.IsRetryable(err) && !IsTurnOfAnother(err) {
+		return err
+	}
+	return nil // the replicas meet any other failure again, and report it
 }
 
-// Check fails if [Store.Prepare] has anything to do.
+// Check fails if [Store.Prepare] has anything to create.
 func (s Store) Check(ctx context.Context) error {
 	missing, err := s.missing(ctx, s.Pool)
-	if len(missing) > 0 {
+	switch {
+	case err != nil:
+		return err
+	case len(missing) > 0:
 		return notRegistered(missing[0].Name)
 	}
-	return err
+	return s.inherit(ctx)
 }
 
 func notRegistered(name string) error {
@@ -86,24 +95,31 @@ func (s Store) missing(ctx context.Context, db postgres.Querier) ([]*engine.Subs
 	return missing, nil
 }
 
-// register needs the gate closed. The events that await the relay will then take
-// the next positions, before any later one.
-func (s Store) register(ctx context.Context, tx pgx.Tx, sub *engine.Subscriber) (err error) {
-	var tables []table
-	if sub.Kind != engine.Reaction {
-		if err := createSchema(ctx, tx, ReadSchema(s.Schema)); err != nil {
-			return err
-		}
-		if tables, err = createTables(ctx, tx, ReadSchema(s.Schema), sub); err != nil {
-			return err
-		}
+// register needs the gate closed for a subscriber that starts from now. The events
+// that await the relay will then take the next positions, before any later one.
+//
+// A new async model is live at once. A new inline model is not, since the replicas
+// that lack it could then no longer commit.
+func (s Store) register(ctx context.Context, tx pgx.Tx, sub *engine.Subscriber) error {
+	_, err := tx.Exec(ctx, s.Schema.SQL(`
+		INSERT INTO settle.subscriptions (name, kind, fingerprint, origin, position)
+		SELECT $1::text, $2::text, $3::text, origin, CASE $2::text WHEN 'reaction' THEN origin END
+		FROM (SELECT CASE WHEN $4::boolean THEN (`+eventlog.SelectCommitted+`) ELSE 0 END) o (origin)`),
+		sub.Name, string(sub.Kind), sub.Fingerprint, sub.FromNow)
+	if err != nil || sub.Kind == engine.Reaction {
+		return err
 	}
-	_, err = tx.Exec(ctx, s.Schema.SQL(`
-		INSERT INTO settle.subscriptions (name, kind, fingerprint, tables, stale, origin, position)
-		SELECT $1::text, $2::text, $3::text, $4::text::json, $2::text = 'inline' AND present > 0, origin, origin
-		FROM (SELECT (`+eventlog.SelectEnd+`) + (SELECT coalesce(sum(cardinality(versions)), 0) FROM settle.event_outbox)) p (present),
-		     LATERAL (SELECT CASE WHEN $5::boolean THEN present ELSE 0 END) o (origin)`),
-		sub.Name, string(sub.Kind), sub.Fingerprint, encodeTables(tables), sub.FromNow)
+	if err := createSchema(ctx, tx, ReadSchema(s.Schema)); err != nil {
+		return err
+	}
+	id, err := s.addCopy(ctx, tx, sub, sub.Fingerprint, nil)
+	if err != nil {
+		return err
+	}
+	if err := s.createCopy(ctx, tx, sub, &modelCopy{ID: id, Name: sub.Name}); err != nil || sub.Kind == engine.Inline {
+		return err
+	}
+	_, err = tx.Exec(ctx, s.Schema.SQL(`SELECT settle.move_copy($1::integer, true)`), id)
 	return err
 }
 
@@ -114,19 +130,15 @@ func (s Store) Drop(ctx context.Context, name string) (found bool, err error) {
 		return false, refuse("this build declares %s: remove it from the application first", name)
 	}
 	err = s.transact(ctx, "drop "+name, func(tx pgx.Tx) error {
-		var (
-			id       int
-			tables   []table
-			deployed bool
-		)
+		if err := s.lockSwaps(ctx, tx); err != nil {
+			return err
+		}
+		var deployed bool
 		err := tx.QueryRow(ctx, s.Schema.SQL(`
-			DELETE FROM settle.subscriptions WHERE name = $1::text
-			RETURNING id, tables, EXISTS (SELECT FROM settle.members WHERE expires_at > now() AND catalog ? ('subscriber ' || $1::text))`),
-			name).Scan(&id, &tables, &deployed)
-		switch found = err == nil; {
-		case errors.Is(err, pgx.ErrNoRows):
-			return nil
-		case err != nil:
+			SELECT EXISTS (SELECT FROM settle.subscriptions WHERE name = $1::text),
+			       EXISTS (SELECT FROM settle.members WHERE expires_at > now() AND catalog ? ('subscriber ' || $1::text))`), name).Scan(&found, &deployed)
+		switch {
+		case err != nil || !found:
 			return err
 		case deployed:
 			return refuse("a running replica still declares %s", name)
@@ -134,10 +146,17 @@ func (s Store) Drop(ctx context.Context, name string) (found bool, err error) {
 		if err := s.checkNoLetters(ctx, tx, name); err != nil {
 			return err
 		}
-		if err := s.dropScratch(ctx, tx, id); err != nil {
+		all, err := s.copiesOf(ctx, tx, name)
+		if err != nil {
 			return err
 		}
-		return dropTables(ctx, tx, ReadSchema(s.Schema), tables)
+		for _, c := range all {
+			if err := s.dropCopy(ctx, tx, c.ID); err != nil {
+				return err
+			}
+		}
+		_, err = tx.Exec(ctx, s.Schema.SQL(`DELETE FROM settle.subscriptions WHERE name = $1::text`), name)
+		return err
 	})
 	return found, err
 }
@@ -156,25 +175,4 @@ func (s Store) checkNoLetters(ctx context.Context, tx pgx.Tx, name string) error
 		}
 	}
 	return err
-}
-
-func (s Store) transact(ctx context.Context, op string, work func(pgx.Tx) error) error {
-	return classify(op, pgx.BeginTxFunc(ctx, s.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, work))
-}
-
-// classify is postgres.Classify for statements that the application had a hand
-// in. A missing table or grant is then a mistake to report, not an outage to
-// wait out, and the server's detail says which row or view is in the way.
-func classify(op string, err error) error {
-	server, ok := errors.AsType[*pgconn.PgError](err)
-	if !ok || errors.CodeOf(err) != errors.CodeOther {
-		return postgres.Classify(op, err)
-	}
-	if server.Detail != "" {
-		err = fmt.Errorf("%w: %s", err, server.Detail)
-	}
-	if strings.HasPrefix(server.Code, classBadStatement) {
-		return newerr.Storage(errors.Permanent, op, err)
-	}
-	return postgres.Classify(op, err)
 }

@@ -3,125 +3,224 @@ package subscription
 import (
 	"context"
 	"fmt"
-	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
-	"github.com/settle/settle/internal/store/postgres"
 )
 
-// maxTailEvents bounds the work that is done while commands are held up.
-const maxTailEvents = 5000
+const (
+	// swapPatience is how long a swap waits for a lock while commands or readers wait behind it.
+	swapPatience = 300 * time.Millisecond
 
-// swap closes the gate, applies the last events, and makes the new tables live.
+	// maxPatience is how long it waits for a lock that holds up nobody. It is above
+	// deadlock_timeout, after which autovacuum gives way.
+	maxPatience = 2 * time.Second
+)
+
+// ErrRollout means that a swap must wait for replicas of another build to stop.
+var ErrRollout = errors.New("a running replica has the declaration that is live")
+
+// errBehind means that a swap has only moved the new tables on, and must be tried again.
+var errBehind = errors.Unavailable("the new tables are still catching up")
+
+// A replacement is one model's part in a swap.
+type replacement struct {
+	next     *follower  // nil if the model has been removed
+	old, new *modelCopy // old is nil if no copy is live
+}
+
+// swap makes copies live, once they have caught up. If takeOver is set, it also
+// retires the inline models that this build lacks.
 //
-// An inline model then holds every event, and the next commit writes it. An async
-// one holds the log, and is fed from there on under a new generation, so
-// deliveries that were meant for the old tables do nothing.
-func (r *rebuild) swap(ctx context.Context, tx pgx.Tx, position int64) error {
-	if _, err := r.tail(ctx, tx, position); err != nil { // spares commands a wait that is in vain
-		return err
-	}
-	if err := closeGate(ctx, tx, r.Schema, r.patience); err != nil {
-		return err
-	}
-	if err := r.checkReplicas(ctx, tx); err != nil {
-		return err
-	}
-	tail, err := r.tail(ctx, tx, position)
-	if err != nil {
-		return err
-	}
-	if err := r.apply(ctx, tx, tail); err != nil {
-		return err
-	}
-	if err := r.replaceTables(ctx, tx); err != nil {
-		return err
-	}
-	b := &pgx.Batch{}
-	b.Queue(r.Schema.SQL(`
-		UPDATE settle.subscriptions
-		SET kind = $2::text, fingerprint = $3::text, tables = $4::text::json, origin = $5::bigint, position = $6::bigint,
-		    generation = generation + 1, stale = false, problem = NULL
-		WHERE id = $1::integer`),
-		r.id, string(r.model.Kind), r.model.Fingerprint, encodeTables(r.scratch.tables), r.origin, position+int64(len(tail)))
-	b.Queue(r.Schema.SQL(`
-		UPDATE settle.dead_letters SET status = 'resolved', redrive = NULL, closed_at = now()
-		WHERE status IN ('open', 'redriving') AND split_part(stream, '/', 1) = ANY ($1::text[])`),
-		postgres.Column(r.model.Events(), func(e *engine.EventName) string { return engine.InboxName(r.model.Name, e.Aggregate) }))
-	if err := tx.SendBatch(ctx, b).Close(); err != nil {
-		return err
-	}
-	return r.dropScratch(ctx, tx, r.id)
-}
-
-// tail returns all the events that the new tables still lack, if they are few.
-func (r *rebuild) tail(ctx context.Context, tx pgx.Tx, position int64) ([]eventlog.Entry, error) {
-	statement := eventlog.Logged
-	if r.model.Kind == engine.Inline {
-		statement = eventlog.LoggedAndQueued
-	}
-	tail, err := eventlog.Positions(ctx, tx, r.Schema, statement, position, position+maxTailEvents+1)
-	if len(tail) > maxTailEvents {
-		return nil, errors.Unavailable("more than %d events are still to come: if this lasts, check that the relay runs", maxTailEvents)
-	}
-	return tail, err
-}
-
-// checkReplicas fails if a running consumer could not keep the new tables up to date.
-func (r *rebuild) checkReplicas(ctx context.Context, tx pgx.Tx) error {
-	var other *string
-	err := tx.QueryRow(ctx, r.Schema.SQL(`
-		SELECT min(name || ', build ' || build) FROM settle.members
-		WHERE role = 'consumer' AND expires_at > now() AND catalog ->> ('subscriber ' || $1::text) IS DISTINCT FROM $2::text`),
-		r.model.Name, r.model.Fingerprint).Scan(&other)
-	if err == nil && other != nil {
-		return refuse("cannot rebuild %s yet: %w (%s)", r.model.Name, ErrRollout, *other)
-	}
-	return err
-}
-
-// selectAccess gives the statements that make the table $2 as accessible as $1.
-const selectAccess = `
-	SELECT statement FROM pg_class old, pg_class new, LATERAL (
-		SELECT 1, format('GRANT %s ON %s TO %s', privilege_type, $2::text, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'))
-		          || CASE WHEN is_grantable THEN ' WITH GRANT OPTION' ELSE '' END
-		FROM aclexplode(old.relacl) WHERE grantee <> old.relowner
-		UNION ALL
-		SELECT 2, format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', $2::text) WHERE old.relrowsecurity
-		UNION ALL
-		SELECT 3, format('ALTER TABLE %s OWNER TO %s', $2::text, old.relowner::regrole) WHERE old.relowner <> new.relowner
-	) s (step, statement)
-	WHERE old.oid = to_regclass($1::text) AND new.oid = to_regclass($3::text) ORDER BY step`
-
-// replaceTables drops the live tables, and moves the new ones to their place
-// with their owners and grants.
-func (r *rebuild) replaceTables(ctx context.Context, tx pgx.Tx) error {
-	var (
-		live       = ReadSchema(r.Schema)
-		old        []table
-		statements []string
-	)
-	if err := tx.QueryRow(ctx, r.Schema.SQL(`SELECT tables FROM settle.subscriptions WHERE id = $1::integer`), r.id).Scan(&old); err != nil {
-		return err
-	}
-	for _, t := range r.scratch.tables {
-		from, to := quote(r.scratch.schema, t.Name), quote(live, t.Name)
-		rows, _ := tx.Query(ctx, selectAccess, to, to, from)
-		access, err := pgx.CollectRows(rows, pgx.RowTo[string])
-		if err != nil {
+// Only a swap that involves an inline model closes the gate. The events that await
+// the relay then have their positions for certain, so it does not need the relay.
+func (s Store) swap(ctx context.Context, next []*follower, takeOver bool) error {
+	for {
+		behind := false
+		swapping, cancel := context.WithTimeout(ctx, storageTimeout+s.timeout())
+		err := s.transact(swapping, "swap the tables of read models", func(tx pgx.Tx) (err error) {
+			behind, err = s.trySwap(swapping, tx, next, takeOver)
+			return err
+		})
+		cancel()
+		switch {
+		case errors.Is(err, errAgain):
+		case err == nil && behind:
+			return errBehind
+		default:
 			return err
 		}
-		statements = append(append(statements, fmt.Sprintf("ALTER TABLE %s SET SCHEMA %s", from, quote(live))), access...)
 	}
-	if err := createSchema(ctx, tx, live); err != nil {
-		return err
+}
+
+func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOver bool) (behind bool, err error) {
+	changes, gated, err := s.lockForSwap(ctx, tx, next, takeOver)
+	if err != nil || len(changes) == 0 {
+		return false, err
 	}
-	if err := dropTables(ctx, tx, live, old); err != nil {
-		return err
+	if err := s.checkNoRollout(ctx, tx, changes, gated); err != nil {
+		return false, err
 	}
-	return execDDL(ctx, tx, strings.Join(statements, ";"))
+	var committed int64
+	if gated {
+		if err := closeGate(ctx, tx, s.Schema, swapPatience); err != nil {
+			return false, err
+		}
+		if err := tx.QueryRow(ctx, s.Schema.SQL(eventlog.SelectCommitted)).Scan(&committed); err != nil {
+			return false, err
+		}
+	}
+	deadline := time.Now().Add(swapPatience)
+	for _, r := range changes {
+		if r.old != nil && r.old.Kind == engine.Inline {
+			r.old.Position = committed
+		}
+		if r.new == nil {
+			continue
+		}
+		// No reader is to see fewer events than before.
+		goal := committed
+		if !gated && r.old != nil {
+			goal = r.old.Position
+		}
+		reached, err := r.next.finish(ctx, tx, r.new, goal, deadline)
+		if err != nil {
+			return false, err
+		}
+		behind = behind || !reached
+	}
+	if behind {
+		return true, nil
+	}
+	return false, s.move(ctx, tx, changes, gated)
+}
+
+// lockSwaps makes the transactions that change which copies are live take turns.
+func (s Store) lockSwaps(ctx context.Context, tx pgx.Tx) error {
+	b := &pgx.Batch{}
+	s.queueLock(b, 0)
+	b.Queue(s.Schema.SQL(`SELECT pg_advisory_xact_lock(`+copyLock+`)`), 0)
+	return tx.SendBatch(ctx, b).Close()
+}
+
+// lockForSwap locks the copies that a swap involves, and carries the administrators' additions over.
+func (s Store) lockForSwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOver bool) (changes []replacement, gated bool, err error) {
+	if err := s.lockSwaps(ctx, tx); err != nil {
+		return nil, false, err
+	}
+	var all copies
+	b := &pgx.Batch{}
+	s.queueCopies(b, &all, ``)
+	if err := tx.SendBatch(ctx, b).Close(); err != nil {
+		return nil, false, err
+	}
+	for _, f := range next {
+		r := replacement{next: f, old: all.live(f.model.Name)}
+		if r.old != nil && r.old.ID == f.id {
+			continue // another process has swapped it
+		}
+		if r.new, err = s.lock(ctx, tx, f.id, true); err != nil {
+			return nil, false, err
+		}
+		if r.old != nil {
+			if r.old, err = s.lock(ctx, tx, r.old.ID, true); err != nil {
+				return nil, false, err
+			}
+		}
+		if _, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.carry_over($1::integer)`), f.id); err != nil {
+			return nil, false, err
+		}
+		changes, gated = append(changes, r), gated || all.gated(f.model)
+	}
+	for i := range all {
+		if c := &all[i]; takeOver && c.Live && c.Kind == engine.Inline && s.fingerprint(c.Name) == "" {
+			changes, gated = append(changes, replacement{old: c}), true
+		}
+	}
+	return changes, gated, nil
+}
+
+// selectServed is true if a running consumer can commit with the live inline models.
+const selectServed = `SELECT EXISTS (SELECT FROM settle.live_inline l, ` + runningConsumers + ` AND coalesce(m.catalog ->> 'inline models', '') = l.models)`
+
+// checkNoRollout fails if the swap would take the live tables from a replica that writes them.
+func (s Store) checkNoRollout(ctx context.Context, tx pgx.Tx, changes []replacement, gated bool) error {
+	for _, r := range changes {
+		if r.old != nil && r.new != nil && r.old.Fingerprint == r.new.Fingerprint {
+			continue
+		}
+		served := r.old != nil && r.old.Deployed
+		if gated {
+			if err := tx.QueryRow(ctx, s.Schema.SQL(selectServed)).Scan(&served); err != nil {
+				return err
+			}
+		}
+		if served {
+			return refuse("cannot swap the tables yet: %w", ErrRollout)
+		}
+	}
+	return nil
+}
+
+// finish applies a copy's last events, and reports whether it has reached goal with nothing newly held.
+func (f *follower) finish(ctx context.Context, tx pgx.Tx, c *modelCopy, goal int64, deadline time.Time) (reached bool, err error) {
+	if c.Position < goal {
+		t, err := f.begin(ctx, tx, c)
+		if err != nil {
+			return false, err
+		}
+		t.deadline = deadline
+		for first := true; c.Position < goal && (first || !t.spent()); first = false {
+			if err := t.advance(ctx, eventlog.LoggedAndQueued, goal); err != nil {
+				return false, err
+			}
+		}
+		if err := t.save(ctx); err != nil {
+			return false, err
+		}
+	}
+	if c.Position < goal || c.RetryHeld {
+		return false, nil
+	}
+	return true, f.checkNotBlocked(ctx, tx, c.Name, c.ID, c.Kind == engine.Async)
+}
+
+// move takes the old tables out of the read schema, and puts the new ones in.
+func (s Store) move(ctx context.Context, tx pgx.Tx, changes []replacement, gated bool) error {
+	b := &pgx.Batch{}
+	b.Queue(`SELECT set_config('lock_timeout', $1::text, true)`, milliseconds(swapPatience))
+	for _, r := range changes {
+		if r.old == nil {
+			continue
+		}
+		s.queueResolveAll(b, r.old)
+		if r.new != nil && r.new.Fingerprint == r.old.Fingerprint {
+			b.Queue(s.Schema.SQL(`SELECT settle.drop_copy($1::integer)`), r.old.ID) // no rollback wants what a rebuild has replaced
+			continue
+		}
+		b.Queue(s.Schema.SQL(`SELECT settle.drop_copy(id) FROM settle.model_copies WHERE name = $1::text AND fingerprint = $2::text AND NOT live`),
+			r.old.Name, r.old.Fingerprint) // an unfinished rebuild
+		b.Queue(s.Schema.SQL(`SELECT settle.move_copy($1::integer, false)`), r.old.ID)
+		b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET position = $2::bigint WHERE id = $1::integer`), r.old.ID, r.old.Position)
+	}
+	for _, r := range changes {
+		if r.new != nil {
+			b.Queue(s.Schema.SQL(`SELECT settle.move_copy($1::integer, true)`), r.new.ID)
+			b.Queue(s.Schema.SQL(`UPDATE settle.held_events SET attempts = 0, due_at = now() WHERE copy = $1::integer AND due_at IS NOT NULL`), r.new.ID)
+			b.Queue(s.Schema.SQL(`UPDATE settle.subscriptions SET kind = $2::text, fingerprint = $3::text WHERE name = $1::text`),
+				r.new.Name, string(r.new.Kind), r.new.Fingerprint)
+		}
+	}
+	if gated {
+		b.Queue(s.Schema.SQL(`UPDATE settle.last_swap SET swapped_at = now()`))
+	}
+	err := tx.SendBatch(ctx, b).Close()
+	if errors.CodeOf(classify("", err)) == errors.CodeLockBusy {
+		return fmt.Errorf("a long query or transaction is using the live tables: %w", err)
+	}
+	return err
 }

@@ -4,38 +4,26 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/jackc/pgx/v5"
-
-	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/subscription"
 )
 
 // readModels goes by what the running consumers declare, so that its findings do
 // not depend on which program or build asks.
 func (e *exam) readModels(ctx context.Context) (string, error) {
-	rows, _ := e.pool.Query(ctx, postgres.Schema(e.Namespace).SQL(`
-		SELECT s.name, coalesce(s.problem, ''), EXISTS (SELECT FROM settle.rebuilds r WHERE r.subscription = s.id),
-		       count(declared) < count(*) OR count(DISTINCT declared) > 1
-		FROM settle.subscriptions s, settle.members m, LATERAL (SELECT m.catalog ->> ('subscriber ' || s.name)) d (declared)
-		WHERE m.role = $1 AND m.expires_at > now()
-		GROUP BY s.id
-		HAVING count(declared) > 0 AND (s.stale OR bool_or(declared <> s.fingerprint))
-		ORDER BY s.name`), lease.RoleConsumer) // ForEachRow returns the error
-	var name, failure string
-	var rebuilding, mixed bool
-	_, err := pgx.ForEachRow(rows, []any{&name, &failure, &rebuilding, &mixed}, func() error {
-		rebuild := fmt.Sprintf("`consumer projections rebuild %s` as the schema's owner.", name)
+	statuses, err := subscription.Store{Pool: e.pool, Schema: postgres.Schema(e.Namespace)}.List(ctx)
+	for _, s := range statuses {
 		switch {
-		case mixed:
-			e.found(Warning, "Finish the rollout, or roll it back.", "%s is stale until all consumers declare it alike", name)
-		case failure != "":
-			e.found(Problem, "Remove the cause, or run "+rebuild, "%s is stale, and its latest rebuild failed: %s", name, failure)
-		case rebuilding:
-			e.found(Warning, "Wait. `consumer projections` shows how much is left.", "%s is being rebuilt", name)
-		default:
-			e.found(Problem, "If no rebuild starts within a minute, run "+rebuild, "%s is stale", name)
+		case s.Replacing && s.Problem != "":
+			e.found(Problem, "Remove the cause, or roll the release back.", "the new tables of %s cannot go live: %s", s.Name, s.Problem)
+		case s.Replacing:
+			e.found(Warning, "Finish the rollout, or roll it back.", "%s has new tables that are not live yet, with %d events left to read", s.Name, *s.RebuildLeft)
+		case s.Problem != "" && s.RebuildLeft == nil:
+			e.found(Problem, "Remove the cause.", "%s cannot be written: %s", s.Name, s.Problem)
+		case s.Held > 0 && s.Kind == engine.Async:
+			e.found(Warning, fmt.Sprintf("See `consumer projections held %s`.", s.Name), "%s holds %d events back: %s", s.Name, s.Held, s.Reason)
 		}
-		return nil
-	})
-	return "none that a consumer declares is stale", err
+	}
+	return "those that the consumers declare are live", err
 }

@@ -127,7 +127,7 @@ func (p Pruner) horizon(ctx context.Context) (asOf time.Time, heldBy string, err
 			SELECT e.recorded_at, 'the next event for ' || s.name FROM settle.subscriptions s
 			CROSS JOIN LATERAL (SELECT * FROM settle.event_log WHERE last_position > s.position ORDER BY last_position LIMIT 1) log
 			JOIN settle.events e ON e.stream = log.streams[1] AND e.version = log.versions[1]
-			WHERE s.kind <> 'inline' AND s.name = ANY ($1::text[])
+			WHERE s.kind = 'reaction' AND s.name = ANY ($1::text[])
 		) waiting ORDER BY at LIMIT 1`), p.Subscriptions).Scan(&now, &asOf, &heldBy)
 	if err != nil {
 		return asOf, "", postgres.Classify("look at the waiting messages", err)

@@ -16,8 +16,11 @@ import (
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/retention"
 	"github.com/settle/settle/internal/consumer"
+	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/subscription/follower"
 	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/wire"
@@ -45,9 +48,7 @@ func (c Consumer) Services() []server.Factory {
 	if c.Relay {
 		services = append(services, server.Relay)
 	}
-	if len(c.Registry.Subscribers()) > 0 {
-		services = append(services, c.readModels)
-	}
+	services = append(services, c.readModels)
 	if slices.ContainsFunc(c.Registry.Subscribers(), func(s *engine.Subscriber) bool { return s.Kind == engine.Reaction }) {
 		services = append(services, c.reactions)
 	}
@@ -58,16 +59,26 @@ func (c Consumer) Services() []server.Factory {
 	return services
 }
 
-// readModels also registers the reactions.
-func (c Consumer) readModels(ctx context.Context, h *server.Host) (server.Service, error) {
-	return follower.New(ctx, h, c.Registry)
+// readModels also registers the reactions. A build without read models needs it too, to take over from one with some.
+func (c *Consumer) readModels(ctx context.Context, h *server.Host) (server.Service, error) {
+	config, err := c.Complete()
+	if err != nil {
+		return nil, err
+	}
+	models, err := follower.New(ctx, h, subscription.Store{
+		Pool: h.Pool, Schema: postgres.Schema(h.Namespace), Registry: c.Registry, Build: h.Build, Logger: h.Logger, Timeout: config.HandlerTimeout,
+		Policy: policy.Policy{MaxAttempts: config.MaxAttempts, BackoffInitial: config.BackoffInitial, BackoffMax: config.BackoffMax},
+		NATS:   func() (*nats.Conn, error) { return h.NATS, nil },
+	})
+	c.Standby = models
+	return models, err
 }
 
 func (c Consumer) reactions(_ context.Context, h *server.Host) (server.Service, error) {
 	return reaction.New(h, c.Registry)
 }
 
-func (c Consumer) consumer(_ context.Context, h *server.Host) (server.Service, error) {
+func (c *Consumer) consumer(_ context.Context, h *server.Host) (server.Service, error) {
 	config := c.Config
 	config.Namespace, config.Pool, config.NATS = h.Namespace, h.Pool, h.NATS
 	config.Build, config.Logger, config.Metrics = h.Build, h.Logger, h.Metrics
@@ -97,9 +108,9 @@ func (c Consumer) retention(_ context.Context, h *server.Host) (server.Service, 
 
 // Pruner returns a pruner that keeps whatever the registry's read models and
 // reactions have not received yet.
-func Pruner(registry *engine.Registry, policy retention.Policy, namespace wire.Namespace, pool *pgxpool.Pool, conn *nats.Conn) (retention.Pruner, error) {
+func Pruner(registry *engine.Registry, keep retention.Policy, namespace wire.Namespace, pool *pgxpool.Pool, conn *nats.Conn) (retention.Pruner, error) {
 	js, err := jetstream.New(conn)
-	p := retention.Pruner{Pool: pool, JetStream: js, Namespace: namespace, Policy: policy}
+	p := retention.Pruner{Pool: pool, JetStream: js, Namespace: namespace, Policy: keep}
 	for _, s := range registry.Subscribers() {
 		p.Subscriptions = append(p.Subscriptions, s.Name)
 	}

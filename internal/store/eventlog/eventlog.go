@@ -20,6 +20,9 @@ import (
 // SelectEnd is the SQL for the last position that the relay has given out.
 const SelectEnd = `SELECT coalesce(max(last_position), 0) FROM settle.event_log`
 
+// SelectCommitted is the SQL for the number of events, with those that await the relay.
+const SelectCommitted = `SELECT (` + SelectEnd + `) + (SELECT coalesce(sum(cardinality(versions)), 0) FROM settle.event_outbox)`
+
 // A Source is SQL for the position, stream and version of the events with $1 < position <= $2.
 type Source string
 
@@ -38,11 +41,12 @@ const (
 	// LoggedAndQueued goes on with the events that await the relay. It is one
 	// statement, so it sees each event once while the relay moves them.
 	LoggedAndQueued = Logged + `
-	UNION ALL (
-		SELECT (` + SelectEnd + `) + row_number() OVER (ORDER BY id, i), stream, version
-		FROM (SELECT * FROM settle.event_outbox ORDER BY id LIMIT $2::bigint - $1::bigint) o,
-		     unnest(streams, versions) WITH ORDINALITY AS e (stream, version, i)
-		ORDER BY 1 LIMIT $2::bigint - $1::bigint)`
+	UNION ALL
+	SELECT (base + i)::bigint, stream, version
+	FROM (SELECT streams, versions, (` + SelectEnd + `) + sum(cardinality(versions)) OVER (ORDER BY id) - cardinality(versions) AS base
+	      FROM settle.event_outbox ORDER BY id LIMIT greatest($2::bigint - (` + SelectEnd + `), 0)) o,
+	     unnest(streams, versions) WITH ORDINALITY AS e (stream, version, i)
+	WHERE base < $2::bigint AND base + cardinality(versions) > $1::bigint AND base + i BETWEEN $1::bigint + 1 AND $2::bigint`
 )
 
 // An Entry is an event with its position.

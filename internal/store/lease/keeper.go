@@ -42,9 +42,18 @@ type Config struct {
 	// that has been unable for half a TTL leaves its slots to the others.
 	Able func() bool
 
+	Standby Standby // may be nil
+
 	// Beat, if set, hears how each heartbeat went, before any work starts on
 	// the strength of it, and whether an operator has paused the service.
 	Beat func(paused bool, err error)
+}
+
+// A Standby keeps a member from taking slots, and makes it give up those that it has.
+type Standby interface {
+	Standby() bool
+	// Resumed delivers when Standby has become false, so that no heartbeat need be awaited.
+	Resumed() <-chan struct{}
 }
 
 // A Keeper wins this process its share of a role's slots, and keeps them.
@@ -103,12 +112,18 @@ func (k *Keeper) Run(ctx context.Context, work func(context.Context, Lease)) {
 	ticker := time.NewTicker(k.config.TTL / beatsPerTTL)
 	defer ticker.Stop()
 	k.lastAble = time.Now()
+	var resumed <-chan struct{}
+	if k.config.Standby != nil {
+		resumed = k.config.Standby.Resumed()
+	}
 	k.tick(ctx, work)
 	for done := ctx.Done(); done != nil || len(k.terms) > 0; {
 		select {
 		case <-done:
 			done = nil
 		case <-ticker.C:
+			k.tick(ctx, work)
+		case <-resumed:
 			k.tick(ctx, work)
 		case number := <-k.ended:
 			k.giveUp(steady, k.terms[number].Lease)
@@ -127,7 +142,7 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 	if k.config.Able == nil || k.config.Able() {
 		k.lastAble = time.Now()
 	}
-	leaving := ctx.Err() != nil || time.Since(k.lastAble) > k.config.TTL/2
+	leaving := ctx.Err() != nil || time.Since(k.lastAble) > k.config.TTL/2 || k.config.Standby != nil && k.config.Standby.Standby()
 	var r roster
 	err := within(context.WithoutCancel(ctx), func(ctx context.Context) (err error) {
 		if !k.joined {

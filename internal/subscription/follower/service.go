@@ -1,55 +1,101 @@
-// Package follower is the background work of read models.
+// Package follower is a replica's background work on read models: it keeps async
+// ones current, builds new tables beside the live ones, and takes over when the
+// replicas of the previous declaration have gone.
 package follower
 
 import (
 	"context"
+	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/nats-io/nats.go"
+	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
-	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/subscription"
 )
 
+const (
+	minPollGap     = 10 * time.Millisecond // however many wake-ups arrive
+	maxPollWait    = 500 * time.Millisecond
+	standbyPollGap = 50 * time.Millisecond // commands wait from the last old replica's end until the swap
+	maxRetryDelay  = 2 * time.Second
+	askTimeout     = 5 * time.Second
+	logEvery       = 30 * time.Second
+	tidyEvery      = 10 * time.Minute
+)
+
+var errCatchingUp = errors.New("its new tables are catching up")
+
 // A Service is one replica's part in that work.
 type Service struct {
-	host  *server.Host
-	store subscription.Store
+	host    *server.Host
+	store   subscription.Store
+	metrics *metrics
 
-	stale, behind *prometheus.GaugeVec
+	standby atomic.Bool
+	unready atomic.Pointer[error]
+	resumed chan struct{}
+
+	// Only Run's goroutine uses the rest.
+	models   map[*engine.Subscriber]*job
+	takeOver *job
+	results  chan func()
+	work     sync.WaitGroup
+}
+
+// A job is work that runs in a goroutine of its own, again and again.
+type job struct {
+	running   bool
+	notBefore time.Time
+	delays    *backoff.ExponentialBackOff
+
+	sometimes, complaints rate.Sometimes
+
+	// obstacle is why the model's new tables could not go live now, or nil.
+	obstacle error
+}
+
+func newJob() *job {
+	return &job{
+		delays: wait.Backoff(50*time.Millisecond, maxRetryDelay), obstacle: errCatchingUp,
+		sometimes: rate.Sometimes{Interval: logEvery}, complaints: rate.Sometimes{Interval: logEvery},
+	}
 }
 
 // New registers the application's read models and reactions, waiting out an
 // outage. If the host may not migrate, it only checks that this has been done.
-func New(ctx context.Context, h *server.Host, registry *engine.Registry) (*Service, error) {
-	metrics := promauto.With(h.Metrics)
+func New(ctx context.Context, h *server.Host, store subscription.Store) (*Service, error) {
 	s := &Service{
-		host: h, store: subscription.Store{Pool: h.Pool, Schema: postgres.Schema(h.Namespace), Registry: registry},
-		stale: metrics.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "settle_subscription_stale", Help: "1 while a read model is not being written, and awaits a rebuild.",
-		}, []string{"name"}),
-		behind: metrics.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "settle_subscription_behind_events", Help: "Events that have not been passed on to a read model or reaction yet.",
-		}, []string{"name"}),
+		host: h, store: store, metrics: newMetrics(h.Metrics), resumed: make(chan struct{}, 1),
+		models: map[*engine.Subscriber]*job{}, takeOver: newJob(), results: make(chan func(), len(store.Models())+1),
 	}
-	prepare := s.store.Check
+	for _, m := range store.Models() {
+		s.models[m] = newJob()
+	}
+	s.unready.Store(new(errors.New("starting")))
+	prepare := store.Check
 	if h.EnsureStreams != nil {
-		prepare = s.store.Prepare
+		prepare = store.Prepare
 	}
 	err := backoff.RetryNotify(func() error {
 		err := prepare(ctx)
+		if err == nil {
+			_, err = s.survey(ctx)
+		}
 		if err != nil && !errors.IsRetryable(err) {
 			return backoff.Permanent(err)
 		}
 		return err
-	}, backoff.WithContext(wait.Backoff(100*time.Millisecond, maxFailureDelay), ctx), func(err error, _ time.Duration) {
+	}, backoff.WithContext(wait.Backoff(100*time.Millisecond, askTimeout), ctx), func(err error, _ time.Duration) {
 		h.Logger.Warn("waiting to register read models and reactions", "error", err)
 	})
 	if err != nil && ctx.Err() == nil { // being told to stop while starting is no failure
@@ -58,17 +104,195 @@ func New(ctx context.Context, h *server.Host, registry *engine.Registry) (*Servi
 	return s, nil
 }
 
+// Standby implements [lease.Standby]: a replica takes no partition while its inline models are not the live ones.
+func (s *Service) Standby() bool { return s.standby.Load() }
+
+// Resumed implements [lease.Standby].
+func (s *Service) Resumed() <-chan struct{} { return s.resumed }
+
 // Run implements [server.Service].
 func (s *Service) Run(ctx context.Context) error {
-	var work sync.WaitGroup
-	s.watch(ctx, &work)
-	work.Wait()
+	defer s.work.Wait()
+	s.work.Go(func() { s.metrics.watch(ctx, s.store, s.host.Logger) })
+	s.work.Go(func() { s.tidy(ctx) })
+	woken := make(chan struct{}, 1)
+	if wakeUps, err := s.host.NATS.Subscribe(outgoing.WakeSubject(s.host.Namespace), func(*nats.Msg) { signal(woken) }); err == nil {
+		defer func() { _ = wakeUps.Unsubscribe() }() // without them, polling finds the events a little later
+	}
+	var (
+		polls     = wait.Backoff(minPollGap, maxPollWait)
+		sometimes = rate.Sometimes{Interval: logEvery}
+		troubleAt time.Time
+	)
+	for ; ctx.Err() == nil; wait.Sleep(ctx, minPollGap, nil) {
+		v, err := s.survey(ctx)
+		switch {
+		case err != nil && ctx.Err() == nil:
+			troubleAt = time.Now()
+			sometimes.Do(func() { s.host.Logger.Warn("cannot read the state of the read models", "error", err) })
+		case err == nil && time.Since(troubleAt) > lease.DefaultTTL/3:
+			s.dispatch(ctx, v, true)
+		case err == nil: // after an outage every member has expired, and the old replicas may be about to come back
+			s.dispatch(ctx, v, false)
+		}
+		delay, wake := polls.NextBackOff(), woken
+		if s.Standby() {
+			delay = min(delay, standbyPollGap)
+		}
+		if err != nil || !s.follows(v) {
+			wake = nil
+		}
+		select {
+		case result := <-s.results:
+			result()
+			polls.Reset()
+		case <-wake:
+			polls.Reset()
+		case <-time.After(delay):
+		case <-ctx.Done():
+		}
+	}
 	return nil
+}
+
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// follows reports whether new events make work for this service.
+func (s *Service) follows(v *subscription.Survey) bool {
+	for m := range s.models {
+		if m.Kind == engine.Async || !v.IsLive(m) {
+			return true
+		}
+	}
+	return false
+}
+
+// survey reads the state of the read models, and updates what the probes and the consumer see.
+func (s *Service) survey(ctx context.Context) (*subscription.Survey, error) {
+	for len(s.results) > 0 {
+		(<-s.results)()
+	}
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	v, err := s.store.Survey(ctx)
+	if err != nil {
+		return nil, err
+	}
+	switch was := s.standby.Swap(!v.CanCommit); {
+	case was && v.CanCommit:
+		s.host.Logger.Info("this build's inline read models are live")
+		signal(s.resumed)
+	case !was && !v.CanCommit:
+		s.host.Logger.Info("taking no commands until this build's inline read models are live")
+	}
+	var unready error
+	if !v.CanCommit && !v.Served {
+		unready = errors.New("waiting for this build's inline read models to go live")
+	}
+	for m, j := range s.models {
+		switch {
+		case v.IsLive(m):
+			j.obstacle = errCatchingUp // in case it stops being live
+		case j.obstacle != nil && (v.Gated(m) || v.WrittenByOthers(m)):
+			unready = fmt.Errorf("read model %s: %w", m.Name, j.obstacle)
+		}
+	}
+	s.unready.Store(&unready)
+	return v, nil
+}
+
+// dispatch starts the jobs that have something to do.
+func (s *Service) dispatch(ctx context.Context, v *subscription.Survey, maySwap bool) {
+	built := true
+	for m, j := range s.models {
+		inspect := !v.IsLive(m) && j.obstacle != nil
+		built = built && (!v.Gated(m) || j.obstacle == nil)
+		if !v.HasWork(m) && !inspect || !v.IsLive(m) && (!maySwap || s.takeOver.running && v.Gated(m)) {
+			continue
+		}
+		log := s.host.Logger.With("read_model", m.Name)
+		s.start(ctx, j, "cannot write the read model; `projections` has the whole error", []any{"read_model", m.Name}, func() error {
+			return v.Work(ctx, m, inspect, func(p subscription.Progress) {
+				if p.Done < p.Total && inspect {
+					j.sometimes.Do(func() { log.Info("building new tables beside the live ones", "done", p.Done, "total", p.Total) })
+				}
+			})
+		})
+	}
+	if !v.CanCommit && !v.Served && built && maySwap {
+		s.start(ctx, s.takeOver, "cannot make this build's inline read models live, so commands wait", nil, func() error { return v.TakeOver(ctx) })
+	}
+}
+
+func (s *Service) start(ctx context.Context, j *job, complaint string, attrs []any, work func() error) {
+	if j.running || time.Now().Before(j.notBefore) {
+		return
+	}
+	j.running = true
+	s.work.Go(func() {
+		err := work()
+		s.results <- func() {
+			j.running = false
+			switch {
+			case err == nil:
+				j.obstacle = nil
+				j.delays.Reset()
+			case subscription.IsTurnOfAnother(err):
+				j.notBefore = time.Now().Add(standbyPollGap)
+			case ctx.Err() == nil:
+				j.fail(s.host, err, complaint, attrs)
+			}
+		}
+	})
+}
+
+// fail delays the job's next run. The probes get no text that may quote a row.
+func (j *job) fail(h *server.Host, err error, complaint string, attrs []any) {
+	obstacle := errors.New("its new tables cannot go live: `projections` says why")
+	refusal, blocked := errors.AsType[*subscription.BlockedError](err)
+	if blocked {
+		obstacle = errors.New(refusal.Summary())
+		err = obstacle
+	}
+	if !errors.IsRetryable(err) || blocked {
+		j.obstacle = obstacle
+	}
+	j.notBefore = time.Now().Add(j.delays.NextBackOff())
+	j.complaints.Do(func() { h.Logger.Warn(complaint, append(attrs, "error", err)...) })
+}
+
+// tidy adds the indexes that declarations have gained, and then drops old copies from time to time.
+func (s *Service) tidy(ctx context.Context) {
+	for added := false; ctx.Err() == nil; wait.Sleep(ctx, tidyEvery, nil) {
+		if !added {
+			added = s.addInPlace(ctx)
+		}
+		if err := s.store.DropUnused(ctx); err != nil && ctx.Err() == nil && !subscription.IsTurnOfAnother(err) {
+			s.host.Logger.Warn("cannot drop the old tables of a read model", "error", err)
+		}
+	}
+}
+
+func (s *Service) addInPlace(ctx context.Context) (done bool) {
+	done = true
+	for _, m := range s.store.Models() {
+		err := s.store.AddInPlace(ctx, m)
+		if err != nil && ctx.Err() == nil && !subscription.IsTurnOfAnother(err) {
+			s.host.Logger.Warn("cannot add the read model's new indexes: run `migrate` as the schema's owner", "read_model", m.Name, "error", err)
+		}
+		done = done && err == nil
+	}
+	return done
 }
 
 // Alive implements [server.Service]. Each step has a time limit, so none can stick.
 func (*Service) Alive() error { return nil }
 
-// Ready implements [server.Service]. The runner reports outages, and a stale model
-// must not make a replica unready, since its rebuild waits for the rollout to end.
-func (*Service) Ready() error { return nil }
+// Ready implements [server.Service]. A replica whose tables are not live is ready once
+// they could be, so that a rollout waits for them and stalls if they cannot be built.
+func (s *Service) Ready() error { return *s.unready.Load() }

@@ -1,0 +1,270 @@
+package subscription
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	// A copy that no replica declares is kept for keepFor, if it is among its model's keepCopies latest.
+	keepFor    = 7 * 24 * time.Hour
+	keepCopies = 3
+
+	maxProblemBytes = 2 << 10
+)
+
+var (
+	errBusy = errors.Unavailable("another process is working on the read model")
+	errGone = errors.Unavailable("another process has replaced the read model's tables")
+)
+
+// A modelCopy is a row of settle.model_copies.
+type modelCopy struct {
+	ID          int
+	Name        string
+	Kind        engine.Kind
+	Fingerprint string
+	Live        bool
+	Tables      []table // nil until they exist
+	Position    int64
+	RetryHeld   bool
+	RebuiltBy   *string
+	Problem     string
+
+	Holds    bool // it has held events
+	Skips    bool // an operator has skipped events
+	Due      bool // some of them are to be tried now
+	Deployed bool // a running consumer has its declaration
+	Paused   bool // an operator has paused the service or this model
+}
+
+const (
+	runningConsumers = `settle.members m WHERE m.role = 'consumer' AND m.expires_at > now()`
+	isDeployed       = `EXISTS (SELECT FROM ` + runningConsumers + ` AND m.catalog ->> ('subscriber ' || c.name) = c.fingerprint)`
+
+	selectCopies = `
+		SELECT id, name, kind, fingerprint, live, coalesce(tables, 'null'), position, retry_held, rebuilt_by, coalesce(problem, ''),
+		       EXISTS (SELECT FROM settle.held_events WHERE copy = c.id), EXISTS (SELECT FROM settle.skipped_events WHERE name = c.name),
+		       EXISTS (SELECT FROM settle.held_events WHERE copy = c.id AND due_at <= now()), ` + isDeployed + `,
+		       EXISTS (SELECT FROM settle.service WHERE paused_at IS NOT NULL UNION ALL SELECT FROM settle.paused_subscriptions WHERE name = c.name)
+		FROM settle.model_copies c `
+)
+
+type copies []modelCopy
+
+func (s Store) queueCopies(b *pgx.Batch, found *copies, where string, args ...any) {
+	b.Queue(s.Schema.SQL(selectCopies+where+` ORDER BY id`), args...).Query(func(rows pgx.Rows) (err error) {
+		*found, err = pgx.CollectRows(rows, pgx.RowToStructByPos[modelCopy])
+		return err
+	})
+}
+
+func (s Store) copiesOf(ctx context.Context, db postgres.Querier, name string) (found copies, err error) {
+	b := postgres.NewPinnedBatch()
+	s.queueCopies(b, &found, `WHERE name = $1::text`, name)
+	err = db.SendBatch(ctx, b).Close()
+	return found, classify("look up read model "+name, err)
+}
+
+func (all copies) find(match func(*modelCopy) bool) *modelCopy {
+	for i := range all {
+		if match(&all[i]) {
+			return &all[i]
+		}
+	}
+	return nil
+}
+
+// live returns a model's live copy, or nil.
+func (all copies) live(name string) *modelCopy {
+	return all.find(func(c *modelCopy) bool { return c.Name == name && c.Live })
+}
+
+// aside returns the copy that has a fingerprint and is not live, or nil.
+func (all copies) aside(name, fingerprint string) *modelCopy {
+	return all.find(func(c *modelCopy) bool { return c.Name == name && c.Fingerprint == fingerprint && !c.Live })
+}
+
+// serves reports whether the live tables are those that m declares.
+func (all copies) serves(m *engine.Subscriber) bool {
+	live := all.live(m.Name)
+	return live != nil && live.Fingerprint == m.Fingerprint
+}
+
+// gated reports whether commits would notice a swap to m.
+func (all copies) gated(m *engine.Subscriber) bool {
+	live := all.live(m.Name)
+	return m.Kind == engine.Inline || live != nil && live.Kind == engine.Inline
+}
+
+// target agrees with the function settle.copy_schema.
+func (s Store) target(c *modelCopy) target {
+	t := target{model: c.Name, schema: ReadSchema(s.Schema), tables: c.Tables}
+	if !c.Live {
+		t.schema = fmt.Sprintf("%s copy %d", s.Schema.Name(), c.ID)
+	}
+	return t
+}
+
+// lock gives tx the only right to write a copy, and returns the copy as it then is.
+// It waits for another holder only if told to.
+func (s Store) lock(ctx context.Context, tx pgx.Tx, id int, wait bool) (*modelCopy, error) {
+	b := postgres.NewPinnedBatch()
+	s.queueLock(b, id)
+	if wait {
+		b.Queue(s.Schema.SQL(`SELECT pg_advisory_xact_lock(`+copyLock+`)`), id)
+	}
+	var (
+		locked bool
+		found  copies
+	)
+	b.Queue(s.Schema.SQL(`SELECT pg_try_advisory_xact_lock(`+copyLock+`)`), id).QueryRow(func(row pgx.Row) error { return row.Scan(&locked) })
+	s.queueCopies(b, &found, `WHERE id = $1::integer`, id)
+	switch err := tx.SendBatch(ctx, b).Close(); {
+	case err != nil:
+		return nil, err
+	case !locked:
+		return nil, errBusy
+	case len(found) == 0:
+		return nil, errGone
+	}
+	return &found[0], nil
+}
+
+// copyLock is the key of the advisory lock on the copy $1, or for 0 on the set of live copies.
+const copyLock = `'settle.model_copies'::regclass::oid::integer, $1::integer`
+
+// queueLock prepares a transaction to take a copyLock. No server time-out covers a
+// half-sent pipeline, so it ends a holder that has been silent for a while.
+func (s Store) queueLock(b *pgx.Batch, id int) {
+	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '10s', true), set_config('lock_timeout', $1::text, true)`, milliseconds(maxPatience))
+	b.Queue(s.Schema.SQL(`
+		SELECT pg_terminate_backend(pid) FROM pg_locks l JOIN pg_stat_activity a USING (pid)
+		WHERE NOT (SELECT pg_try_advisory_xact_lock(`+copyLock+`))
+		  AND l.locktype = 'advisory' AND l.granted AND (l.classid, l.objid, l.objsubid) = ('settle.model_copies'::regclass, $1::integer::oid, 2)
+		  AND a.datname = current_database() AND a.usename = current_user
+		  AND a.wait_event_type = 'Client' AND a.state_change < now() - interval '5 seconds'`), id)
+}
+
+func milliseconds(d time.Duration) string { return fmt.Sprintf("%dms", d.Milliseconds()) }
+
+// addCopy returns the id of m's copy that has a fingerprint and is not live, adding
+// its row if there is none. That takes no privilege, so a failure to create the
+// tables has a place to be recorded. Unless an operator is rebuilding, it fails with
+// errGone if another process has just made such a copy live.
+func (s Store) addCopy(ctx context.Context, db postgres.Querier, m *engine.Subscriber, fingerprint string, rebuiltBy *string) (id int, err error) {
+	err = db.QueryRow(ctx, s.Schema.SQL(`
+		INSERT INTO settle.model_copies (name, kind, fingerprint, events, rebuilt_by, position)
+		SELECT name, $2::text, $3::text, $4::text[], $5::text, CASE $2::text WHEN 'inline' THEN 0 ELSE origin END
+		FROM settle.subscriptions s WHERE name = $1::text
+		  AND ($5::text IS NOT NULL OR NOT EXISTS (SELECT FROM settle.model_copies WHERE name = s.name AND fingerprint = $3::text AND live))
+		ON CONFLICT (name, fingerprint, live) DO UPDATE SET used_at = now() RETURNING id`),
+		m.Name, string(m.Kind), fingerprint, m.EventNames(), rebuiltBy).Scan(&id)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return 0, errGone
+	}
+	return id, classify("add a copy of read model "+m.Name, err)
+}
+
+// createCopy runs m's declaration for a copy that has no tables yet.
+func (s Store) createCopy(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, c *modelCopy) (err error) {
+	if _, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.create_copy_schema($1::integer)`), c.ID); err != nil {
+		if postgres.State(err) == stateNoPrivilege {
+			return refuse("this role may not create the tables of read model %s: run `consumer migrate` with this build, as the schema's owner: %w", m.Name, err)
+		}
+		return err
+	}
+	if c.Tables, err = createTables(ctx, tx, s.target(c).schema, m); err != nil {
+		return err
+	}
+	if err := s.checkNamesFree(ctx, tx, c); err != nil {
+		return err
+	}
+	b := &pgx.Batch{}
+	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET tables = $2::text::json, additions = $3::text::jsonb WHERE id = $1::integer`),
+		c.ID, encodeTables(c.Tables), encodeAdditions(m))
+	b.Queue(s.Schema.SQL(`
+		UPDATE settle.model_copies c SET declared = ARRAY(SELECT part FROM settle.copy_tables(c.id) t, settle.table_parts(t.id, ''))
+		WHERE id = $1::integer`), c.ID)
+	return tx.SendBatch(ctx, b).Close()
+}
+
+// checkNamesFree fails if a copy's table could not join the read schema: another
+// model of this build declares the name, or a table that no swap removes has it.
+func (s Store) checkNamesFree(ctx context.Context, tx pgx.Tx, c *modelCopy) error {
+	var taken *string
+	err := tx.QueryRow(ctx, s.Schema.SQL(`
+		WITH others AS (SELECT c.*, t ->> 'name' AS table_name FROM settle.model_copies c, json_array_elements(c.tables) t)
+		SELECT min(wanted) FROM unnest($2::text[]) AS wanted
+		WHERE EXISTS (SELECT FROM others WHERE table_name = wanted AND name <> $1::text AND fingerprint || name = ANY ($3::text[]))
+		   OR EXISTS (SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE n.nspname = $4::text AND r.relname = wanted)
+		      AND NOT EXISTS (SELECT FROM others WHERE table_name = wanted AND live AND (name = $1::text OR kind = 'inline'))`),
+		c.Name, postgres.Column(c.Tables, func(t *table) string { return t.Name }),
+		postgres.Column(s.Models(), func(m **engine.Subscriber) string { return (*m).Fingerprint + (*m).Name }), ReadSchema(s.Schema)).Scan(&taken)
+	if err == nil && taken != nil {
+		return refuse("read model %s declares the table %q, which already exists and is not its own", c.Name, *taken)
+	}
+	return err
+}
+
+func (s Store) dropCopy(ctx context.Context, tx pgx.Tx, id int) error {
+	if _, err := s.lock(ctx, tx, id, true); err != nil {
+		return err
+	}
+	_, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.drop_copy($1::integer)`), id)
+	return err
+}
+
+// DropUnused drops the copies that are no longer kept for a rollback.
+func (s Store) DropUnused(ctx context.Context) error {
+	return s.transact(ctx, "drop the old tables of read models", func(tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, s.Schema.SQL(`
+			SELECT id FROM (
+				SELECT id, used_at, row_number() OVER (PARTITION BY name ORDER BY used_at DESC) AS rank FROM settle.model_copies c
+				WHERE NOT live AND NOT `+isDeployed+` AND name IN (SELECT name FROM settle.model_copies WHERE live)) unused
+			WHERE rank > $1::integer OR used_at < now() - make_interval(secs => $2::float8) ORDER BY id`), keepCopies, keepFor.Seconds())
+		ids, err := pgx.CollectRows(rows, pgx.RowTo[int])
+		if err != nil {
+			return err
+		}
+		for _, id := range ids {
+			c, err := s.lock(ctx, tx, id, false)
+			if err == nil && !c.Live {
+				err = s.dropCopy(ctx, tx, id)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// noteProblem records how work on a copy ended, for `projections` to show, and returns result.
+func (s Store) noteProblem(ctx context.Context, id int, result error) error {
+	var problem *string
+	switch {
+	case ctx.Err() != nil, IsTurnOfAnother(result):
+		return result
+	case result != nil:
+		problem = new(wire.Printable(result.Error(), maxProblemBytes))
+	}
+	ctx, cancel := context.WithTimeout(ctx, maxPatience)
+	defer cancel()
+	// The caller has the result, whether or not this note of it is stored.
+	_, _ = s.Pool.Exec(ctx, s.Schema.SQL(`UPDATE settle.model_copies SET problem = $2::text WHERE id = $1::integer AND problem IS DISTINCT FROM $2::text`), id, problem)
+	return result
+}
+
+// IsTurnOfAnother reports whether err means only that another process is doing the same work.
+func IsTurnOfAnother(err error) bool {
+	return errors.Is(err, errBusy) || errors.Is(err, errGone) || errors.Is(err, ErrRollout)
+}

@@ -1,0 +1,240 @@
+package subscription
+
+import (
+	"context"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+const (
+	// pageEvents is the most positions that one turn covers.
+	pageEvents = 2000
+
+	// A turn commits what it has done after turnTime, or after maxSavepoints: beyond
+	// 64 of them in a transaction, PostgreSQL slows every other session down.
+	turnTime      = 500 * time.Millisecond
+	maxSavepoints = 48
+
+	// storageTimeout is what a turn's own statements get, beside the model's time.
+	storageTimeout = 30 * time.Second
+
+	// minStatementTimeout keeps a short limit on handlers from failing a page's statements.
+	minStatementTimeout = 10 * time.Second
+
+	logEnd = math.MaxInt64
+)
+
+// errAgain ends a transaction that an event has broken. The next one knows more about which.
+var errAgain = errors.Unavailable("an event's statement closed the connection")
+
+// A follower moves one copy along the event log. Any number of processes may have
+// one for the same copy: they take turns.
+type follower struct {
+	Store
+	model *engine.Subscriber
+	id    int
+
+	page     int64             // positions to ask for, which is fewer while events are slow or large
+	maxGroup int               // events to write together, which is fewer while one closes the connection
+	fatal    map[EventID]error // the events that did
+}
+
+func (s Store) follower(m *engine.Subscriber, id int) *follower {
+	return &follower{Store: s, model: m, id: id, page: pageEvents, maxGroup: pageEvents, fatal: map[EventID]error{}}
+}
+
+// A turn is one transaction's work on a locked copy.
+type turn struct {
+	*follower
+	tx       pgx.Tx
+	copy     *modelCopy
+	deadline time.Time
+
+	group      int  // events to write together next
+	savepoints int  // taken so far
+	statements bool // the model has run SQL of its own
+}
+
+// begin starts a turn, whose statements find the copy's tables first, and then the other models'.
+func (f *follower) begin(ctx context.Context, tx pgx.Tx, c *modelCopy) (*turn, error) {
+	b := &pgx.Batch{}
+	b.Queue(resetPath)
+	b.Queue(prependPath, quote(f.target(c).schema)+", "+quote(ReadSchema(f.Schema)))
+	b.Queue(`SELECT set_config('statement_timeout', $1::text, true)`, milliseconds(max(f.timeout(), minStatementTimeout)))
+	return &turn{follower: f, tx: tx, copy: c, deadline: time.Now().Add(turnTime), group: f.maxGroup}, tx.SendBatch(ctx, b).Close()
+}
+
+func (t *turn) spent() bool { return t.savepoints >= maxSavepoints || time.Now().After(t.deadline) }
+
+// Progress says how far a copy has got, in positions of the event log.
+type Progress struct {
+	Name        string
+	Done, Total int64
+	Waiting     error // what is in the way just now, if anything
+}
+
+// catchUp takes turns until the copy has reached limit or the end of the log.
+func (f *follower) catchUp(ctx context.Context, limit int64, report func(Progress)) error {
+	for {
+		progress, more := Progress{Name: f.model.Name}, false
+		turning, cancel := context.WithTimeout(ctx, storageTimeout+2*max(f.timeout(), minStatementTimeout))
+		err := f.transact(turning, "write read model "+f.model.Name, func(tx pgx.Tx) (err error) {
+			more, err = f.takeTurn(turning, tx, limit, &progress)
+			return err
+		})
+		cancel()
+		switch {
+		case errors.Is(err, errAgain):
+			continue
+		case err != nil:
+			return err
+		}
+		f.maxGroup = min(2*f.maxGroup, pageEvents)
+		clear(f.fatal)
+		if report != nil {
+			report(progress)
+		}
+		if !more {
+			return nil
+		}
+	}
+}
+
+func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progress *Progress) (more bool, err error) {
+	asking, cancel := context.WithTimeout(ctx, storageTimeout)
+	defer cancel()
+	c, err := f.lock(asking, tx, f.id, false)
+	switch {
+	case err != nil:
+		return false, err
+	case c.Live && (c.Kind == engine.Inline || c.Paused):
+		return false, nil
+	case c.Tables == nil:
+		return true, f.createCopy(ctx, tx, f.model, c)
+	}
+	end, err := eventlog.End(asking, tx, f.Schema)
+	if err != nil {
+		return false, err
+	}
+	end = min(end, limit)
+	t, err := f.begin(asking, tx, c)
+	if err != nil {
+		return false, err
+	}
+	if c.Due {
+		if more, err = t.retry(ctx); err != nil {
+			return false, err
+		}
+	}
+	switch {
+	case c.Position < end && (!more || t.copy.Live):
+		err = t.advance(ctx, eventlog.Logged, end)
+	case c.Position >= end && c.RetryHeld && !more:
+		more, err = true, t.makeHeldDue(ctx)
+	}
+	progress.Done, progress.Total = min(c.Position, end), end
+	if err != nil {
+		return false, err
+	}
+	return more || c.Position < end || c.RetryHeld, t.save(ctx)
+}
+
+// advance deals with some of the events after the copy's position, up to through.
+func (t *turn) advance(ctx context.Context, source eventlog.Source, through int64) error {
+	through = min(through, t.copy.Position+t.page)
+	asked := through
+	logged, err := eventlog.Positions(ctx, t.tx, t.Schema, source, t.copy.Position, through)
+	if err != nil {
+		return err
+	}
+	events, err := eventlog.Pick(ctx, t.tx, t.Schema, logged, t.model.Events(), eventlog.MaxBulkData)
+	if err != nil {
+		return err
+	}
+	events, stopped, err := t.sift(ctx, events)
+	if err != nil {
+		return err
+	}
+	behind := func(e eventlog.Entry) bool { return e.Version > stopped[e.Stream] && stopped[e.Stream] > 0 }
+	free := slices.DeleteFunc(slices.Clone(events), behind)
+	changes, err := t.project(ctx, free)
+	if err != nil {
+		return err
+	}
+	if len(changes) < len(free) {
+		through = free[len(changes)].Position - 1
+	}
+
+	var failed []change
+	for first := true; len(changes) > 0; first = false { // the first always has its chance
+		if !first && t.spent() {
+			through = changes[0].Position - 1
+			break
+		}
+		n, err := t.writeNext(ctx, changes)
+		if err != nil {
+			return err
+		}
+		if n == 0 {
+			failed, stopped[changes[0].Stream] = append(failed, changes[0]), changes[0].Version
+			changes = slices.DeleteFunc(changes[1:], func(c change) bool { return behind(c.Entry) })
+		}
+		changes = changes[n:]
+	}
+	if err := t.checkConfined(ctx); err != nil {
+		return err
+	}
+
+	t.page = min(2*t.page, pageEvents)
+	if through < asked {
+		t.page = min(2*(through-t.copy.Position), pageEvents)
+	}
+	t.copy.Position = through
+	return t.hold(ctx, failed, slices.DeleteFunc(events, func(e eventlog.Entry) bool { return e.Position > through || !behind(e) }))
+}
+
+// sift leaves out the events that an operator has skipped, and returns the version
+// at which the copy has stopped in each of their streams that has held events.
+func (t *turn) sift(ctx context.Context, events []eventlog.Entry) ([]eventlog.Entry, map[event.StreamID]int64, error) {
+	stopped, skipped := map[event.StreamID]int64{}, map[EventID]bool{}
+	if len(events) == 0 || !t.copy.Holds && !t.copy.Skips {
+		return events, stopped, nil
+	}
+	var (
+		stream string
+		id     EventID
+		held   bool
+	)
+	rows, _ := t.tx.Query(ctx, t.Schema.SQL(`
+		SELECT want.stream, e.version, e.held FROM (SELECT DISTINCT unnest($3::text[])) want (stream), LATERAL (
+			(SELECT version, true FROM settle.held_events WHERE copy = $1::integer AND stream = want.stream ORDER BY version LIMIT 1)
+			UNION ALL SELECT version, false FROM settle.skipped_events WHERE name = $2::text AND stream = want.stream) e (version, held)`),
+		t.id, t.model.Name, postgres.Column(events, func(e *eventlog.Entry) string { return e.Stream.String() }))
+	_, err := pgx.ForEachRow(rows, []any{&stream, &id.Version, &held}, func() error {
+		id.Stream = event.ParseStreamID(stream)
+		if held {
+			stopped[id.Stream] = id.Version
+		} else {
+			skipped[id] = true
+		}
+		return nil
+	})
+	return slices.DeleteFunc(events, func(e eventlog.Entry) bool { return skipped[EventID{e.Stream, e.Version}] }), stopped, err
+}
+
+// save stores the copy's position, which is committed with the writes.
+func (t *turn) save(ctx context.Context) error {
+	_, err := t.tx.Exec(ctx, t.Schema.SQL(`
+		UPDATE settle.model_copies SET position = $2::bigint, retry_held = $3::boolean, used_at = now() WHERE id = $1::integer`),
+		t.id, t.copy.Position, t.copy.RetryHeld)
+	return err
+}
