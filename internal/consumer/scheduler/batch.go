@@ -146,6 +146,7 @@ func (s *Scheduler[S, C]) Finish(now Time, b *Batch[S, C], outage bool) {
 	if b.group != nil {
 		s.finishGroupBatch(b)
 	}
+	var passedOver []*lane[S, C]
 	for i := range b.Work {
 		w := &b.Work[i]
 		if w.Result.Detached {
@@ -158,23 +159,30 @@ func (s *Scheduler[S, C]) Finish(now Time, b *Batch[S, C], outage bool) {
 		from.Taken--
 		switch {
 		case !from.closed:
-			s.takeBack(now, w.lane, &w.Result)
+			if s.takeBack(now, w.lane, &w.Result) {
+				passedOver = append(passedOver, w.lane)
+			}
 		case from.Taken == 0:
 			s.drained = append(s.drained, from.name)
 		}
+	}
+	if len(passedOver) > 0 {
+		s.keepPlaces(b.group, passedOver)
 	}
 	s.pullsDue = 0
 	s.noteOutage(now, outage)
 }
 
-func (s *Scheduler[S, C]) takeBack(now Time, l *lane[S, C], r *Result[C]) {
+// takeBack applies a result to its lane. It reports true, and leaves the lane in no
+// list, if the lane is of a group and has not had its turn.
+func (s *Scheduler[S, C]) takeBack(now Time, l *lane[S, C], r *Result[C]) (passedOver bool) {
 	for _, c := range l.commands[:r.Acked] {
 		s.account(l, c, -1)
 	}
 	l.drop(r.Acked)
 	if len(l.commands) == 0 {
 		delete(l.session.lanes, l.key)
-		return
+		return false
 	}
 	if r.Acked > 0 {
 		l.freeWaits = 0
@@ -196,12 +204,15 @@ func (s *Scheduler[S, C]) takeBack(now Time, l *lane[S, C], r *Result[C]) {
 		l.state = laneDetached
 	case r.Wait != nil:
 		s.backOff(now, l, *r.Wait)
+	case l.group != nil && r.Acked == 0 && l.needs == 0:
+		return true
 	default:
 		if l.needs > 0 { // the wait for a reservation may be long
 			s.sideline(l)
 		}
 		s.enqueue(l)
 	}
+	return false
 }
 
 // adjustPace sets how many commands the next batch takes of a lane, and whether

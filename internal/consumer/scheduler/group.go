@@ -2,6 +2,7 @@ package scheduler
 
 import (
 	"math"
+	"slices"
 	"time"
 )
 
@@ -93,6 +94,17 @@ func (s *Scheduler[S, C]) enqueueInGroup(l *lane[S, C]) {
 	}
 }
 
+// keepPlaces puts the lanes that a batch did not get to back at the front of their group.
+func (s *Scheduler[S, C]) keepPlaces(g *group[S, C], lanes []*lane[S, C]) {
+	for _, l := range lanes {
+		l.state = laneReady
+		if g.slow {
+			s.sideline(l)
+		}
+	}
+	g.untried = slices.Insert(g.untried, 0, lanes...)
+}
+
 // setSlow keeps the lanes of a group that is held back from filling the read-ahead.
 func (s *Scheduler[S, C]) setSlow(g *group[S, C], slow bool) {
 	if slow && !g.slow {
@@ -131,6 +143,7 @@ func (s *Scheduler[S, C]) formGroupBatch(now Time, g *group[S, C]) (_ *Batch[S, 
 	slots, calls, dueAt := g.allowance(now, s.share)
 	b := &Batch[S, C]{Kind: Grouped, group: g}
 	room, lanes := s.newRoom(), 0
+	lanesWait := g.untried.first() != nil || g.retries.first() != nil
 	for room.left() {
 		list := &g.finished
 		if list.first() == nil {
@@ -153,6 +166,8 @@ func (s *Scheduler[S, C]) formGroupBatch(now Time, g *group[S, C]) (_ *Batch[S, 
 		}
 		if list != &g.finished {
 			lanes++
+		} else if lanesWait {
+			l.takeLimit = 1 // or a lane that is always in a call would never give its slot up
 		}
 		list.dropFirst()
 		b.Work = append(b.Work, s.take(l, &room))
