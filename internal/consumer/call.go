@@ -45,7 +45,7 @@ type result struct {
 	choice   *policy.Choice // nil until the application has been asked
 
 	refused bool
-	slow    bool // the handler took most of a slice, or more
+	slow    bool // the handler or the retry function took most of a slice, or more
 	needs   int  // see scheduler.Result.Needs
 }
 
@@ -100,10 +100,11 @@ type consultation struct {
 	failed   *result
 	attempt  int
 	proposed time.Duration
+	began    time.Time
 }
 
 func (r *replica) newConsultation(ctx context.Context, failed *result, attempt int, proposed time.Duration) *call {
-	c := &call{attempt: attempt, refused: failed.refused, task: &consultation{replica: r, failed: failed, attempt: attempt, proposed: proposed}}
+	c := &call{attempt: attempt, refused: failed.refused, task: &consultation{replica: r, failed: failed, attempt: attempt, proposed: proposed, began: time.Now()}}
 	c.ctx, c.cancel = context.WithTimeout(ctx, r.HandlerTimeout)
 	return c
 }
@@ -127,6 +128,7 @@ func (t *consultation) otherwise(reason error) *result {
 func (t *consultation) answer(delay time.Duration, retry bool) *result {
 	r := *t.failed
 	r.choice = &policy.Choice{Delay: delay, Retry: retry}
+	r.slow = r.slow || time.Since(t.began) > timeSlice/2
 	return &r
 }
 
