@@ -156,7 +156,11 @@ func (s *states) snapshot(change engine.Read) (eventsql.Snapshot, bool) {
 	}
 	s.overdue.Invalidate(state.Stream)
 	if _, warned := s.warned.LoadOrStore(aggregate, true); !warned {
-		s.log.Warn("cannot snapshot an aggregate, so loading it folds all its events", "aggregate", aggregate, "bytes", len(data), "error", err)
+		reason := fmt.Sprintf("its %d bytes are over the limit of %d", len(data), maxSnapshotBytes)
+		if err != nil {
+			reason = engine.WhyNoSnapshot(state, err)
+		}
+		s.log.Warn("cannot snapshot an aggregate, so loading it folds all its events", "aggregate", aggregate, "reason", reason)
 	}
 	return eventsql.Snapshot{}, false
 }

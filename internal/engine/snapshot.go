@@ -37,13 +37,49 @@ func (r *Registry) Snapshot(s *State) (data []byte, err error) {
 	var cause error
 	switch {
 	case !reflect.DeepEqual(s.value, back.value):
-		cause = fmt.Errorf("%s does not survive a round trip through JSON", firstDifference(s.value, back.value))
+		cause = lostPart(firstDifference(s.value, back.value))
 	case checkOverlap(s.value) != nil, sharesMemory(s.value):
-		cause = errors.New("it refers to one value from two places, which JSON would make two values")
+		cause = snapshotLoss("it refers to one value from two places, which JSON would make two values")
 	default:
 		return data, nil
 	}
 	return nil, newerr.Repository(errors.CodeEncoding, "take a snapshot of "+label(s.Stream), cause)
+}
+
+// A snapshotLoss says what a snapshot would lose. It quotes no value.
+type snapshotLoss string
+
+func (l snapshotLoss) Error() string { return string(l) }
+
+func lostPart(part string) snapshotLoss {
+	return snapshotLoss(part + " does not survive a round trip through JSON")
+}
+
+// WhyNoSnapshot explains an error of [Registry.Snapshot] in words that quote
+// none of the state's values, and so may be logged.
+func WhyNoSnapshot(s *State, err error) string {
+	if loss, ok := errors.AsType[snapshotLoss](err); ok {
+		return string(loss)
+	}
+	if state := reflect.ValueOf(s.value).Elem(); state.Kind() == reflect.Struct {
+		for i := range state.NumField() {
+			field := state.Type().Field(i)
+			if field.IsExported() && field.Tag.Get("json") != "-" && roundTrip(state.Field(i)) != nil {
+				return string(lostPart("the field " + field.Name))
+			}
+		}
+	}
+	return string(lostPart("the state"))
+}
+
+// roundTrip encodes an addressable value, and decodes it into a new one.
+func roundTrip(v reflect.Value) (err error) {
+	defer catch(&err, errors.CodeEncoding)
+	data, err := marshal(v.Addr().Interface())
+	if err != nil {
+		return err
+	}
+	return unmarshalAny(data, reflect.New(v.Type()).Interface())
 }
 
 // Restore decodes a snapshot into a committed state.
