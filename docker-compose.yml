@@ -46,7 +46,8 @@ services:
 
   nats:
     image: nats:2.12-alpine
-    command: [--jetstream, --store_dir=/data, --http_port=8222]
+    command: [--config=/etc/nats/settle.conf]
+    configs: [{source: nats, target: /etc/nats/settle.conf}]
     ports: ["127.0.0.1:${NATS_PORT:-4222}:4222"]
     volumes: ["nats:/data"]
     restart: unless-stopped
@@ -69,6 +70,13 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, outbox-relay, probe, "http://127.0.0.1:9091/readyz"]
+
+configs:
+  nats:
+    # One server has no other copy, so it syncs each write before it confirms it.
+    content: |
+      http_port: 8222
+      jetstream { store_dir: /data, sync_interval: always }
 
 volumes:
   postgres:

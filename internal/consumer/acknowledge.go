@@ -20,7 +20,7 @@ func (b *batch) acknowledge(ctx context.Context, r *round, w *writes) {
 		case s.acks():
 			s.lane.Session.source.Ack(s.queued.Seq, s.queued.Delivery)
 		case s.kind == stepConflict:
-			s.command.rename()
+			s.command.rename(b.Registry)
 		case s.kind == stepEarly:
 			s.lane.Result.Wait = new(waitAfter(&s.entry))
 		default:
@@ -49,10 +49,12 @@ func (b *batch) nak(s *step) {
 	}
 }
 
-// wakeRelay tells the relay, and the feeder of event handlers, about a commit.
+// wakeRelay tells the relay about a commit.
 func (b *batch) wakeRelay(w *writes) {
 	subject := outgoing.WakeSubject(b.Namespace)
 	switch {
+	case w.outOfTurn:
+		b.publish(subject, []byte(outgoing.WakeForLoss))
 	case len(w.messages)+len(w.letters)+len(w.reopened)+len(w.resolved) > 0:
 		b.publish(subject, nil)
 	case len(w.entries) > 0:

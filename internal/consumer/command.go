@@ -15,7 +15,9 @@ import (
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -27,7 +29,14 @@ type message struct {
 	seq     uint64
 	stored  int64 // Unix nanoseconds
 
+	ref obligation.Ref // unchecked
+
 	garbled []byte // its header block, if that cannot be read
+}
+
+// id returns a command id that no other message has. The time tells the message from one of a recreated stream.
+func (m *message) id() string {
+	return "msg-" + strconv.FormatInt(m.stored, 36) + "-" + strconv.FormatUint(m.seq, 10)
 }
 
 // A command is a message that has been read. Any bytes make one: what is wrong
@@ -64,6 +73,7 @@ type parser struct {
 }
 
 func (p parser) parse(m message, address wire.Address) *command {
+	m.ref = obligation.RefOf(m.headers)
 	binary, eventProblem := wire.ToBinaryMode(m.headers, m.data, !p.Registry.TakesKey(address.Aggregate, address.Command, wire.CEMarkerKey))
 	m.headers = binary.Headers // a dead letter keeps the event's attributes for its redrive
 	envelope := wire.ReadEnvelope(m.headers, p.allowed)
@@ -73,8 +83,7 @@ func (p parser) parse(m message, address wire.Address) *command {
 		key: journal.Key{Stream: event.StreamID{Aggregate: storable(address.Aggregate), ID: id}, CommandID: envelope.CommandID},
 	}
 	if envelope.CommandID == "" || envelope.IDProblem != nil || addressProblem != nil {
-		// The time tells this message from one of a recreated stream.
-		c.key.CommandID = "msg-" + strconv.FormatInt(m.stored, 36) + "-" + strconv.FormatUint(m.seq, 10)
+		c.key.CommandID = m.id()
 	}
 	c.givenID = cmp.Or(envelope.CommandID, c.key.CommandID)
 	if envelope.IDProblem != nil {
@@ -177,7 +186,13 @@ func (c *command) redriveToken() uuid.UUID {
 
 // rename gives a command whose id names a different one an identity of its own,
 // under which it is dead-lettered. Sending it again gives the same identity.
-func (c *command) rename() {
+//
+// A stray to a reaction loses its aggregate id too, so that its dead letter stops no real delivery.
+func (c *command) rename(registry *engine.Registry) {
+	if subscriber, _ := registry.Inbox(c.key.Stream.Aggregate); subscriber != nil && c.redrive == nil {
+		c.key.Stream.ID, c.key.CommandID, c.renamed, c.problem = "", c.id(), true, reaction.Refusal(subscriber.Name)
+		return
+	}
 	c.problem = newerr.Handler(errors.CodeIDConflict,
 		fmt.Errorf("command id %q was first used for another command or body, whose verdict stands", c.key.CommandID))
 	c.key.CommandID, c.renamed = journal.ConflictID(c.key.CommandID, c.name, c.body), true

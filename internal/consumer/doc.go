@@ -7,6 +7,7 @@
 //
 //	load.go         reads the journal and the states that are not cached
 //	round.go        decides: workers run the handlers, and the owner rules on their decisions
+//	obligations.go  keeps the commands that commits owe in their turn
 //	transaction.go  locks the heads, and commits everything (writes.go)
 //	acknowledge.go  acks, naks and sends verdicts
 //	isolate.go      finds out whose fault it is, if the batch fails as a whole

@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription/reaction"
 )
@@ -25,11 +26,12 @@ const crashedAfter = 3
 
 // A view is the database as one try of a batch believes it to be.
 type view struct {
-	states     *states
-	journal    map[journal.Key][]journal.Entry
-	stops      map[event.StreamID]int64 // see journal.QueueFindStops
-	deliveries *reaction.Deliveries
-	peers      *peers
+	states      *states
+	journal     map[journal.Key][]journal.Entry
+	stops       map[event.StreamID]int64 // see journal.QueueFindStops
+	deliveries  *reaction.Deliveries
+	obligations map[obligation.Ref]*obligation.Open
+	peers       *peers
 
 	sources map[event.StreamID]source
 	unread  []event.StreamID // whose first pages queueReads will read
@@ -43,9 +45,15 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	}
 	v := &view{states: b.states, peers: &peers{keeper: b.keeper}, sources: make(map[event.StreamID]source, len(spans))}
 	keys := make([]journal.Key, 0, countCommands(spans))
-	var stopping []event.StreamID
+	var (
+		stopping []event.StreamID
+		owed     []int64
+	)
 	for _, s := range spans {
 		for _, c := range s.all() {
+			if c.ref.ID != 0 {
+				owed = append(owed, c.ref.ID)
+			}
 			if !c.needsDecision() {
 				continue
 			}
@@ -67,6 +75,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	v.journal = journal.QueueFind(statements, schema, keys)
 	v.stops = journal.QueueFindStops(statements, schema, stopping)
 	v.deliveries = reaction.QueueDeliveries(statements, schema, b.Registry, keys)
+	v.obligations = obligation.QueueFind(statements, schema, owed)
 	done := v.queueReads(statements)
 	if err := b.db.send(ctx, "read the journal", statements); err != nil {
 		return nil, err

@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 )
@@ -78,6 +79,12 @@ func (m *metrics) observe(steps []*step, registry *engine.Registry) {
 		l := labels{aggregate: "unknown", command: "unknown", outcome: string(s.entry.Outcome)}
 		if registry.Knows(s.entry.Stream.Aggregate, s.entry.Command) {
 			l.aggregate, l.command = s.entry.Stream.Aggregate, s.entry.Command
+		}
+		if reaction, source := registry.Inbox(s.entry.Stream.Aggregate); reaction != nil {
+			l.aggregate = s.entry.Stream.Aggregate
+			if reaction.Handles(&event.Record{Stream: event.StreamID{Aggregate: source}, Type: s.entry.Command}) {
+				l.command = s.entry.Command
+			}
 		}
 		if s.entry.Failure != nil {
 			l.code = string(s.entry.Failure.Code)

@@ -49,6 +49,7 @@ type cursor struct {
 	needs     int   // see scheduler.Result.Needs
 
 	added  map[journal.Key]*journal.Entry // by this round
+	closed int64                          // the highest id of the obligations that this round closes
 	halted bool                           // a dead letter of this round stops the aggregate
 }
 
@@ -122,7 +123,8 @@ func (r *round) advance(c *cursor) {
 			return
 		}
 		r.take(c, s)
-		if !s.acks() || s.kind == stepDecide && !r.mayGoOn(c, s) {
+		// After a command that has passed others, their turns must be read again.
+		if !s.acks() || s.queued.Passed && s.obligation != nil || s.kind == stepDecide && !r.mayGoOn(c, s) {
 			return
 		}
 	}
@@ -137,12 +139,16 @@ func (r *round) begin(c *cursor) (s *step, n int) {
 		history = append(slices.Clip(history), *added)
 	}
 	s = recall(r.batch.Registry, command, history)
-	s.lane, s.queued = c.lane, c.Commands[c.at]
+	s.lane, s.queued, s.obligation = c.lane, c.Commands[c.at], r.obligationOf(command)
 	switch {
+	case c.outOfTurn(s):
+		s.kind = stepOutOfTurn
 	case command.void, r.batch.Registry.IsReadModel(command.key.Stream.Aggregate):
 		s.kind = stepVoid
 	case command.forward != nil:
 		s.kind = stepForward
+	case command.redrive == nil && !command.renamed && r.view.deliveries.Stray(command.key):
+		s.kind = stepConflict
 	case s.kind == stepDecide && r.early(&s.entry):
 		s.kind = stepEarly
 	}
@@ -301,6 +307,9 @@ func (r *round) take(c *cursor, s *step) {
 	if s.acks() {
 		c.at++
 	}
+	if s.acks() && s.obligation != nil && s.kind != stepOutOfTurn {
+		c.closed = max(c.closed, s.obligation.ID)
+	}
 }
 
 // mayGoOn notes what a verdict means for the commands behind it in the lane, and
@@ -317,7 +326,7 @@ func (r *round) mayGoOn(c *cursor, s *step) bool {
 		}
 		c.added[key] = &s.entry
 	}
-	c.halted = c.halted || stops && s.ruling.Outcome == journal.DeadLettered
+	c.halted = c.halted || stops && key.Stream.ID != "" && s.ruling.Outcome == journal.DeadLettered
 	return true
 }
 

@@ -73,7 +73,7 @@ func (s *session) Delivered(m *nats.Msg, d pull.Delivery) {
 	}
 	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
 		q.Arrived = now
-		sch.Deliver(s, address.Aggregate+"."+address.Spelling, group, q)
+		sch.Deliver(s, address.Lane(), group, q)
 	})
 }
 

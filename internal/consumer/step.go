@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/obligation"
 )
 
 type stepKind uint8
@@ -17,9 +18,10 @@ type stepKind uint8
 const (
 	stepDecide    stepKind = iota // the command is run, and the policy rules on it
 	stepDuplicate                 // it has a verdict already
-	stepConflict                  // its id names another command
+	stepConflict                  // its id names another command, or it is a stray to a reaction
 	stepEarly                     // its next attempt is not due
 	stepForward                   // it belongs on another subject
+	stepOutOfTurn                 // it is an obligation that has overtaken another, so it is dropped, and the relay sends it again
 	stepVoid                      // it is a redrive that has already run, or is addressed to a read model
 )
 
@@ -30,6 +32,8 @@ type step struct {
 	lane    *lane
 	queued  queued
 	command *command
+
+	obligation *obligation.Open // nil unless the command is one
 
 	// entry is the new decision, the verdict of a duplicate, or the latest
 	// attempt of a command that is early.

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -32,12 +33,16 @@ type writes struct {
 	messages  []outgoing.Message
 	unmarked  []journal.Key
 
+	closed    []int64 // obligations
+	failures  []obligation.Failure
+	outOfTurn bool // an obligation is dropped
+
 	// repeats means that commands will be acked for what the journal already says.
 	repeats bool
 }
 
 func (w *writes) empty() bool {
-	return len(w.entries)+len(w.resolved)+len(w.messages)+len(w.unmarked) == 0 && !w.repeats
+	return len(w.entries)+len(w.resolved)+len(w.messages)+len(w.unmarked)+len(w.closed)+len(w.failures) == 0 && !w.repeats
 }
 
 // collect turns a round's steps into rows.
@@ -51,6 +56,7 @@ func (b *batch) collect(r *round) *writes {
 		if b.Kind == scheduler.Suspect && (s.kind == stepDecide || s.kind == stepEarly) {
 			w.unmarked = append(w.unmarked, c.key)
 		}
+		w.collectObligation(s)
 		w.repeats = w.repeats || s.kind == stepDuplicate || s.kind == stepVoid
 		switch {
 		case s.kind == stepForward:
@@ -137,6 +143,8 @@ func (w *writes) queue(b *pgx.Batch, schema postgres.Schema) error {
 	journal.QueueReopen(b, schema, w.reopened)
 	journal.QueueResolve(b, schema, w.resolved)
 	outgoing.Queue(b, schema, w.messages)
+	obligation.QueueClose(b, schema, w.closed)
+	obligation.QueueFailures(b, schema, w.failures)
 	for _, key := range w.unmarked {
 		journal.QueueClearMarkers(b, schema, key)
 	}

@@ -36,7 +36,7 @@ type Queue struct {
 // ReadBacklog measures a namespace's backlog. It needs no running relay. Js may
 // be nil, and a failure of NATS is no error: see Backlog.StreamUnknown.
 func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Backlog, error) {
-	published, known := publishedPosition(ctx, js, namespace)
+	stream, known := eventStreamState(ctx, js, namespace)
 	backlog := Backlog{StreamUnknown: !known}
 	schema := postgres.Schema(namespace)
 	b := &pgx.Batch{}
@@ -53,6 +53,13 @@ func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStrea
 	).QueryRow(scanInto(&backlog.Scheduled, &backlog.HeldKeys, &backlog.SetAside))
 	var positioned Queue
 	if known {
+		var at offset
+		offsets := &pgx.Batch{}
+		offsets.Queue(schema.SQL(selectOffset), int64(stream.State.LastSeq), stream.Created).QueryRow(scanInto(&at.sequence, &at.position))
+		if err := send(ctx, db, "measure the outbox", offsets); err != nil {
+			return Backlog{}, err
+		}
+		published := at.positionAt(int64(stream.State.LastSeq))
 		b.Queue(schema.SQL(`
 			SELECT greatest((`+eventlog.SelectEnd+`) - $1::bigint, 0), `+secondsSince(`(SELECT recorded_at FROM (`+eventlog.SelectEvents+`) first)`)),
 			published, published+1,
@@ -70,16 +77,17 @@ func secondsSince(instant string) string {
 	return `greatest(extract(epoch FROM now() - ` + instant + `), 0)::float8`
 }
 
-func publishedPosition(ctx context.Context, js jetstream.JetStream, namespace wire.Namespace) (position int64, known bool) {
+// eventStreamState describes a missing stream as an empty one.
+func eventStreamState(ctx context.Context, js jetstream.JetStream, namespace wire.Namespace) (info jetstream.StreamInfo, known bool) {
 	const timeout = 2 * time.Second // leaves time, within a scrape, for PostgreSQL
 	if js == nil || !js.Conn().IsConnected() {
-		return 0, false
+		return info, false
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	stream, err := js.Stream(ctx, namespace.EventStream())
 	if err != nil {
-		return 0, errors.Is(err, jetstream.ErrStreamNotFound)
+		return info, errors.Is(err, jetstream.ErrStreamNotFound)
 	}
-	return lastSequence(stream), true
+	return *stream.CachedInfo(), true
 }

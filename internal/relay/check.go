@@ -2,6 +2,9 @@ package relay
 
 import (
 	"context"
+	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
@@ -20,9 +23,9 @@ const reconcileAdvice = "Check that DATABASE_URL, NATS_URL and the namespace bel
 	"delete it (`nats stream rm %[1]s`) and run `consumer migrate`; the relay then publishes every event again. See docs/outbox.md"
 
 // CheckNotAhead returns a permanent invalid_state error, which says how to
-// reconcile the two, if the event stream holds anything that PostgreSQL does
-// not. A stream that is behind or missing passes. Any other code means that the
-// check could not be made. It is safe to call while a relay is publishing.
+// reconcile the two, if the event stream ends with events that PostgreSQL has not
+// published. A stream that is behind or missing passes, and so do strays. Any other code
+// means that the check could not be made. It is safe to call while a relay is publishing.
 func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) error {
 	lookUp, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -33,80 +36,132 @@ func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStr
 	if err != nil {
 		return broker.Classify("look up stream "+namespace.EventStream(), err)
 	}
-	_, err = streamCheck{db: db, schema: postgres.Schema(namespace), conn: js.Conn(), stream: stream}.checkEnd(ctx)
+	check, err := newStreamCheck(ctx, db, js.Conn(), namespace, stream.CachedInfo())
+	if err == nil {
+		_, err = check.lastInPlace(ctx)
+	}
 	return err
 }
 
+// selectOffset reads the offset that holds at the sequence $1 of a stream that was created at $2.
+const selectOffset = `
+	SELECT coalesce(max(sequence), 0), coalesce(max(position), 0) FROM (
+		SELECT * FROM settle.event_offsets WHERE sequence <= $1::bigint AND stream_at >= $2::timestamptz ORDER BY sequence DESC LIMIT 1) latest`
+
+// An offset says that after a sequence, the stream goes on with the event after a position.
+type offset struct{ sequence, position int64 }
+
+// positionAt returns the position of the event that belongs at a later sequence.
+func (o offset) positionAt(sequence int64) int64 { return o.position + sequence - o.sequence }
+
 // A streamCheck compares the event stream, as it was when it was looked up, with
-// the log as it is afterwards. Read in that order, a sound log is at least as long as the stream.
+// the log as it is afterwards. Read in that order, a sound log has every event of the stream.
 type streamCheck struct {
-	db     postgres.Querier
-	schema postgres.Schema
-	conn   *nats.Conn
-	stream jetstream.Stream
+	db        postgres.Querier
+	conn      *nats.Conn
+	namespace wire.Namespace
+	info      *jetstream.StreamInfo
+
+	offset offset
+	logEnd int64
 }
 
-// checkEnd checks the stream's length and its last message, and returns the log's end.
-func (c streamCheck) checkEnd(ctx context.Context) (end int64, err error) {
-	var displaced int64
+func newStreamCheck(ctx context.Context, db postgres.Querier, conn *nats.Conn, namespace wire.Namespace, info *jetstream.StreamInfo) (*streamCheck, error) {
+	c := &streamCheck{db: db, conn: conn, namespace: namespace, info: info}
 	b := &pgx.Batch{}
-	b.Queue(c.schema.SQL(`SELECT (` + eventlog.SelectEnd + `), displaced FROM settle.relay_state`)).QueryRow(scanInto(&end, &displaced))
-	if err := send(ctx, c.db, "read the event log", b); err != nil {
-		return 0, err
-	}
-	last := lastSequence(c.stream)
-	if last > end {
-		return 0, halt("stream %s is ahead of PostgreSQL: it ends at sequence %d, and PostgreSQL has published %d events. "+reconcileAdvice,
-			c.stream.CachedInfo().Config.Name, last, end)
-	}
-	for _, position := range []int64{last, displaced} {
-		if 0 < position && position <= last {
-			if _, err := c.checkRange(ctx, position-1, position); err != nil {
-				return 0, err
-			}
-		}
-	}
-	return end, nil
+	b.Queue(c.schema().SQL(selectOffset), c.last(), info.Created).QueryRow(scanInto(&c.offset.sequence, &c.offset.position))
+	b.Queue(c.schema().SQL(eventlog.SelectEnd)).QueryRow(scanInto(&c.logEnd))
+	return c, send(ctx, db, "read the event log", b)
 }
 
-// checkRange checks those messages with after < sequence <= through that the stream
-// still has. If a message is not the log's event, displaced is its position.
-func (c streamCheck) checkRange(ctx context.Context, after, through int64) (displaced int64, err error) {
-	reader := eventlog.Reader{DB: c.db, Schema: c.schema}
-	for after < through {
-		events, err := readEvents(ctx, &reader, after, through, nil)
-		if err != nil {
-			return 0, err
-		}
-		for i := range events {
-			after++
-			switch err := c.compare(ctx, after, &events[i]); {
-			case isHalt(err):
-				return after, err
-			case err != nil:
-				return 0, err
-			}
-		}
-	}
-	return 0, nil
+func (c *streamCheck) schema() postgres.Schema { return postgres.Schema(c.namespace) }
+func (c *streamCheck) last() int64             { return int64(c.info.State.LastSeq) }
+
+// start returns the sequence up to which there is nothing to check.
+func (c *streamCheck) start() int64 {
+	return min(max(c.offset.sequence, int64(c.info.State.FirstSeq)-1), c.last())
 }
 
-func (c streamCheck) compare(ctx context.Context, position int64, want *event.Record) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+// lastInPlace goes back from the stream's end, past any strays, to the last sequence
+// that holds the event which belongs there, or that the stream no longer has.
+func (c *streamCheck) lastInPlace(ctx context.Context) (int64, error) {
+	for sequence := c.last(); sequence > c.start(); sequence-- {
+		stray, err := c.strayAt(ctx, sequence)
+		if err != nil || stray == nil {
+			return sequence, err
+		}
+	}
+	if published := c.offset.positionAt(c.start()); published > c.logEnd {
+		return 0, halt("stream %s is ahead of PostgreSQL: it has had %d events, and PostgreSQL has published %d. "+reconcileAdvice,
+			c.info.Config.Name, published, c.logEnd)
+	}
+	return c.start(), nil
+}
+
+// strayAt returns the message at a sequence if it is not the event that belongs there.
+// The message is empty if someone has deleted it and no event belongs there yet.
+func (c *streamCheck) strayAt(ctx context.Context, sequence int64) (*broker.Stored, error) {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
-	name := c.stream.CachedInfo().Config.Name
-	got, err := broker.GetStored(ctx, c.conn, name, uint64(position))
-	switch {
-	case errors.Is(err, jetstream.ErrMsgNotFound): // past the stream's age limit
-		return nil
+	name, position := c.info.Config.Name, c.offset.positionAt(sequence)
+	reading, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	got, err := broker.GetStored(reading, c.conn, name, uint64(sequence))
+	switch deleted := errors.Is(err, jetstream.ErrMsgNotFound); {
+	case deleted && position > c.logEnd:
+		return &broker.Stored{}, nil
+	case deleted:
+		return nil, nil
 	case err != nil:
-		return broker.Classify("read stream "+name, err)
+		return nil, broker.Classify("read stream "+name, err)
 	}
-	if header, err := got.Header(); err != nil || header.Get(wire.HeaderCEID) != want.ID.String() {
-		return halt("stream %s differs from PostgreSQL: sequence %d should be event %s, and is another message, on subject %s. "+
-			"Only the relay may publish there. "+reconcileAdvice, name, position, want.ID, wire.Printable(got.Subject, maxHeaderValue))
+	claimed, isEvent := c.claimedEvent(got)
+	if !isEvent {
+		return &got, nil
 	}
-	return nil
+	if position <= c.logEnd {
+		want, err := readEvents(ctx, &eventlog.Reader{DB: c.db, Schema: c.schema()}, position-1, position, nil)
+		if err != nil || want[0].ID.String() == claimed.id {
+			return nil, err
+		}
+	}
+	return &got, c.checkPublished(ctx, sequence, claimed)
+}
+
+// A claimedEvent is the event that a message says it is.
+type claimedEvent struct {
+	id      string
+	stream  event.StreamID
+	version int64
+}
+
+// claimedEvent reports whether a message has every mark of one that a relay has published.
+func (c *streamCheck) claimedEvent(m broker.Stored) (_ claimedEvent, isEvent bool) {
+	header, _ := m.Header() // unreadable headers have no marks
+	e := claimedEvent{id: header.Get(wire.HeaderCEID)}
+	e.version, _ = strconv.ParseInt(header.Get(wire.HeaderAggregateVersion), 10, 64)
+	aggregate, kind, _ := strings.Cut(header.Get(wire.HeaderCEType), ".")
+	e.stream = event.StreamID{Aggregate: aggregate, ID: wire.UnescapeID(header.Get(wire.HeaderCESubject))}
+	msgID, _, _ := strings.Cut(header.Get(wire.HeaderMsgID), "#")
+	return e, e.version > 0 && e.stream.Validate() == nil && header.Get(wire.HeaderCESource) == c.namespace.Source() &&
+		m.Subject == c.namespace.EventSubject(aggregate, kind, e.stream.ID) &&
+		wire.CheckID("", e.id) == nil && slices.Equal([]string{msgID, header.Get(wire.HeaderWatermillUUID)}, []string{e.id, e.id})
+}
+
+// checkPublished tells a copy of a published event, which is only a stray, from an
+// event that PostgreSQL has lost or does not know to be published.
+func (c *streamCheck) checkPublished(ctx context.Context, sequence int64, e claimedEvent) error {
+	var published bool
+	b := &pgx.Batch{}
+	b.Queue(c.schema().SQL(`
+		SELECT EXISTS (SELECT FROM settle.events WHERE stream = $1::text AND version = $2::bigint AND id::text = $3::text)
+		   AND NOT EXISTS (SELECT FROM settle.event_outbox, unnest(streams, versions) AS e (stream, version) WHERE stream = $1::text AND version = $2::bigint)`),
+		e.stream.String(), e.version, e.id).QueryRow(scanInto(&published))
+	if err := send(ctx, c.db, "look for an event", b); err != nil || published {
+		return err
+	}
+	return halt("stream %s is ahead of PostgreSQL: sequence %d is event %s, which PostgreSQL has not published. "+reconcileAdvice,
+		c.info.Config.Name, sequence, wire.Printable(e.id, maxHeaderValue))
 }
 
 func lastSequence(stream jetstream.Stream) int64 {

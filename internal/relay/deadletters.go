@@ -179,5 +179,5 @@ func removeEach[T any](ctx context.Context, copies []T, remove func(context.Cont
 			return remove(ctx, c)
 		})
 	}
-	return broker.Classify("remove a dead letter from its stream", group.Wait())
+	return broker.Classify("remove a message from its stream", group.Wait())
 }

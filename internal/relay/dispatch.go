@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -29,8 +30,9 @@ const (
 // neither sent nor refused was not tried.
 type delivery struct {
 	Message
-	order   int64 // the id of the outbox row, or the event's position
-	publish Publisher
+	order   int64     // the id of the outbox row, or the event's position
+	created time.Time // of the outbox row
+	publish Publisher // nil for a command, which is sent by becoming an obligation
 	sent    bool
 	refusal error
 }
@@ -47,10 +49,20 @@ func dispatch(ctx context.Context, deliveries []*delivery) {
 	start := time.Now()
 	var wg sync.WaitGroup
 	for _, queue := range byKey {
+		if !slices.ContainsFunc(queue, func(p *delivery) bool { return p.publish != nil || p.refusal != nil }) {
+			for _, p := range queue {
+				p.sent = true
+			}
+			continue
+		}
 		wg.Go(func() {
 			for i, p := range queue {
 				if p.refusal != nil || i > 0 && time.Since(start) > dispatchWindow || ctx.Err() != nil {
 					return
+				}
+				if p.publish == nil {
+					p.sent = true
+					continue
 				}
 				if err := p.publish(ctx, p.Message); err != nil {
 					if ctx.Err() == nil {
@@ -69,12 +81,7 @@ func dispatch(ctx context.Context, deliveries []*delivery) {
 func (r *Relay) publishToStream(ctx context.Context, m Message) error {
 	ctx, cancel := context.WithTimeout(ctx, ackTimeout)
 	defer cancel()
-	header := make(nats.Header, len(m.Headers)+1)
-	for name, value := range m.Headers {
-		header.Set(name, value)
-	}
-	header.Set(wire.HeaderWatermillUUID, m.ID)
-	ack, err := r.js.PublishMsg(ctx, &nats.Msg{Subject: m.Topic, Header: header, Data: m.Body}, jetstream.WithRetryAttempts(0))
+	ack, err := r.js.PublishMsg(ctx, &nats.Msg{Subject: m.Topic, Header: natsHeader(m.ID, m.Headers), Data: m.Body}, jetstream.WithRetryAttempts(0))
 	switch {
 	case errors.Is(err, jetstream.ErrNoStreamResponse):
 		err = fmt.Errorf("no stream captures the subject, or it has no leader: %w", err)
@@ -84,6 +91,15 @@ func (r *Relay) publishToStream(ctx context.Context, m Message) error {
 		err = errDuplicate
 	}
 	return broker.Classify("publish", err)
+}
+
+func natsHeader(messageID string, headers map[string]string) nats.Header {
+	header := make(nats.Header, len(headers)+2)
+	for name, value := range headers {
+		header.Set(name, value)
+	}
+	header.Set(wire.HeaderWatermillUUID, messageID)
+	return header
 }
 
 // isolate keeps the user's publisher from hanging or crashing the relay. The

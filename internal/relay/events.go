@@ -2,12 +2,13 @@ package relay
 
 import (
 	"context"
+	"fmt"
 	"strconv"
 	"sync"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -15,7 +16,8 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-// An eventPublisher publishes each event of the log at its position in the stream.
+// An eventPublisher publishes each event of the log at its position in the stream,
+// plus the sequences that strays have taken.
 // It keeps no cursor in PostgreSQL: the stream's last sequence is the cursor.
 type eventPublisher struct {
 	*term
@@ -23,10 +25,12 @@ type eventPublisher struct {
 	reader   eventlog.Reader
 	appender appender
 
+	offset   offset // holds at the stream's end
+	strayLog rate.Sometimes
+
 	created     time.Time // when the stream was created, to tell it from a recreated one
 	confirmed   time.Time // when the stream last agreed with appender.last; zero after a failure
-	unconfirmed int64     // positions after appender.last, up to this one, were sent and not confirmed
-	duplicateAt int64     // a position that the stream refused for its Nats-Msg-Id
+	duplicateAt int64     // a sequence that the stream refused for its Nats-Msg-Id
 
 	ahead []event.Record // read while the previous batch was published
 	spare []event.Record // the previous batch's buffer, for reuse
@@ -36,36 +40,40 @@ func newEventPublisher(t *term) *eventPublisher {
 	return &eventPublisher{
 		term: t, name: t.config.Namespace.EventStream(),
 		reader: eventlog.Reader{DB: t.pool, Schema: t.schema}, appender: appender{conn: t.conn},
+		strayLog: rate.Sometimes{Interval: reminderInterval},
 	}
 }
 
+// published returns the position up to which the stream is believed to have the events.
+func (e *eventPublisher) published() int64 { return e.offset.positionAt(e.appender.last) }
+
 func (e *eventPublisher) step(ctx context.Context) (progress, error) {
-	if e.confirmed.IsZero() || e.appender.last >= e.logEnd.Load() && time.Since(e.confirmed) >= e.config.CheckInterval {
+	if e.confirmed.IsZero() || e.published() >= e.logEnd.Load() && time.Since(e.confirmed) >= e.config.CheckInterval {
 		if err := e.locate(ctx); err != nil {
 			e.confirmed = time.Time{}
 			return idle, err
 		}
 	}
 	end := e.logEnd.Load()
-	if e.appender.last >= end {
+	if e.published() >= end {
 		return idle, nil
 	}
 	if err := e.publishNext(ctx, end); err != nil {
 		return idle, err
 	}
-	return progressAfter(1, e.appender.last < end), nil
+	return progressAfter(1, e.published() < end), nil
 }
 
 // publishNext publishes one batch, and reads the next meanwhile.
 func (e *eventPublisher) publishNext(ctx context.Context, end int64) (err error) {
 	batch := e.ahead
 	if len(batch) == 0 {
-		batch, err = readEvents(ctx, &e.reader, e.appender.last, end, batch)
+		batch, err = readEvents(ctx, &e.reader, e.published(), end, batch)
 		if err != nil {
 			return err
 		}
 	}
-	before := e.appender.last
+	before := e.published()
 	through := before + int64(len(batch))
 	var reading sync.WaitGroup
 	e.ahead = e.spare[:0]
@@ -76,11 +84,11 @@ func (e *eventPublisher) publishNext(ctx context.Context, end int64) (err error)
 	err = e.publish(ctx, batch)
 	reading.Wait()
 
-	e.metrics.events.Add(float64(e.appender.last - before))
+	e.metrics.events.Add(float64(e.published() - before))
 	clear(batch)
 	e.spare, e.confirmed = batch, time.Now()
 	if err != nil {
-		e.ahead, e.confirmed, e.unconfirmed = nil, time.Time{}, through
+		e.ahead, e.confirmed = nil, time.Time{}
 		if errors.Is(err, errDuplicate) {
 			e.duplicateAt = e.appender.last + 1
 		}
@@ -97,13 +105,19 @@ func (e *eventPublisher) publish(ctx context.Context, batch []event.Record) erro
 		suffix = "#" + strconv.FormatInt(time.Now().UnixNano(), 36)
 	}
 	namespace, source, headers := e.config.Namespace, e.config.Namespace.Source(), map[string]string{}
-	return e.appender.publish(ctx, e.name, len(batch), func(i int) Message {
+	message := func(i int) Message {
 		record := &batch[i]
 		m := eventMessage(record, source, namespace.EventSubject(record.Stream.Aggregate, record.Type, record.Stream.ID), headers)
 		e.tracer.Publish(record, headers)
 		headers[wire.HeaderMsgID] = m.ID + suffix
 		return m
-	})
+	}
+	// The first event goes alone, so that a stray which came since the last batch
+	// is met before any event can be stored behind it.
+	if err := e.appender.publish(ctx, e.name, 1, message); err != nil {
+		return err
+	}
+	return e.appender.publish(ctx, e.name, len(batch)-1, func(i int) Message { return message(i + 1) })
 }
 
 // readEvents reads one batch of the log within statementTimeout.
@@ -127,23 +141,34 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 		e.confirmed = time.Now()
 		return nil
 	}
-	check := streamCheck{db: e.pool, schema: e.schema, conn: e.conn, stream: stream}
-	end, err := check.checkEnd(ctx)
+	check, err := newStreamCheck(ctx, e.pool, e.conn, e.config.Namespace, info)
 	if err != nil {
 		return err
 	}
-	// If another publisher's message took an event's sequence, the rest of that batch
-	// was stored behind it, and the stream's end looks right. So check the whole batch.
-	if displaced, err := check.checkRange(ctx, e.appender.last, min(e.unconfirmed, last)); err != nil {
-		return errors.Join(err, e.recordDisplaced(ctx, displaced))
+	inPlace, err := check.lastInPlace(ctx)
+	if err != nil {
+		return err
 	}
-	if last < e.appender.last {
-		e.log.Warn("the event stream has lost events; publishing them again", "stream", e.name, "from", last+1, "through", e.appender.last)
+	// A stream's end looks right even if a stray is inside its last batch. So check all that
+	// this term has not seen stored, as far back as one batch can reach.
+	checked := inPlace - maxAppend
+	if info.Created.Equal(e.created) && e.appender.last <= last {
+		checked = max(checked, min(e.appender.last, inPlace))
+	}
+	next, err := e.passStrays(ctx, check, stream, max(checked, check.start()))
+	if err != nil {
+		return err
+	}
+	if from, through := next.positionAt(last)+1, e.published(); from <= through {
+		e.doubt.Store(true)
 		e.metrics.repairs.WithLabelValues(kindEvent).Inc()
+		if err := e.reportLoss(ctx, e.name, fmt.Sprintf("the events at positions %d to %d are gone from it", from, through)); err != nil {
+			return err
+		}
 	}
-	e.appender.last, e.ahead, e.unconfirmed = last, nil, 0
+	e.offset, e.appender.last, e.ahead = next, last, nil
 	e.created, e.confirmed = info.Created, time.Now()
-	e.markReconciled(end)
+	e.markReconciled(check.logEnd)
 	return nil
 }
 
@@ -169,15 +194,4 @@ func (e *eventPublisher) markReconciled(end int64) {
 		e.sequencer.wake()
 		e.deadLetters.wake()
 	}
-}
-
-// recordDisplaced stores the position where the stream holds another message than
-// its event, so that the relay still halts there after a restart.
-func (e *eventPublisher) recordDisplaced(ctx context.Context, displaced int64) error {
-	if displaced == 0 {
-		return nil
-	}
-	return e.write(ctx, "record a displaced event", func(b *pgx.Batch) {
-		b.Queue(e.schema.SQL(`UPDATE settle.relay_state SET displaced = $1::bigint`), displaced)
-	})
 }

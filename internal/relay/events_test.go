@@ -5,12 +5,14 @@ import (
 	"context"
 	"encoding/json"
 	"maps"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
@@ -18,6 +20,7 @@ import (
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -142,7 +145,7 @@ func TestRelayThatDiesAfterPublishingCausesNoDuplicates(t *testing.T) {
 	r.forgetIDs()
 	dying, database, natsLink := r.startProxied(Config{})
 	natsLink.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
-		if d == testenv.ToClient && bytes.Contains(chunk, []byte(`"seq":`)) {
+		if d == testenv.ToClient && bytes.Contains(chunk, []byte(`"seq":`)) && !bytes.Contains(chunk, []byte(`"seq":1}`)) { // the first goes alone
 			return testenv.Drop
 		}
 		return testenv.Pass
@@ -209,11 +212,12 @@ func TestLostPublishAndLostCommitAnswer(t *testing.T) {
 	r.wantEvents(first, records)
 }
 
-func TestLostTailIsPublishedAgainWhileIdle(t *testing.T) {
+func TestLostTailIsPublishedAgain(t *testing.T) {
 	r := newRig(t)
-	r.start()
+	relay := r.start()
 	records := r.append(40)
 	r.wantEvents(records)
+	relay.stop()
 
 	// A stream that starts at 26 and is empty is one that ends at 25.
 	config := broker.Streams{Namespace: r.Namespace}.Events()
@@ -221,6 +225,7 @@ func TestLostTailIsPublishedAgainWhileIdle(t *testing.T) {
 	r.must(r.JS.DeleteStream(t.Context(), config.Name))
 	_, err := r.JS.CreateStream(t.Context(), config)
 	r.must(err)
+	r.start()
 	for i, m := range r.await(config.Name, 15) {
 		if m.Sequence != uint64(26+i) || m.Header.Get("ce-id") != records[25+i].ID.String() {
 			t.Fatalf("sequence %d holds %v", m.Sequence, m.Header)
@@ -294,25 +299,86 @@ func TestRestoredDatabaseStopsTheRelay(t *testing.T) {
 	r.wantEvents(kept, later)
 }
 
-func TestStrangersMessageInsideABatchStopsTheRelayForGood(t *testing.T) {
-	r := newRig(t)
-	relay, _, natsLink := r.startProxied(Config{})
-	records := r.records(10, "alice")
-	natsLink.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
-		if d == testenv.ToServer && bytes.Contains(chunk, []byte(records[0].ID.String())) {
-			if _, err := r.JS.Publish(t.Context(), string(r.Namespace)+".evt.stray", nil); err != nil {
-				t.Error(err)
+// wantEventsAmongStrays is wantEvents for a stream that has other messages too, on the subjects that end in "stray".
+func (r *rig) wantEventsAmongStrays(parts ...[]event.Record) {
+	r.t.Helper()
+	want := postgres.Column(slices.Concat(parts...), func(e *event.Record) string { return e.ID.String() })
+	r.eventually("each event once and in order", func() bool {
+		var got []string
+		for _, m := range r.contents(r.Namespace.EventStream()) {
+			if !strings.HasSuffix(m.Subject, "stray") {
+				got = append(got, m.Header.Get("ce-id"))
 			}
+		}
+		return slices.Equal(got, want)
+	})
+}
+
+func (r *rig) publishStray(header nats.Header) error {
+	_, err := r.JS.PublishMsg(r.t.Context(), &nats.Msg{Subject: string(r.Namespace) + ".evt.account.opened.stray", Header: header, Data: []byte("{}")})
+	return err
+}
+
+func TestStraysAreKeptAndStopNothing(t *testing.T) {
+	r := newRig(t)
+	r.must(r.publishStray(nil))
+	relay := r.start()
+	first := r.append(3)
+	r.wantEventsAmongStrays(first)
+	copied := r.contents(r.Namespace.EventStream())[1].Header
+	copied.Del(jetstream.ExpectedLastSeqHeader)
+	copied.Del(jetstream.MsgIDHeader)
+	r.must(r.publishStray(copied))
+	second := r.append(3)
+	r.wantEventsAmongStrays(first, second)
+
+	relay.stop()
+	r.must(errors.Join(r.publishStray(nil), r.publishStray(nats.Header{"ce-id": {"x"}})))
+	r.must(CheckNotAhead(t.Context(), r.Pool, r.JS, r.Namespace))
+	third := r.append(3)
+	r.start()
+	r.wantEventsAmongStrays(first, second, third)
+	if kept, waiting := r.number(`SELECT count(*) FROM settle.stray_events WHERE body = '{}'`), r.backlog().Events.Count; kept != 4 || waiting != 0 {
+		t.Errorf("%d strays are kept and %d events wait, want 4 and 0", kept, waiting)
+	}
+	if last := lastSequence(r.handle(r.Namespace.EventStream())); last != 9+4 {
+		t.Errorf("the stream ends at %d: an event was stored twice", last)
+	}
+
+	r.must(r.JS.DeleteStream(t.Context(), r.Namespace.EventStream()))
+	r.wantEvents(first, second, third)
+}
+
+func TestStrayInsideABatchDisplacesNoEvent(t *testing.T) {
+	r := newRig(t)
+	_, _, natsLink := r.startProxied(Config{})
+	records := r.records(10, "alice")
+	for i := range records { // so large that the proxy passes them one by one
+		records[i].Data = json.RawMessage(`"` + strings.Repeat("x", 100<<10) + `"`)
+	}
+	var once sync.Once
+	natsLink.Intercept(func(d testenv.Direction, chunk []byte) testenv.Action {
+		if d == testenv.ToServer && bytes.Contains(chunk, []byte(records[5].ID.String())) {
+			once.Do(func() {
+				if err := r.publishStray(nil); err != nil {
+					t.Error(err)
+				}
+			})
 		}
 		return testenv.Pass
 	})
 	r.store(r.Pool, records)
-	r.wantHalt(relay, "sequence 1 should be event "+records[0].ID.String())
-	r.wantHalt(r.start(), "differs from PostgreSQL")
+	r.wantEventsAmongStrays(records, r.append(2))
+}
 
-	r.recreate(r.Namespace.EventStream())
-	r.start()
-	r.wantEvents(records)
+func TestRestoredDatabaseIsNoticedBehindAStray(t *testing.T) {
+	r := newRig(t)
+	relay := r.start()
+	r.wantEvents(r.append(3), r.append(3))
+	relay.stop()
+	r.must(r.publishStray(nil))
+	r.exec(`DELETE FROM settle.event_log WHERE last_position > 3; DELETE FROM settle.events WHERE version > 1`)
+	r.wantHalt(r.start(), "is ahead of PostgreSQL")
 }
 
 // Any replica may answer a direct read, and one that lags would pass for a stream

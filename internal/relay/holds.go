@@ -104,7 +104,7 @@ func (m *outboxPublisher) recordHeld(ctx context.Context, due []holdUpdate, resu
 	defer m.holding.Unlock()
 	ctx, cancel := withGrace(ctx)
 	defer cancel()
-	err := m.write(ctx, "record published messages", func(b *pgx.Batch) {
+	err := m.admit(ctx, "record published messages", result.commands, func(b *pgx.Batch) {
 		m.takeTurn(b, "outbox_holds")
 		m.queueDelete(b, true, result.sent)
 		m.queueHoldUpdates(b, due)

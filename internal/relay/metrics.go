@@ -12,6 +12,7 @@ const (
 	kindEvent      = "event"
 	kindDeadLetter = "dead_letter"
 	kindMessage    = "message"
+	kindCommand    = "command"
 	kindForwarded  = "forwarded_event"
 )
 
@@ -31,8 +32,8 @@ var (
 type metrics struct {
 	relay *Relay
 
-	published, failures, refusals, repairs   *prometheus.CounterVec
-	events, deadLetters, messages, forwarded prometheus.Counter
+	published, failures, refusals, repairs, losses                     *prometheus.CounterVec
+	events, deadLetters, messages, commands, forwarded, resent, strays prometheus.Counter
 }
 
 func newMetrics(r *Relay) (*metrics, error) {
@@ -45,17 +46,25 @@ func newMetrics(r *Relay) (*metrics, error) {
 		failures:  counter("settle_relay_failures_total", "code", "Steps of the relay that failed, and were tried again."),
 		refusals:  counter("settle_relay_refusals_total", "class", "Messages that their destination refused."),
 		repairs:   counter("settle_relay_repairs_total", "kind", "Times that a stream was found to differ from PostgreSQL, and repaired."),
+		losses:    counter("settle_relay_losses_total", "stream", "Times that NATS was found to have lost data."),
+		resent:    prometheus.NewCounter(prometheus.CounterOpts{Name: "settle_relay_resent_total", Help: "Commands that commits owe, and that were sent again after a loss."}),
+		strays:    prometheus.NewCounter(prometheus.CounterOpts{Name: "settle_relay_strays_total", Help: "Messages that others have published to the event stream."}),
 	}
 	m.events, m.deadLetters = m.published.WithLabelValues(kindEvent), m.published.WithLabelValues(kindDeadLetter)
 	m.messages, m.forwarded = m.published.WithLabelValues(kindMessage), m.published.WithLabelValues(kindForwarded)
+	m.commands = m.published.WithLabelValues(kindCommand)
+	namespace := r.config.Namespace
+	for _, stream := range []string{namespace.CommandStream(), namespace.EventStream(), namespace.DeadLetterStream()} {
+		m.losses.WithLabelValues(stream) // an alert sees no increase in a series that starts at 1
+	}
 	if r.config.Metrics == nil {
 		return m, nil
 	}
 	return m, r.config.Metrics.Register(m)
 }
 
-func (m *metrics) counters() []*prometheus.CounterVec {
-	return []*prometheus.CounterVec{m.published, m.failures, m.refusals, m.repairs}
+func (m *metrics) counters() []prometheus.Collector {
+	return []prometheus.Collector{m.published, m.failures, m.refusals, m.repairs, m.losses, m.resent, m.strays}
 }
 
 func (m *metrics) Describe(out chan<- *prometheus.Desc) {

@@ -78,7 +78,7 @@ func (m *outboxPublisher) sendFresh(ctx context.Context) (progress, error) {
 	}
 	ctx, cancel := withGrace(ctx)
 	defer cancel()
-	err = m.write(ctx, "record published messages", func(b *pgx.Batch) {
+	err = m.admit(ctx, "record published messages", result.commands, func(b *pgx.Batch) {
 		m.queueDelete(b, false, result.sent)
 		if len(toHold) > 0 {
 			m.takeTurn(b, "outbox_holds")
@@ -95,10 +95,11 @@ func (m *outboxPublisher) sendFresh(ctx context.Context) (progress, error) {
 
 // A batchResult is what became of a batch.
 type batchResult struct {
-	sent    []int64
-	refused []*delivery // the first refused delivery of each key
-	blocked []*delivery // the refused deliveries, and the later ones of their keys
-	untried bool        // time ran out before some deliveries were tried
+	sent     []int64
+	commands []owed      // those of sent that are to become obligations
+	refused  []*delivery // the first refused delivery of each key
+	blocked  []*delivery // the refused deliveries, and the later ones of their keys
+	untried  bool        // time ran out before some deliveries were tried
 }
 
 // deliver publishes a batch. It returns an error if there is nothing to
@@ -116,6 +117,9 @@ func (m *outboxPublisher) deliver(ctx context.Context, deliveries []*delivery) (
 		switch {
 		case p.sent:
 			d.sent = append(d.sent, p.order)
+			if p.publish == nil {
+				d.commands = append(d.commands, owed{Message: p.Message, since: p.created})
+			}
 		case refused:
 			d.blocked = append(d.blocked, p)
 		case !stop && p.refusal != nil && outage == nil:
@@ -125,7 +129,7 @@ func (m *outboxPublisher) deliver(ctx context.Context, deliveries []*delivery) (
 			stopped[p.Key], d.untried = false, true
 		}
 	}
-	m.metrics.messages.Add(float64(len(d.sent)))
+	m.metrics.messages.Add(float64(len(d.sent) - len(d.commands)))
 	if len(d.sent) == 0 {
 		return d, outage
 	}
@@ -148,11 +152,11 @@ func (m *outboxPublisher) collect(batch *rowBatch) func(pgx.Rows) error {
 		)
 		targets := []any{&batch.lastID, &row.Key, &waits, &created, &row.ID, &row.Topic, &headers, &row.Body, &batch.full}
 		_, err := pgx.ForEachRow(rows, targets, func() error {
-			p := &delivery{order: batch.lastID, Message: row}
+			p := &delivery{order: batch.lastID, created: created, Message: row}
 			if waits {
 				batch.waiting = append(batch.waiting, p)
 			} else {
-				p.refusal = m.prepare(p, headers, created)
+				p.refusal = m.prepare(p, headers)
 				batch.deliveries = append(batch.deliveries, p)
 			}
 			return nil
@@ -163,12 +167,16 @@ func (m *outboxPublisher) collect(batch *rowBatch) func(pgx.Rows) error {
 
 // prepare gives p its headers and its destination. It checks the row again, since
 // anyone may have written it, and some subjects make NATS hang up.
-func (m *outboxPublisher) prepare(p *delivery, headers []byte, created time.Time) error {
+func (m *outboxPublisher) prepare(p *delivery, headers []byte) error {
 	if err := json.Unmarshal(headers, &p.Headers); err != nil {
 		return errors.Transport(errors.Permanent, "read headers", err)
 	}
 	namespace := m.config.Namespace
-	if err := outgoing.Check(namespace, p.Message, math.MaxInt); err != nil {
+	isCommand, maxPayload := strings.HasPrefix(p.Topic, string(namespace)+".cmd."), math.MaxInt
+	if isCommand && m.conn != nil {
+		maxPayload = int(m.conn.MaxPayload()) // only the outbox can set a message aside
+	}
+	if err := outgoing.Check(namespace, p.Message, maxPayload); err != nil {
 		return err
 	}
 	given, identified := p.Headers, false
@@ -180,14 +188,17 @@ func (m *outboxPublisher) prepare(p *delivery, headers []byte, created time.Time
 		}
 		identified = identified || strings.EqualFold(name, wire.HeaderCommandID)
 	}
-	if !identified && strings.HasPrefix(p.Topic, string(namespace)+".cmd.") {
+	if isCommand && !identified {
 		p.Headers[wire.HeaderCommandID] = p.ID
 	}
 	if m.external != nil && (m.conn == nil || !strings.HasPrefix(p.Topic, string(namespace)+".")) {
 		p.publish = m.external
 		return nil
 	}
+	if isCommand {
+		return nil
+	}
 	// JetStream should drop a repeat of this row, but not another row with the same id.
-	p.publish, p.Headers[wire.HeaderMsgID] = m.publishToStream, fmt.Sprintf("%s@%d.%d", p.ID, created.UnixMicro(), p.order)
+	p.publish, p.Headers[wire.HeaderMsgID] = m.publishToStream, fmt.Sprintf("%s@%d.%d", p.ID, p.created.UnixMicro(), p.order)
 	return nil
 }

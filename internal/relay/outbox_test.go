@@ -144,7 +144,7 @@ func TestMessageHeaders(t *testing.T) {
 	got := r.await(r.Namespace.CommandStream(), 3) // rows that share an id are not repeats of each other
 	h := got[0].Header
 	if len(h) != 4 || h.Get("Tenant") != "zoë" || h.Get("Settle-Command-Id") != "c1" || h.Get("_watermill_message_uuid") != "c1" ||
-		!strings.HasPrefix(h.Get("Nats-Msg-Id"), "c1@") {
+		h.Get("Settle-Obligation") == "" {
 		t.Errorf("headers %v", h)
 	}
 	if h := got[2].Header; h.Get("Settle-Command-Id") != "" || h.Get("settle-command-id") != "mine" {

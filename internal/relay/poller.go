@@ -30,7 +30,7 @@ func (p *poller) step(ctx context.Context) (progress, error) {
 	if wait.Sleep(ctx, p.waits.NextBackOff(), p.poller.woken) {
 		p.waits.Reset()
 	}
-	workers := [...]*worker{p.sequencer, p.deadLetters, p.messages, p.schedule, p.holds}
+	workers := [...]*worker{p.sequencer, p.deadLetters, p.messages, p.schedule, p.holds, p.feeder}
 	var has [len(workers)]bool
 	// min() takes one step into an index. EXISTS may get a bitmap of all of it.
 	err := p.read(ctx, "poll the outbox", func(b *pgx.Batch) {
@@ -39,9 +39,10 @@ func (p *poller) step(ctx context.Context) (progress, error) {
 			       (SELECT min(id) FROM settle.dead_letter_outbox WHERE id >= $2::bigint) IS NOT NULL,
 			       (SELECT min(id) FROM settle.outbox WHERE NOT held AND id >= $3::bigint) IS NOT NULL,
 			       (SELECT min(due_at) FROM settle.outbox_schedule WHERE due_at BETWEEN to_timestamp($4::bigint) AND now()) IS NOT NULL,
-			       (SELECT min(retry_at) FROM settle.outbox_holds WHERE retry_at <= now()) IS NOT NULL`),
-			p.eventWatermark.get(), p.deadLetterWatermark.get(), p.messageWatermark.get(), p.scheduleWatermark.get(),
-		).QueryRow(scanInto(&has[0], &has[1], &has[2], &has[3], &has[4]))
+			       (SELECT min(retry_at) FROM settle.outbox_holds WHERE retry_at <= now()) IS NOT NULL,
+			       EXISTS (SELECT FROM settle.subscriptions WHERE kind = 'reaction' AND position < $5::bigint)`),
+			p.eventWatermark.get(), p.deadLetterWatermark.get(), p.messageWatermark.get(), p.scheduleWatermark.get(), p.logEnd.Load(),
+		).QueryRow(scanInto(&has[0], &has[1], &has[2], &has[3], &has[4], &has[5]))
 	})
 	for i, w := range workers {
 		if has[i] {

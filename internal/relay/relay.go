@@ -8,7 +8,9 @@
 //	events         publishes events at those positions
 //	forwarder      copies events to another destination
 //	dead letters   keeps their stream equal to the unresolved ones
-//	messages       publishes everything else, and holds a key that is refused
+//	messages       turns commands into obligations, publishes everything else, and holds a key that is refused
+//	feeder         turns events into obligations to reactions
+//	sender         publishes obligations, and again if its sweep finds that NATS has lost them
 //	holds          tries held keys again
 //	schedule       moves due messages to the outbox
 //	poller         wakes the workers that have work
@@ -165,27 +167,6 @@ func (r *Relay) connected() error {
 		return nil
 	}
 	return broker.Classify("reach NATS", nats.ErrDisconnected)
-}
-
-// stream looks a stream up, having it created if it is missing and that is allowed.
-func (r *Relay) stream(ctx context.Context, name string) (jetstream.Stream, error) {
-	if err := r.connected(); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	stream, err := r.js.Stream(ctx, name)
-	if errors.Is(err, jetstream.ErrStreamNotFound) && r.config.EnsureStreams != nil {
-		r.log.Warn("creating a missing stream", "stream", name)
-		err = r.config.EnsureStreams(ctx)
-		if err == nil {
-			stream, err = r.js.Stream(ctx, name)
-		}
-	}
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		err = fmt.Errorf("%w: run `consumer migrate`", err)
-	}
-	return stream, broker.Classify("look up stream "+name, err)
 }
 
 // A haltError stops the relay for good.

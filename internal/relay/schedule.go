@@ -6,6 +6,10 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
+// timerWindow is about how many recent messages may await the relay or a consumer
+// before more timers are released. The rest stay in the schedule, out of other commands' way.
+const timerWindow = 2 * maxMessagesPerBatch
+
 // moveDue skips a timer that another transaction is replacing or withdrawing, until a later poll.
 const moveDue = `
 	WITH due AS (
@@ -18,15 +22,47 @@ const moveDue = `
 		SELECT message_id, topic, key, headers, body FROM due ORDER BY due_at, id)
 	SELECT count(*) FROM due`
 
-// releaseDue moves scheduled messages to the outbox, by PostgreSQL's clock.
-func (t *term) releaseDue(ctx context.Context) (progress, error) {
+// A releaser moves scheduled messages to the outbox, by PostgreSQL's clock.
+type releaser struct {
+	*term
+	pace
+	crowded bool // the last batch was full, so many are due
+}
+
+func (r *releaser) step(ctx context.Context) (progress, error) {
+	if room, err := r.hasRoom(ctx); !room {
+		return idle, err
+	}
 	var moved int
-	err := t.write(ctx, "release scheduled messages", func(b *pgx.Batch) {
-		t.takeTurn(b, "outbox_schedule")
-		b.Queue(t.schema.SQL(moveDue), t.scheduleWatermark.get(), maxMessagesPerBatch).QueryRow(scanInto(&moved))
+	err := r.write(ctx, "release scheduled messages", func(b *pgx.Batch) {
+		r.takeTurn(b, "outbox_schedule")
+		b.Queue(r.schema.SQL(moveDue), r.scheduleWatermark.get(), maxMessagesPerBatch).QueryRow(scanInto(&moved))
 	})
 	if moved > 0 {
-		t.messages.wake()
+		r.messages.wake()
 	}
-	return progressAfter(moved, moved == maxMessagesPerBatch), err
+	r.crowded = moved == maxMessagesPerBatch
+	r.went()
+	return progressAfter(moved, r.crowded), err
+}
+
+// hasRoom counts only the latest obligations, so that stuck ones are soon out of the count.
+func (r *releaser) hasRoom(ctx context.Context) (bool, error) {
+	if !r.crowded || r.overdue() {
+		return true, nil
+	}
+	if r.waiting() {
+		return false, nil
+	}
+	var open int
+	err := r.read(ctx, "count the messages in flight", func(b *pgx.Batch) {
+		b.Queue(r.schema.SQL(`
+			SELECT (SELECT count(*) FROM (SELECT FROM settle.outbox WHERE NOT held AND id >= $1::bigint ORDER BY id LIMIT $3::integer) fresh)
+			     + (SELECT count(*) FROM settle.obligations WHERE id > $2::bigint AND reaction IS NULL AND reason IS NULL)`),
+			r.messageWatermark.get(), r.lastObligation.Load()-4*timerWindow, 2*timerWindow).QueryRow(scanInto(&open))
+	})
+	if err == nil && open > timerWindow {
+		r.holdBack(r.schedule)
+	}
+	return err == nil && open <= timerWindow, err
 }

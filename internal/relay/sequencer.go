@@ -72,6 +72,9 @@ func (t *term) logReached(position int64) {
 		if t.logEnd.CompareAndSwap(known, position) {
 			t.events.notify()
 			t.forwarder.notify()
+			if t.hasReactions.Load() {
+				t.feeder.notify()
+			}
 		}
 	}
 }

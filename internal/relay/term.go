@@ -33,9 +33,9 @@ type term struct {
 	health *health
 
 	// Workers that the configuration has no use for are nil.
-	sequencer, events, forwarder, deadLetters, messages, holds, schedule, poller *worker
-	workers                                                                      []*worker
-	closers                                                                      []func(context.Context)
+	sequencer, events, forwarder, deadLetters, messages, holds, schedule, feeder, sender, poller *worker
+	workers                                                                                      []*worker
+	closers                                                                                      []func(context.Context)
 
 	eventWatermark, deadLetterWatermark, messageWatermark, scheduleWatermark *watermark
 
@@ -43,6 +43,13 @@ type term struct {
 	// log. Positions given out before then could hide a stream that is ahead.
 	reconciled atomic.Bool
 	logEnd     atomic.Int64 // the last position known to be given out
+
+	admitting      sync.Mutex   // held while obligations are being added
+	lastObligation atomic.Int64 // the highest id that this term has added
+	hasReactions   atomic.Bool  // the feeder wants to hear of each new position
+	doubt          atomic.Bool  // there has been a sign of loss since the sweep's last urgent pass began
+
+	seen map[string]*seenStream // by name; each belongs to the worker of its stream
 
 	claimFailed bool // the sequencer's last write failed; no other worker uses this
 }
@@ -55,14 +62,18 @@ func newTerm(r *Relay, l lease.Lease) *term {
 		messageWatermark:    newIDWatermark("outbox", "NOT held"),
 		scheduleWatermark:   newScheduleWatermark(),
 	}
+	namespace := r.config.Namespace
+	t.seen = map[string]*seenStream{namespace.CommandStream(): {}, namespace.EventStream(): {}, namespace.DeadLetterStream(): {}}
 	t.sequencer = t.addWorker("sequencer", untilWoken, t.sequence)
 	if r.conn == nil {
 		t.reconciled.Store(true)
 	} else {
-		events, deadLetters := newEventPublisher(t), newDeadLetterPublisher(t)
+		events, deadLetters, sender := newEventPublisher(t), newDeadLetterPublisher(t), newSender(t)
 		t.events = t.addWorker("events", r.config.CheckInterval, events.step)
 		t.deadLetters = t.addWorker("dead letters", r.config.CheckInterval, deadLetters.step)
-		t.closers = append(t.closers, events.appender.close, deadLetters.appender.close)
+		t.feeder = t.addWorker("feeder", untilWoken, newFeeder(t).step)
+		t.sender = t.addWorker("sender", r.config.CheckInterval, sender.step)
+		t.closers = append(t.closers, events.appender.close, deadLetters.appender.close, sender.close)
 	}
 	if r.config.EventTopic != nil {
 		f := &forwarder{term: t}
@@ -72,7 +83,7 @@ func newTerm(r *Relay, l lease.Lease) *term {
 	m := &outboxPublisher{term: t}
 	t.messages = t.addWorker("messages", untilWoken, m.sendFresh)
 	t.holds = t.addWorker("holds", untilWoken, m.sendHeld)
-	t.schedule = t.addWorker("schedule", untilWoken, t.releaseDue)
+	t.schedule = t.addWorker("schedule", untilWoken, (&releaser{term: t}).step)
 	t.poller = t.addWorker("poller", untilWoken, newPoller(t).step)
 	t.addWorker("watermarks", watermarkInterval, t.raiseWatermarks)
 	return t
@@ -87,6 +98,10 @@ func (t *term) run(ctx context.Context) error {
 			t.sequencer.notify()
 			if string(m.Data) != outgoing.WakeForEvents {
 				t.poller.wake()
+			}
+			if string(m.Data) == outgoing.WakeForLoss {
+				t.doubt.Store(true)
+				t.sender.notify()
 			}
 		})
 		if err != nil {

@@ -31,6 +31,9 @@ func (n Namespace) ParseAddress(subject string) Address {
 	return a
 }
 
+// Lane names the queue in which the command keeps its order.
+func (a Address) Lane() string { return a.Aggregate + "." + a.Spelling }
+
 // Subject returns the subject that the producer published to.
 func (n Namespace) Subject(a Address) string { return string(n) + ".cmd." + a.Tail }
 

@@ -12,6 +12,10 @@ const (
 	// HeaderRedrive carries the token of a redrive. It means nothing unless
 	// PostgreSQL knows the token.
 	HeaderRedrive = "Settle-Redrive"
+
+	// HeaderObligation marks a command that a commit owes. It too means nothing
+	// unless PostgreSQL knows its value.
+	HeaderObligation = "Settle-Obligation"
 )
 
 // Headers of events, beside those carried on from the command.

@@ -11,7 +11,6 @@ import (
 	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
@@ -67,7 +66,6 @@ func TestOnlyARedriveRunsAReaction(t *testing.T) {
 	})
 	r.config.Registry = must.Get(engine.NewRegistry(ledger.Aggregate(), welcome))
 	start.Prepare(r.env, r.config.Registry)
-	testenv.Serve(t, must.Get(reaction.New(start.Host(r.env), r.config.Registry)).Run)
 	r.consume()
 	start.Relay(r.env)
 	auto := r.NewAutoRepairer("test", r.env.Logger)

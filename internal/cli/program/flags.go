@@ -57,7 +57,7 @@ func (p Program) defaultNamespace() string { return cmp.Or(p.Namespace, string(w
 // StreamFlags describe the streams, to the subcommands that may create them.
 type StreamFlags struct {
 	Partitions  *int         `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
-	Replicas    int          `group:"Streams" default:"1" help:"Copies of each stream, when it is created. Use 3 on a cluster."`
+	Replicas    int          `group:"Streams" help:"Copies of each stream, when it is created. The default is 3 on a cluster, and otherwise 1."`
 	EventMaxAge timespec.Age `group:"Streams" default:"7d" help:"How long NATS keeps events, when their stream is created."`
 }
 
@@ -66,7 +66,7 @@ func (f StreamFlags) Validate() error {
 	switch {
 	case f.Partitions != nil && (*f.Partitions < 1 || *f.Partitions > broker.MaxPartitions):
 		return fmt.Errorf("--partitions must be from 1 to %d", broker.MaxPartitions)
-	case f.Replicas < 1 || f.Replicas > maxReplicas:
+	case f.Replicas < 0 || f.Replicas > maxReplicas:
 		return fmt.Errorf("--replicas must be from 1 to %d", maxReplicas)
 	case time.Duration(f.EventMaxAge) < time.Second:
 		return errors.New("--event-max-age must be at least 1s")

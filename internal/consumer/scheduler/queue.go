@@ -13,6 +13,7 @@ type Queued[C any] struct {
 	Arrived  Time
 	Bytes    int32
 	Creates  bool // the command is declared as creating its aggregate
+	Passed   bool // it has been moved ahead of commands that wait for their aggregate
 	Pinned   bool // the command must not be parked
 	Command  *C   // nil while parked: the batch fetches it from the stream again
 }
@@ -64,6 +65,7 @@ func (q *queue[C]) moveToFront(i int) bool {
 		return false
 	}
 	creator := q.commands[i]
+	creator.Passed = true
 	copy(q.commands[1:], q.commands[:i])
 	q.commands[0], q.missing = creator, false
 	return true

@@ -151,3 +151,7 @@ func WakeSubject(namespace wire.Namespace) string { return string(namespace) + "
 // WakeForEvents is the body of a wake-up after a commit that queued nothing but
 // events. It spares the relay a look at its other queues.
 const WakeForEvents = "events"
+
+// WakeForLoss is the body of a wake-up after an obligation has arrived out of turn,
+// which is a sign that NATS has lost an earlier one.
+const WakeForLoss = "loss"

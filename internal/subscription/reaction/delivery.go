@@ -1,3 +1,5 @@
+// Package reaction names the commands that deliver events to reactions, and checks them.
+// The relay makes them from the event log, and the consumer runs them like any command.
 package reaction
 
 import (
@@ -62,12 +64,12 @@ func queueFeeds(b *pgx.Batch, schema postgres.Schema, found func(Feed)) {
 	})
 }
 
-// Behind lists the feeds that have events to pass on, whichever build declares them.
-func (s Store) Behind(ctx context.Context) ([]Feed, error) {
+// Feeds lists the reactions that any current replica declares.
+func (s Store) Feeds(ctx context.Context) ([]Feed, error) {
 	var feeds []Feed
 	b := postgres.NewPinnedBatch()
 	queueFeeds(b, s.Schema, func(f Feed) {
-		if len(f.Events) > 0 && f.Position < f.LogEnd {
+		if len(f.Events) > 0 {
 			feeds = append(feeds, f)
 		}
 	})
@@ -83,7 +85,7 @@ func (s Store) Next(ctx context.Context, f Feed, through int64) ([]eventlog.Entr
 	return eventlog.Pick(ctx, s.Pool, s.Schema, logged, f.Events, 0)
 }
 
-// QueueAdvance moves a feed on to a position, unless another feeder has moved it.
+// QueueAdvance moves a feed on to a position, unless it has been moved meanwhile.
 func (s Store) QueueAdvance(b *pgx.Batch, f Feed, to int64) {
 	b.Queue(s.Schema.SQL(`
 		UPDATE settle.subscriptions SET position = $4::bigint
@@ -146,6 +148,17 @@ func (d *Deliveries) signed(key journal.Key, c *claim) bool {
 	return registered && hmac.Equal([]byte(key.CommandID), []byte(f.commandID(&c.event, c.generation)))
 }
 
+// Stray reports whether a command is addressed to a reaction, and is none of Settle's deliveries.
+func (d *Deliveries) Stray(key journal.Key) bool {
+	c := d.claims[key]
+	return c != nil && !d.signed(key, c)
+}
+
+// Refusal is the failure of a stray command to a reaction.
+func Refusal(name string) error {
+	return errors.Unauthorized("%s takes events from Settle alone, and this command is not one of them", name)
+}
+
 // Get answers for engine.EventEnv, once the batch has run. Goroutines may share it.
 func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.Key) (*engine.Delivery, error) {
 	c := d.claims[key]
@@ -153,7 +166,7 @@ func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.K
 	f := d.feeds[s.Name]
 	switch name := engine.NameOf(&c.event); {
 	case !d.signed(key, c):
-		return nil, errors.Unauthorized("%s takes events from Settle alone, and this command is not one of them", s.Name)
+		return nil, Refusal(s.Name)
 	case name.Type == "":
 		return nil, eventlog.Missing(&c.event)
 	case !s.Handles(&c.event) && slices.Contains(f.Events, name):

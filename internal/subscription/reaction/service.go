@@ -1,43 +1,21 @@
-// Package reaction passes committed events on to reactions through the command
-// stream, where the consumer treats them like any command.
 package reaction
 
-import (
-	"context"
+import "context"
 
-	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server"
-	"github.com/settle/settle/internal/store/lease"
-	"github.com/settle/settle/internal/store/postgres"
-)
+// A Service only waits: the relay feeds the reactions. It goes with its one call, in package service.
+type Service struct{}
 
-// role is that of the lease which picks the one replica that feeds.
-const role = "feeder"
+// New returns a Service.
+func New[Host, Registry any](Host, Registry) (Service, error) { return Service{}, nil }
 
-// A Service is one replica's part in feeding the reactions.
-type Service struct {
-	feeder *feeder
-	keeper *lease.Keeper
-}
-
-// New returns the service for a registry whose reactions are registered in the database.
-func New(h *server.Host, registry *engine.Registry) (*Service, error) {
-	store := Store{Pool: h.Pool, Schema: postgres.Schema(h.Namespace)}
-	f, err := newFeeder(h, store)
-	return &Service{feeder: f, keeper: lease.NewKeeper(h.Pool, store.Schema, lease.Config{
-		Role: role, Slots: 1, Build: h.Build, Catalog: registry.Catalog(), Logger: h.Logger, Able: h.NATS.IsConnected,
-	})}, err
-}
-
-// Run implements [server.Service].
-func (s *Service) Run(ctx context.Context) error {
-	defer s.feeder.client.Close()
-	s.keeper.Run(ctx, s.feeder.run)
+// Run waits for ctx to end.
+func (Service) Run(ctx context.Context) error {
+	<-ctx.Done()
 	return nil
 }
 
-// Alive implements [server.Service]. Each step has a time limit, so none can stick.
-func (*Service) Alive() error { return nil }
+// Alive returns nil.
+func (Service) Alive() error { return nil }
 
-// Ready implements [server.Service]. The consumer reports outages.
-func (*Service) Ready() error { return nil }
+// Ready returns nil.
+func (Service) Ready() error { return nil }

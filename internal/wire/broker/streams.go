@@ -18,6 +18,7 @@ import (
 const (
 	DefaultPartitions  = 16
 	MaxPartitions      = 256
+	ClusterReplicas    = 3
 	DefaultEventMaxAge = 7 * 24 * time.Hour
 )
 
@@ -26,7 +27,7 @@ const (
 type Streams struct {
 	Namespace   wire.Namespace
 	Partitions  int // 0 accepts the count of an existing stream, and creates the default
-	Replicas    int
+	Replicas    int // 0: ClusterReplicas on a cluster, and otherwise 1
 	EventMaxAge time.Duration
 }
 
@@ -75,16 +76,42 @@ func (s Streams) DeadLetters() jetstream.StreamConfig {
 // Ensure creates the streams that are missing, then does what Check does.
 func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 	for _, config := range []jetstream.StreamConfig{s.Commands(), s.Events(), s.DeadLetters()} {
-		_, err := js.Stream(ctx, config.Name)
-		if errors.Is(err, jetstream.ErrStreamNotFound) {
-			_, err = js.CreateStream(ctx, config)
-		}
-		if err != nil && !errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
-			return Classify("create stream "+config.Name, err)
+		if err := s.create(ctx, js, config); err != nil {
+			return err
 		}
 	}
 	// While another process creates a stream, a cluster can briefly report it missing.
 	return s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
+}
+
+// create gives a stream on a cluster ClusterReplicas, unless s has a count.
+func (s Streams) create(ctx context.Context, js jetstream.JetStream, config jetstream.StreamConfig) error {
+	const codeNotClustered, codeNoPeers = 10074, 10005
+	if s.Replicas != 0 || js.Conn().ConnectedClusterName() == "" {
+		return CreateIfMissing(ctx, js, config)
+	}
+	replicated := config
+	replicated.Replicas = ClusterReplicas
+	err := CreateIfMissing(ctx, js, replicated)
+	switch api, _ := errors.AsType[*jetstream.APIError](err); {
+	case api != nil && api.ErrorCode == codeNotClustered: // a lone server may have a cluster's name
+		return CreateIfMissing(ctx, js, config)
+	case api != nil && api.ErrorCode == codeNoPeers:
+		return fmt.Errorf("%w (on a cluster, a stream gets %d replicas unless --replicas says otherwise)", err, ClusterReplicas)
+	}
+	return err
+}
+
+// CreateIfMissing creates a stream, unless one of its name exists.
+func CreateIfMissing(ctx context.Context, js jetstream.JetStream, config jetstream.StreamConfig) error {
+	_, err := js.Stream(ctx, config.Name)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		_, err = js.CreateStream(ctx, config)
+	}
+	if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
+		return nil
+	}
+	return Classify("create stream "+config.Name, err)
 }
 
 // Check returns a permanent error that says what to do if a stream is missing,

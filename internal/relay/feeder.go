@@ -1,0 +1,148 @@
+package relay
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventlog"
+	"github.com/settle/settle/internal/subscription/reaction"
+	"github.com/settle/settle/internal/wire"
+)
+
+const (
+	// feedPage is how many positions of the log a reaction gets in one turn.
+	feedPage = 1000
+
+	// feedWindow is about how many deliveries a reaction may have open, so that a long
+	// history or a slow reaction cannot crowd commands out. Those of a lane whose first
+	// delivery is failing do not count.
+	feedWindow = 4000
+)
+
+// A feeder turns the log's events into obligations to the reactions that handle them.
+// It moves a reaction's position in the same transaction, so each is made once.
+type feeder struct {
+	*term
+	store   reaction.Store
+	windows map[string]*window // by reaction
+}
+
+// A window is what the feeder knows of one reaction's open deliveries.
+type window struct {
+	pace
+	open int64 // no less than the deliveries that count against feedWindow
+	from int64 // no delivery that counts has a lower id
+}
+
+func newFeeder(t *term) *feeder {
+	return &feeder{term: t, store: reaction.Store{Pool: t.pool, Schema: t.schema}, windows: map[string]*window{}}
+}
+
+// step gives each reaction that is behind one turn.
+func (f *feeder) step(ctx context.Context) (next progress, err error) {
+	if !f.reconciled.Load() {
+		return idle, nil
+	}
+	asking, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	feeds, err := f.store.Feeds(asking)
+	f.hasReactions.Store(len(feeds) > 0)
+	for _, feed := range feeds {
+		if feed.Position < feed.LogEnd {
+			made, failure := f.turn(ctx, feed)
+			next, err = max(next, made), cmp.Or(err, failure)
+		}
+	}
+	return next, err
+}
+
+func (f *feeder) turn(ctx context.Context, feed reaction.Feed) (progress, error) {
+	w := f.windows[feed.Name]
+	if w == nil {
+		w = &window{open: feedWindow}
+		f.windows[feed.Name] = w
+	}
+	if room, err := f.hasRoom(ctx, feed.Name, w); !room {
+		return idle, err
+	}
+	through := min(feed.Position+feedPage, feed.LogEnd)
+	reading, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	events, err := f.store.Next(reading, feed, through)
+	if err != nil {
+		return idle, err
+	}
+	deliveries := make([]owed, len(events))
+	for i := range events {
+		deliveries[i] = f.delivery(feed, &events[i])
+	}
+	w.open += int64(len(deliveries))
+	w.went()
+	err = f.admit(ctx, "pass events on to "+feed.Name, deliveries, func(b *pgx.Batch) { f.store.QueueAdvance(b, feed, through) })
+	return progressAfter(1, through < feed.LogEnd), err
+}
+
+// delivery returns the command that points a reaction to an event.
+func (f *feeder) delivery(feed reaction.Feed, e *eventlog.Entry) owed {
+	id := feed.CommandID(&e.Record)
+	m := Message{
+		ID: id, Topic: f.config.Namespace.CommandSubject(engine.InboxName(feed.Name, e.Stream.Aggregate), e.Type, e.Stream.ID),
+		Headers: map[string]string{wire.HeaderCommandID: id},
+	}
+	if wire.CheckID("", e.CorrelationID) == nil { // it is only for the readers of a dead letter
+		m.Headers[wire.HeaderCorrelationID] = e.CorrelationID
+	}
+	return owed{Message: m, reaction: feed.Name, since: e.Time}
+}
+
+// hasRoom asks PostgreSQL only if the reaction may have filled its window. If a few slow
+// aggregates have filled it, the reaction still gets a page now and then, for the others' sake.
+func (f *feeder) hasRoom(ctx context.Context, name string, w *window) (bool, error) {
+	if w.open < feedWindow {
+		return true, nil
+	}
+	if w.waiting() {
+		return false, nil
+	}
+	var lanes int64
+	err := f.read(ctx, "count the deliveries to "+name, func(b *pgx.Batch) {
+		b.Queue(f.schema.SQL(`
+			SELECT count(*), coalesce(sum(open), 0)::bigint, coalesce(min(first), $3::bigint)
+			FROM (SELECT lane, count(*) AS open, min(id) AS first FROM settle.obligations WHERE id >= $2::bigint AND reaction = $1::text GROUP BY lane) l
+			WHERE (SELECT reason IS NULL FROM settle.obligations o WHERE o.lane BETWEEN l.lane AND l.lane ORDER BY o.lane, o.id LIMIT 1)`),
+			name, w.from, f.lastObligation.Load()).QueryRow(scanInto(&lanes, &w.open, &w.from))
+	})
+	if err != nil {
+		return false, err
+	}
+	if w.open < feedWindow || lanes < feedWindow && w.overdue() {
+		return true, nil
+	}
+	w.holdBack(f.feeder)
+	return false, nil
+}
+
+// A pace times a source of obligations that waits for the consumers to catch up.
+type pace struct{ wentAt, lookAt time.Time }
+
+const (
+	// slowestPace is the longest that such a source waits between two batches, if it must not stop.
+	slowestPace = time.Second
+
+	minHoldBack = 10 * time.Millisecond
+)
+
+func (p *pace) went()         { p.wentAt = time.Now() }
+func (p *pace) waiting() bool { return time.Now().Before(p.lookAt) }
+func (p *pace) overdue() bool { return time.Since(p.wentAt) >= slowestPace }
+
+// holdBack has a worker look again later: the longer it has waited, the later.
+func (p *pace) holdBack(w *worker) {
+	delay := min(max(time.Since(p.wentAt)/2, minHoldBack), slowestPace)
+	p.lookAt = time.Now().Add(delay)
+	time.AfterFunc(delay, w.notify)
+}
