@@ -20,11 +20,15 @@ func bulkRequest(r *http.Request) (deadletter.Request, error) {
 	filter, filterErr := filterOf(r)
 	rate, rateErr := integer(r, "rate", 0)
 	filter.All = true // the operator approves the count
-	return deadletter.Request{
+	request := deadletter.Request{
 		Verb: deadletter.Verb(r.FormValue("verb")), Actor: actorOf(r), Filter: filter, Mode: repair.Mode(r.FormValue("mode")),
-		Note: r.FormValue("note"), Rate: float64(rate), DryRun: r.FormValue("dry_run") != "", Wait: ingress.MaxWait,
+		Note: r.FormValue("note"), Rate: float64(rate), DryRun: r.FormValue("dry_run") != "",
 		WithEarlier: r.FormValue("earlier") == "take", Overtake: r.FormValue("earlier") == "overtake", Approval: r.FormValue("approval"),
-	}, errors.Join(filterErr, rateErr)
+	}
+	if request.Verb != deadletter.Discard {
+		request.Wait = ingress.MaxWait
+	}
+	return request, errors.Join(filterErr, rateErr)
 }
 
 // A bulkForm is a form that starts a bulk change, with the report that the operator approves.

@@ -156,6 +156,9 @@ func (c *Console) letterAction(r *http.Request) (view, error) {
 	case action == "repair":
 		request.Verb, request.Mode, request.Approval = deadletter.Repair, page.Mode, form.Get("approval")
 		page.Problem = c.submit(ctx, page, request)
+	case action == "discard":
+		request.Verb, request.Wait, request.Overtake = deadletter.Discard, 0, false
+		page.Problem = c.submit(ctx, page, request)
 	default:
 		request.Verb = deadletter.Verb(action)
 		page.Problem = c.submit(ctx, page, request)

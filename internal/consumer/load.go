@@ -29,6 +29,7 @@ type view struct {
 	states      *states
 	journal     map[journal.Key][]journal.Entry
 	stops       map[event.StreamID]int64 // see journal.QueueFindStops
+	open        map[event.StreamID]int64 // see journal.QueueFindOpenBefore
 	deliveries  *reaction.Deliveries
 	obligations map[obligation.Ref]*obligation.Open
 	peers       *peers
@@ -49,6 +50,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 		stopping []event.StreamID
 		owed     []int64
 	)
+	redriven := map[event.StreamID]int64{} // the latest letter of each stream
 	for _, s := range spans {
 		for _, c := range s.all() {
 			if c.ref.ID != 0 {
@@ -61,6 +63,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 			keys = append(keys, c.key)
 			if c.redrive != nil {
 				b.states.poisoned.Invalidate(stream)
+				redriven[stream] = max(redriven[stream], c.redrive.DeadLetter)
 			}
 			if c.problem == nil && b.Registry.Knows(stream.Aggregate, c.name) {
 				v.want(stream, c.call == nil)
@@ -74,6 +77,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	schema, statements := b.db.schema, postgres.NewPinnedBatch()
 	v.journal = journal.QueueFind(statements, schema, keys)
 	v.stops = journal.QueueFindStops(statements, schema, stopping)
+	v.open = journal.QueueFindOpenBefore(statements, schema, redriven)
 	v.deliveries = reaction.QueueDeliveries(statements, schema, b.Registry, keys)
 	v.obligations = obligation.QueueFind(statements, schema, owed)
 	done := v.queueReads(statements)

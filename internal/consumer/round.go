@@ -51,6 +51,8 @@ type cursor struct {
 	added  map[journal.Key]*journal.Entry // by this round
 	closed int64                          // the highest id of the obligations that this round closes
 	halted bool                           // a dead letter of this round stops the aggregate
+
+	reopened int64 // the oldest letter whose redrive has failed in this round, or 0
 }
 
 // decide runs one round. It ends when every lane is done, or the round has used
@@ -241,6 +243,13 @@ func (r *round) obstacle(c *cursor, command *command) error {
 		return newerr.Lock(errors.CodeLockPoisoned, "", fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", oldest))
 	case c.halted && command.redrive == nil:
 		return newerr.Lock(errors.CodeLockPoisoned, "", errors.New("the aggregate is stopped at an earlier dead letter: redrive or discard that first"))
+	case command.redrive == nil || command.redrive.Overtakes:
+		return nil
+	}
+	for _, earlier := range [...]int64{r.view.open[command.key.Stream], c.reopened} {
+		if earlier != 0 && earlier < command.redrive.DeadLetter {
+			return journal.BehindError(earlier)
+		}
 	}
 	return nil
 }
@@ -325,6 +334,9 @@ func (r *round) mayGoOn(c *cursor, s *step) bool {
 			c.added = make(map[journal.Key]*journal.Entry, c.to-c.at)
 		}
 		c.added[key] = &s.entry
+	}
+	if redrive := s.command.redrive; redrive != nil && s.ruling.Outcome == journal.DeadLettered && (c.reopened == 0 || redrive.DeadLetter < c.reopened) {
+		c.reopened = redrive.DeadLetter
 	}
 	c.halted = c.halted || stops && key.Stream.ID != "" && s.ruling.Outcome == journal.DeadLettered
 	return true

@@ -11,6 +11,9 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
+// maxBacklogStreams is how many streams a run's commits keep in their backlog.
+const maxBacklogStreams = 50_000
+
 // A backlog knows each aggregate's open letters, so that no redrive overtakes
 // one. Business rejections do not count: they have had their answer.
 type backlog struct {

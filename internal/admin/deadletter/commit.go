@@ -236,14 +236,14 @@ func (s *Service) queueActions(b *pgx.Batch, request Request, changes []change) 
 			RETURNING d.id, m.token, d.command_id, d.stream AS from_stream, d.journal_id AS from_journal_id, m.stream, m.journal_id, m.command,
 			          CASE WHEN m.edited THEN m.body ELSE coalesce(d.edited_body, d.body) END, nullif(m.changes, '')::json)
 		INSERT INTO settle.dead_letter_actions (dead_letter, token, command_id, from_stream, from_journal_id, stream, journal_id, command, body,
-		                                        changes, action, actor, note)
-		SELECT *, 'redrive', $9::text, $10::text FROM marked`),
+		                                        changes, action, actor, note, overtakes)
+		SELECT *, 'redrive', $9::text, $10::text, $11::boolean FROM marked`),
 		ids, tokens,
 		postgres.Column(changes, func(m *change) string { return m.target.Stream.String() }),
 		postgres.Column(changes, func(m *change) string { return m.target.CommandID }),
 		postgres.Column(changes, func(m *change) string { return m.command }),
 		postgres.Column(changes, func(m *change) bool { return m.body != nil }),
 		postgres.Column(changes, func(m *change) []byte { return append([]byte{}, m.body...) }),
-		steps, actor, note)
+		steps, actor, note, request.Overtake)
 	return nil
 }

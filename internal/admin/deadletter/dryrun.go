@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -40,6 +41,7 @@ func (t *Prediction) Why() string {
 // and writes nothing. Each sees the effects of those before it.
 func (r *run) predict(ctx context.Context) error {
 	runner := r.newDryRunner()
+	runner.keepsOrder = !r.Overtake
 	predict := func(s selected, l Letter) (Prediction, error) {
 		switch {
 		case l.Status == "":
@@ -72,12 +74,16 @@ type dryRunner struct {
 	// latest letter that a kept prediction would resolve.
 	cleared map[event.StreamID]int64
 
+	// If keepsOrder is set, reopened holds each aggregate's first letter that would fail again.
+	keepsOrder bool
+	reopened   map[event.StreamID]int64
+
 	applied map[fingerprint]bool // the commands that the kept predictions applied
 }
 
 func (s *Service) newDryRunner() *dryRunner {
 	return &dryRunner{
-		Service: s, cleared: map[event.StreamID]int64{}, applied: map[fingerprint]bool{},
+		Service: s, cleared: map[event.StreamID]int64{}, reopened: map[event.StreamID]int64{}, applied: map[fingerprint]bool{},
 		session: &session{service: s, states: map[event.StreamID]*engine.State{}, changed: map[event.StreamID]bool{}},
 	}
 }
@@ -119,9 +125,13 @@ func (r *dryRunner) try(ctx context.Context, l *Letter, c content, edit Edit) (P
 	}
 	result := failedWith(newerr.Lock(errors.CodeLockPoisoned, "",
 		fmt.Errorf("the aggregate is stopped at dead letter %d: redrive or discard that first", stop)))
-	if r.applied[mark] {
+	switch earlier := r.reopened[t.Stream]; {
+	case r.applied[mark]:
 		result = dryRunResult{Duplicate: true}
-	} else if stop == 0 {
+	case stop != 0:
+	case earlier != 0:
+		result = failedWith(journal.BehindError(earlier))
+	default:
 		envelope := wire.ReadEnvelope(wire.DecodeHeaders(c.headers), r.config.Registry.AllowedHeaders())
 		result, err = r.session.try(ctx, engine.Input{
 			Stream: t.Stream, Command: t.command, CommandID: t.CommandID, Body: t.body, Headers: envelope.Carried,
@@ -163,6 +173,9 @@ func (r *dryRunner) stop(ctx context.Context, stream event.StreamID, id int64) (
 func (r *dryRunner) keep(t Prediction) error {
 	if (t.Outcome.Passed() || t.Outcome == Rejected) && r.config.Registry.StopsAtDeadLetter(t.stream.Aggregate) {
 		r.cleared[t.stream] = t.ID
+	}
+	if t.Outcome == DeadLettered && r.keepsOrder && t.stream.ID != "" && r.reopened[t.stream] == 0 {
+		r.reopened[t.stream] = t.ID
 	}
 	if t.Outcome == Applied {
 		r.applied[t.mark] = true

@@ -39,6 +39,8 @@ type Operation struct {
 	MaxResults int // that the report keeps
 	MaxAwaited int // how many verdicts are waited for; 0 for all
 
+	maxMatches int // how many letters the filter may select; 0 for all
+
 	mu     sync.Mutex // guards report
 	report Report
 }
@@ -94,9 +96,10 @@ func (s *Service) Run(ctx context.Context, o *Operation) error {
 }
 
 // Count returns the report of a request as far as it is known without running a
-// handler. That is the whole plan, except for a repair.
+// handler. That is the whole plan, except for a repair. It takes only the oldest
+// letters of a very large selection, and [Report.Filter] then names just those.
 func (s *Service) Count(ctx context.Context, request Request) (Report, error) {
-	o := &Operation{Request: request}
+	o := &Operation{Request: request, maxMatches: maxHeldLetters}
 	o.DryRun = true
 	_, err := s.start(ctx, o)
 	return o.Report(), err
@@ -202,6 +205,9 @@ func (s *Service) checkEditedBody(t target) error {
 func (r *run) apply(ctx context.Context, changes []change) error {
 	if err := r.limiter.WaitN(ctx, len(changes)); err != nil {
 		return cmp.Or(ctx.Err(), err)
+	}
+	if len(r.backlog.open) > maxBacklogStreams {
+		r.backlog = r.newBacklog(r.Request) // what it knew has been committed, and can be read again
 	}
 	receipts, err := r.commit(ctx, changes)
 	if err != nil {

@@ -41,7 +41,7 @@ type Report struct {
 
 	Results   []Result `json:"results"`        // of the first [Operation.MaxResults] letters
 	Truncated bool     `json:"truncated"`      // there were more results than these
-	More      bool     `json:"more,omitempty"` // a repair took as many letters as one approval can cover
+	More      bool     `json:"more,omitempty"` // a count or a repair took as many letters as one approval can cover
 }
 
 // A Result is what has come of a request for one letter.

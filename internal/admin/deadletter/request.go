@@ -74,6 +74,8 @@ func (s *Service) checkRequest(r Request) error {
 		return errors.Invalid("the mode must be conservative or aggressive, not %.40q", r.Mode)
 	case r.Verb == Discard && (r.WithEarlier || r.Overtake):
 		return errors.Invalid("a discard runs nothing, so it neither overtakes earlier letters nor takes them along")
+	case r.Verb == Discard && r.Wait != 0:
+		return errors.Invalid("a discard runs nothing, so there is no verdict to wait for")
 	case r.WithEarlier && r.Overtake:
 		return errors.Invalid("either take the earlier letters along or overtake them, not both")
 	case r.Actor == "" && !r.DryRun:

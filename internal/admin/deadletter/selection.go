@@ -41,15 +41,46 @@ func (r *run) selectLetters(ctx context.Context) error {
 	if err := r.selectMatches(ctx, &report); err != nil {
 		return err
 	}
-	backlog := r.newBacklog(r.Request)
-	if err := r.selectEarlier(ctx, backlog, &report); err != nil {
-		return err
+	if !r.backlog.ignored {
+		if err := r.keepOrder(ctx, &report); err != nil {
+			return err
+		}
 	}
+	slices.SortFunc(r.selected, compareIDs)
 	r.updateReport(func(into *Report) { *into = report })
-	if r.Verb != Redrive {
-		return nil // where a repaired letter goes is known only once it is diagnosed
+	return nil
+}
+
+// keepOrder compares the matches with the other open letters of their aggregates.
+// It takes a page of aggregates at a time, so that it need not hold them all.
+func (r *run) keepOrder(ctx context.Context, report *Report) error {
+	slices.SortFunc(r.selected, func(a, b selected) int {
+		return cmp.Or(cmp.Compare(a.stream.Aggregate, b.stream.Aggregate), cmp.Compare(a.stream.ID, b.stream.ID))
+	})
+	var takenAlong []selected
+	for rest := r.selected; len(rest) > 0; {
+		n := min(MaxLimit, len(rest))
+		for n < len(rest) && rest[n].stream == rest[n-1].stream {
+			n++
+		}
+		backlog := r.newBacklog(r.Request)
+		page, err := r.selectEarlier(ctx, rest[:n:n], backlog, report)
+		if err == nil && r.Verb == Redrive { // where a repaired letter goes is known only once it is diagnosed
+			err = r.leaveOutOvertaking(ctx, page, backlog)
+		}
+		if err != nil {
+			return err
+		}
+		for _, l := range page {
+			if l.matched || l.status == "" {
+				rest[0], rest = l, rest[1:]
+			} else {
+				takenAlong = append(takenAlong, l)
+			}
+		}
 	}
-	return r.leaveOutOvertaking(ctx, backlog)
+	r.selected = append(r.selected, takenAlong...)
+	return nil
 }
 
 // selectMatches selects the open letters that the filter matches. Letters that are
@@ -64,13 +95,17 @@ func (r *run) selectMatches(ctx context.Context, report *Report) error {
 	// overdraft, or a command that its producer has since sent again under a new id.
 	leavesOut := func(code errors.Code) bool { return r.Verb != Discard && !f.names(code) }
 	through, failedBy := int64(-1), time.Time{}
-	for page, more := (Page{Limit: MaxLimit}), true; more; {
+	for page, more := (Page{Limit: MaxLimit}), true; more && !report.More; {
 		listing, err := r.List(ctx, f, page)
 		if err != nil {
 			return err
 		}
 		page.After, more = listing.Next, listing.Next != 0
 		for _, l := range listing.Letters {
+			if r.maxMatches > 0 && len(r.selected) == r.maxMatches {
+				report.More = true
+				break
+			}
 			delete(missing, l.ID)
 			through = l.ID
 			if l.FailedAt.After(failedBy) {
@@ -89,7 +124,6 @@ func (r *run) selectMatches(ctx context.Context, report *Report) error {
 	for id := range missing {
 		r.selected = append(r.selected, selected{id: id})
 	}
-	slices.SortFunc(r.selected, compareIDs)
 	if len(f.IDs) == 0 {
 		report.Filter.Through, report.Filter.FailedBy = through, failedBy
 	}
@@ -108,55 +142,53 @@ func (r *run) selectMatch(l *Letter, report *Report) {
 	}
 }
 
-// selectEarlier counts the open letters that come before the matches in their
-// aggregates, and selects them if the request takes them along.
-func (r *run) selectEarlier(ctx context.Context, backlog *backlog, report *Report) error {
-	if backlog.ignored {
-		return nil
-	}
+// selectEarlier counts the open letters that come before a page's matches in their aggregates,
+// and adds them if the request takes them along. It returns the page in the order of its ids.
+func (r *run) selectEarlier(ctx context.Context, page []selected, backlog *backlog, report *Report) ([]selected, error) {
+	slices.SortFunc(page, compareIDs)
 	last := map[event.StreamID]int64{}
-	for _, l := range r.selected {
+	for _, l := range page {
 		if l.status == Open {
 			last[l.stream] = l.id
 		}
 	}
 	if err := backlog.load(ctx, r.config.Pool, slices.Collect(maps.Keys(last))...); err != nil {
-		return err
+		return nil, err
 	}
 	var earlier []int64
 	for stream, id := range last {
 		for _, l := range backlog.open[stream] {
-			_, matched := slices.BinarySearchFunc(r.selected, selected{id: l.id}, compareIDs)
+			_, matched := slices.BinarySearchFunc(page, selected{id: l.id}, compareIDs)
 			if l.id < id && !matched && !l.conflict { // an id conflict runs only if the filter names it
 				earlier = append(earlier, l.id)
 			}
 		}
 	}
-	report.Earlier = int64(len(earlier))
+	report.Earlier += int64(len(earlier))
 	if r.WithEarlier {
 		for ids := range slices.Chunk(earlier, MaxLimit) {
 			listing, err := r.List(ctx, Filter{IDs: ids, Status: Open}, Page{Limit: MaxLimit})
 			if err != nil {
-				return err
+				return nil, err
 			}
 			for _, l := range listing.Letters {
-				r.selected = append(r.selected, selectedOf(&l))
+				page = append(page, selectedOf(&l))
 				report.Selected++
 			}
 		}
-		slices.SortFunc(r.selected, compareIDs)
+		slices.SortFunc(page, compareIDs)
 	}
-	for i, l := range r.selected {
-		r.selected[i].precedes = l.id < last[l.stream]
+	for i, l := range page {
+		page[i].precedes = l.id < last[l.stream]
 	}
-	return nil
+	return page, nil
 }
 
 // leaveOutOvertaking marks the letters whose redrives would run ahead of a letter
 // that stays open: one that is not redriven, or one that is sure to fail again.
-func (r *run) leaveOutOvertaking(ctx context.Context, backlog *backlog) error {
-	for i := range r.selected {
-		l := &r.selected[i]
+func (r *run) leaveOutOvertaking(ctx context.Context, page []selected, backlog *backlog) error {
+	for i := range page {
+		l := &page[i]
 		if l.status != Open {
 			continue
 		}

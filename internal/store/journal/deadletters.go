@@ -4,12 +4,16 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -100,6 +104,7 @@ type Redrive struct {
 	Token      uuid.UUID
 	DeadLetter int64
 	Current    bool // the redrive has not run yet
+	Overtakes  bool // the redrive may run while an earlier letter of its aggregate is open
 	Command    string
 	Body       []byte
 	Headers    []byte // of the original message
@@ -110,7 +115,7 @@ type Redrive struct {
 func QueueFindRedrives(b *pgx.Batch, schema postgres.Schema, tokens []uuid.UUID) map[uuid.UUID]*Redrive {
 	found := map[uuid.UUID]*Redrive{}
 	b.Queue(schema.SQL(`
-		SELECT a.token, d.id, d.redrive IS NOT DISTINCT FROM a.token, a.stream, a.journal_id, a.command, a.body, d.headers
+		SELECT a.token, d.id, d.redrive IS NOT DISTINCT FROM a.token, a.overtakes, a.stream, a.journal_id, a.command, a.body, d.headers
 		FROM settle.dead_letter_actions a JOIN settle.dead_letters d ON d.id = a.dead_letter
 		WHERE a.token = ANY ($1::uuid[]) AND a.action = 'redrive'`), tokenColumn(tokens),
 	).Query(func(rows pgx.Rows) error {
@@ -119,7 +124,7 @@ func QueueFindRedrives(b *pgx.Batch, schema postgres.Schema, tokens []uuid.UUID)
 				r      Redrive
 				stream string
 			)
-			if err := rows.Scan(&r.Token, &r.DeadLetter, &r.Current, &stream, &r.CommandID, &r.Command, &r.Body, &r.Headers); err != nil {
+			if err := rows.Scan(&r.Token, &r.DeadLetter, &r.Current, &r.Overtakes, &stream, &r.CommandID, &r.Command, &r.Body, &r.Headers); err != nil {
 				return err
 			}
 			r.Stream = event.ParseStreamID(stream)
@@ -138,31 +143,53 @@ func tokenColumn(tokens []uuid.UUID) any {
 // unresolved dead letter other than a business rejection. The returned map is
 // complete once the batch has run.
 func QueueFindStops(b *pgx.Batch, schema postgres.Schema, streams []event.StreamID) map[event.StreamID]int64 {
-	stops := map[event.StreamID]int64{}
-	if len(streams) == 0 {
-		return stops
-	}
 	// With "stream = want", any index on id would give the order, and the planner
 	// takes one if most letters are of a few streams. It then reads every letter.
-	b.Queue(schema.SQL(`
+	return queueFindOldest(b, schema, streams, `
 		SELECT want, oldest.id FROM unnest($1::text[]) AS want
 		CROSS JOIN LATERAL (
 			SELECT id FROM settle.dead_letters
 			WHERE stream BETWEEN want AND want AND status IN ('open', 'redriving') AND code <> 'rejected'
-			ORDER BY stream, id LIMIT 1) oldest`),
-		postgres.Column(streams, (*event.StreamID).String),
-	).Query(func(rows pgx.Rows) error {
+			ORDER BY stream, id LIMIT 1) oldest`)
+}
+
+// QueueFindOpenBefore reads, for each stream in before, the id of its oldest open dead
+// letter other than a business rejection, if that id is lower than the one given. The
+// returned map is complete once the batch has run.
+func QueueFindOpenBefore(b *pgx.Batch, schema postgres.Schema, before map[event.StreamID]int64) map[event.StreamID]int64 {
+	streams := slices.Collect(maps.Keys(before))
+	return queueFindOldest(b, schema, streams, `
+		SELECT want.stream, oldest.id FROM unnest($1::text[], $2::bigint[]) AS want (stream, before)
+		CROSS JOIN LATERAL (
+			SELECT id FROM settle.dead_letters
+			WHERE stream >= want.stream AND (stream, id) < (want.stream, want.before) AND status = 'open' AND code <> 'rejected'
+			ORDER BY stream, id LIMIT 1) oldest`,
+		postgres.Column(streams, func(stream *event.StreamID) int64 { return before[*stream] }))
+}
+
+// queueFindOldest runs a query whose first argument is the streams, and whose rows are a stream and a letter's id.
+func queueFindOldest(b *pgx.Batch, schema postgres.Schema, streams []event.StreamID, sql string, more ...any) map[event.StreamID]int64 {
+	oldest := map[event.StreamID]int64{}
+	if len(streams) == 0 {
+		return oldest
+	}
+	b.Queue(schema.SQL(sql), append([]any{postgres.Column(streams, (*event.StreamID).String)}, more...)...).Query(func(rows pgx.Rows) error {
 		var (
 			stream string
 			id     int64
 		)
 		_, err := pgx.ForEachRow(rows, []any{&stream, &id}, func() error {
-			stops[event.ParseStreamID(stream)] = id
+			oldest[event.ParseStreamID(stream)] = id
 			return nil
 		})
 		return err
 	})
-	return stops
+	return oldest
+}
+
+// BehindError is why a redrive does not run while an earlier letter of its aggregate is open.
+func BehindError(earlier int64) error {
+	return newerr.Lock(errors.CodeLockPoisoned, "", fmt.Errorf("it would run ahead of dead letter %d, which has failed again: redrive or discard that first", earlier))
 }
 
 // ConflictPrefix starts every [ConflictID].
