@@ -14,6 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
@@ -45,6 +46,11 @@ type Command struct {
 	// context's. Names that start with Nats-, and those that the fields above
 	// set, are refused.
 	Header nats.Header
+}
+
+// To returns a declared command for the aggregate with an id, so that a wrong name or body does not compile.
+func To[C any](command *handlers.CommandType[C], id string, body C) Command {
+	return Command{Aggregate: command.Aggregate(), Name: command.Name(), AggregateID: id, Body: body}
 }
 
 // A message is a command that has been checked and encoded.

@@ -8,7 +8,10 @@ import (
 )
 
 // A CommandType is the declaration of a command whose body is a C.
-type CommandType[C any] struct{ def *engine.CommandDef }
+type CommandType[C any] struct {
+	def       *engine.CommandDef
+	aggregate string
+}
 
 // Create declares a command that brings an aggregate into being. It is rejected
 // if the aggregate exists, so its handler always gets the zero S.
@@ -40,8 +43,14 @@ func declare[S, C any](a *Aggregate[S], name string, needs engine.Presence, hand
 		}
 	}
 	a.def.Commands = append(a.def.Commands, def)
-	return &CommandType[C]{def}
+	return &CommandType[C]{def: def, aggregate: a.def.Name}
 }
+
+// Aggregate returns the name of the aggregate that takes the command.
+func (c *CommandType[C]) Aggregate() string { return c.aggregate }
+
+// Name returns the command's declared name.
+func (c *CommandType[C]) Name() string { return c.def.Name }
 
 // Alias also takes the command under other names, such as ones it used to have.
 func (c *CommandType[C]) Alias(names ...string) *CommandType[C] {

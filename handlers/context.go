@@ -2,10 +2,8 @@ package handlers
 
 import (
 	"context"
-	"reflect"
 	"time"
 
-	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 )
 
@@ -55,30 +53,3 @@ func (c *Context) Err() error { return c.run.Context().Err() }
 
 // Value implements [context.Context].
 func (c *Context) Value(key any) any { return c.run.Context().Value(key) }
-
-// Loaded is another aggregate, as it was before this command.
-type Loaded[S any] struct {
-	State   S
-	Version int64
-
-	run *engine.Run
-	id  event.StreamID
-}
-
-// Load reads another aggregate, whose state must be an S. If that aggregate
-// changes before the decision commits, the handler runs again.
-//
-// If the aggregate does not exist the error has the code not_found. A handler that returns
-// that error is tried again later.
-func Load[S any](ctx *Context, aggregate, id string) (*Loaded[S], error) {
-	stream := event.StreamID{Aggregate: aggregate, ID: id}
-	state, version, err := ctx.run.Load(stream, reflect.TypeFor[S]())
-	if err != nil {
-		return nil, err
-	}
-	return &Loaded[S]{State: *as[S](state), Version: version, run: ctx.run, id: stream}, nil
-}
-
-// Append adds events to the loaded aggregate. They commit together with the
-// handler's own, or not at all. State and Version do not change.
-func (l *Loaded[S]) Append(events ...any) { l.run.Append(l.id, events) }

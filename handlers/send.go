@@ -7,6 +7,16 @@ import (
 	"github.com/settle/settle/internal/engine"
 )
 
+// A Sender is a context that can send commands, such as a [*Context] or a [*ReactionContext].
+type Sender interface {
+	Send(aggregate, command, id string, body any, options ...SendOption)
+}
+
+// Send is [Context.Send] for this command, so a wrong name or body does not compile.
+func (c *CommandType[C]) Send(ctx Sender, id string, body C, options ...SendOption) {
+	ctx.Send(c.aggregate, c.def.Name, id, body, options...)
+}
+
 // Send sends a follow-up command to an aggregate of this application, if and when
 // the decision commits. The body is a value to encode as JSON, bytes to take as
 // they are, or nil for {}.

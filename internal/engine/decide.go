@@ -107,17 +107,18 @@ func (run *Run) admit(own *State) error {
 				fmt.Errorf("%s is at version %d, and the sender expected %d", label(own.Stream), own.Version, expected))
 		}
 	}
-	switch needs := run.command.Needs; {
-	case needs == MustNotExist && own.Version > 0:
-		return errors.Rejected("%s already exists", label(own.Stream))
-	case needs == MustExist && own.Version == 0:
-		return notFound(own.Stream)
-	}
-	return nil
+	return run.command.Needs.check(own.Stream, own.Version > 0)
 }
 
-func notFound(id event.StreamID) error {
-	return newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s does not exist", label(id)))
+// check returns an error unless an aggregate is as p needs it.
+func (p Presence) check(id event.StreamID, exists bool) error {
+	switch {
+	case p == MustNotExist && exists:
+		return errors.Rejected("%s already exists", label(id))
+	case p == MustExist && !exists:
+		return newerr.Repository(errors.CodeNotFound, "", fmt.Errorf("%s does not exist", label(id)))
+	}
+	return nil
 }
 
 // record turns the handler's events into their stored form, and applies them.

@@ -262,7 +262,7 @@ func TestEveryWiringMistakeIsReported(t *testing.T) {
 	handlers.Handle(a, "do", emit(nil)).Alias("do")
 	handlers.Handle[box, int](a, "int", nil)
 	_, err := engine.NewRegistry(a, nil, handlers.AllowHeaders("a b"))
-	for _, want := range []string{"ASCII letters", "upcasters must", "already the type", "twice", "must be a struct", "handler is nil", "no command creates", "part 2", "header name"} {
+	for _, want := range []string{"ASCII letters", "upcasters must", "already the type", "twice", "must be a struct", "handler is nil", "part 2", "header name"} {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%v lacks %q", err, want)
 		}

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"reflect"
+	"slices"
 	"time"
 
 	"github.com/google/uuid"
@@ -33,6 +34,7 @@ type Run struct {
 type output struct {
 	events   []any // returned, and so for the addressed aggregate
 	appended []appended
+	created  []event.StreamID // that were loaded as MustNotExist
 	messages []Message
 	ids      int64
 	sent     int64
@@ -43,6 +45,11 @@ type output struct {
 type appended struct {
 	read  int
 	event any
+}
+
+// creates reports whether the call has set about creating a stream, which is its read at an index.
+func (o *output) creates(id event.StreamID, read int) bool {
+	return slices.Contains(o.created, id) || slices.ContainsFunc(o.appended, func(a appended) bool { return a.read == read })
 }
 
 func (o *output) eventsOf(read int) []any {
@@ -162,8 +169,8 @@ func (run *Run) readOf(id event.StreamID) int {
 }
 
 // Load returns a pointer to a copy of an aggregate's state, which must be of type
-// t, and its version. The decision then depends on it, even if it is not_found.
-func (run *Run) Load(id event.StreamID, t reflect.Type) (state any, version int64, err error) {
+// t, and its version. The decision then depends on it, even if it is not as needed.
+func (run *Run) Load(id event.StreamID, t reflect.Type, needs Presence) (state any, version int64, err error) {
 	a := run.registry.aggregates[id.Aggregate]
 	switch {
 	case a == nil:
@@ -181,8 +188,11 @@ func (run *Run) Load(id event.StreamID, t reflect.Type) (state any, version int6
 	if err != nil {
 		return nil, 0, err
 	}
-	if s.Version == 0 {
-		return nil, 0, notFound(id)
+	if err := needs.check(id, s.Version > 0 || needs == MustNotExist && run.out.creates(id, run.readOf(id))); err != nil {
+		return nil, 0, err
+	}
+	if needs == MustNotExist {
+		run.out.created = append(run.out.created, id)
 	}
 	return a.Clone(s.value), s.Version, nil
 }

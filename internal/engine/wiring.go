@@ -105,9 +105,6 @@ func (def *AggregateDef) addTo(w *wiring) {
 	for _, c := range def.Commands {
 		w.addCommand(a, &command{CommandDef: *c}, fmt.Sprintf("%s: command %q", where, c.Name))
 	}
-	if len(def.Commands) > 0 && !slices.ContainsFunc(def.Commands, func(c *CommandDef) bool { return c.Needs != MustExist }) {
-		w.mistake("%s: no command creates it; declare one with handlers.Create", where)
-	}
 }
 
 func (w *wiring) addCommand(a *aggregate, c *command, where string) {
