@@ -66,4 +66,8 @@ type Metadata struct {
 	CorrelationID string `json:"correlation_id,omitempty"`
 	CausationID   string `json:"causation_id,omitempty"`
 	Traceparent   string `json:"traceparent,omitempty"`
+
+	// Imported marks history that was brought from elsewhere. Read models get such
+	// an event, reactions do not, and it is published with the header Settle-Imported.
+	Imported bool `json:"imported,omitempty"`
 }

@@ -38,6 +38,9 @@ func eventMessage(e *event.Record, source, topic string, h map[string]string) Me
 	if e.SchemaVersion > 1 {
 		h[wire.HeaderEventVersion] = strconv.Itoa(e.SchemaVersion)
 	}
+	if e.Imported {
+		h[wire.HeaderImported] = "true"
+	}
 	setText(h, wire.HeaderCommandID, e.CommandID)
 	setText(h, wire.HeaderCorrelationID, e.CorrelationID)
 	setText(h, wire.HeaderCausationID, e.CausationID)

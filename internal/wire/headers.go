@@ -22,6 +22,7 @@ const (
 const (
 	HeaderAggregateVersion = "Settle-Aggregate-Version"
 	HeaderEventVersion     = "Settle-Event-Version"
+	HeaderImported         = "Settle-Imported"
 )
 
 // Headers of dead letters.
