@@ -155,7 +155,7 @@ func (r *replica) readPauses(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	rows, _ := r.Pool.Query(ctx, r.db.schema.SQL(`SELECT name FROM settle.paused_subscriptions`))
+	rows, _ := r.keeper.DB().Query(ctx, r.db.schema.SQL(`SELECT name FROM settle.paused_subscriptions`))
 	paused, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	if err != nil {
 		return postgres.Classify("read the paused reactions", err)

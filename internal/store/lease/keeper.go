@@ -46,6 +46,7 @@ type Config struct {
 
 	// Beat, if set, hears how each heartbeat went, before any work starts on
 	// the strength of it, and whether an operator has paused the service.
+	// The next heartbeat waits for it, so its queries go through [Keeper.DB].
 	Beat func(paused bool, err error)
 }
 
@@ -58,7 +59,7 @@ type Standby interface {
 
 // A Keeper wins this process its share of a role's slots, and keeps them.
 type Keeper struct {
-	pool   *pgxpool.Pool
+	pool   *pgxpool.Pool // shared with other work, which may fill it
 	schema postgres.Schema
 	config Config
 	id     uuid.UUID
@@ -67,6 +68,7 @@ type Keeper struct {
 	trouble atomic.Pointer[error]
 
 	// Only Run's goroutine uses the rest.
+	own        *pgxpool.Pool // what leases depend on goes through it; see [Keeper.connect]
 	terms      map[int]*term
 	ended      chan int // slots whose work has returned
 	joined     bool
@@ -88,7 +90,7 @@ func NewKeeper(pool *pgxpool.Pool, schema postgres.Schema, config Config) *Keepe
 	config.Logger = cmp.Or(config.Logger, slog.Default()).With("role", config.Role)
 	host, _ := os.Hostname() // the name is only for operators to read
 	k := &Keeper{
-		pool: pool, schema: schema, config: config,
+		pool: pool, own: pool, schema: schema, config: config,
 		id: uuid.New(), name: fmt.Sprintf("%s:%d", host, os.Getpid()),
 		terms: map[int]*term{}, ended: make(chan int, config.Slots),
 	}
@@ -107,6 +109,7 @@ func (k *Keeper) Err() error { return *k.trouble.Load() }
 // wanted elsewhere, when it is lost (the cause is then lock_expired), and when
 // ctx ends. Run rides out outages, and returns once ctx and all work have ended.
 func (k *Keeper) Run(ctx context.Context, work func(context.Context, Lease)) {
+	defer k.connect(ctx)()
 	// Leases must be renewed while work drains, and given up afterwards.
 	steady := context.WithoutCancel(ctx)
 	ticker := time.NewTicker(k.config.TTL / beatsPerTTL)
@@ -181,6 +184,7 @@ func (k *Keeper) report(err error) {
 	}
 	if postgres.IsReadOnly(err) {
 		k.pool.Reset() // after a failover, only new connections reach the new primary
+		k.own.Reset()
 	}
 }
 

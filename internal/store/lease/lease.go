@@ -9,6 +9,7 @@ import (
 	"context"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
@@ -82,7 +83,7 @@ func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
 		}
 		return nil
 	})
-	if err := k.pool.SendBatch(ctx, b).Close(); err != nil {
+	if err := k.own.SendBatch(ctx, b).Close(); err != nil {
 		return Lease{}, false, newerr.Lock(errors.CodeLockAcquireFailed, "take a lease", err)
 	}
 	return won, won.Epoch != 0, nil
@@ -90,7 +91,7 @@ func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
 
 // release gives a slot up, so that a successor need not wait for it to expire.
 func (k *Keeper) release(ctx context.Context, l Lease) error {
-	err := k.update(ctx, l, `UPDATE settle.leases SET owner = NULL WHERE id = $1::integer`)
+	err := k.update(ctx, k.own, l, `UPDATE settle.leases SET owner = NULL WHERE id = $1::integer`)
 	if err != nil && errors.CodeOf(postgres.Classify("", err)) != errors.CodeLockExpired {
 		return newerr.Lock(errors.CodeLockReleaseFailed, "give up a lease", err)
 	}
@@ -100,14 +101,14 @@ func (k *Keeper) release(ctx context.Context, l Lease) error {
 // MarkProgress resets the lease's count of unclean takeovers. Its owner calls
 // this once it has outlived the work that its predecessors died on.
 func (k *Keeper) MarkProgress(ctx context.Context, l Lease) error {
-	return postgres.Classify("record progress", k.update(ctx, l, `UPDATE settle.leases SET unclean = 0 WHERE id = $1::integer`))
+	return postgres.Classify("record progress", k.update(ctx, k.pool, l, `UPDATE settle.leases SET unclean = 0 WHERE id = $1::integer`))
 }
 
-func (k *Keeper) update(ctx context.Context, l Lease, statement string) error {
+func (k *Keeper) update(ctx context.Context, pool *pgxpool.Pool, l Lease, statement string) error {
 	b := &pgx.Batch{}
 	Fence(b, k.schema, l)
 	b.Queue(k.schema.SQL(statement), l.id)
-	return k.pool.SendBatch(ctx, b).Close()
+	return pool.SendBatch(ctx, b).Close()
 }
 
 // Epochs returns the epoch of each of a role's slots.

@@ -48,7 +48,7 @@ func (k *Keeper) join(ctx context.Context) error {
 		DELETE FROM settle.members WHERE id IN (
 			SELECT id FROM settle.members WHERE expires_at < now() - make_interval(secs => $1::float8) FOR UPDATE SKIP LOCKED)`),
 		memberRetention.Seconds())
-	return postgres.Classify("join", k.pool.SendBatch(ctx, b).Close())
+	return postgres.Classify("join", k.own.SendBatch(ctx, b).Close())
 }
 
 // heartbeat renews this member for ttl, and reads the roster.
@@ -85,7 +85,7 @@ func (k *Keeper) heartbeat(ctx context.Context, ttl time.Duration, leaving bool)
 		})
 		return err
 	})
-	err := k.pool.SendBatch(ctx, b).Close()
+	err := k.own.SendBatch(ctx, b).Close()
 	return r, postgres.Classify("renew leases", err)
 }
 
