@@ -15,17 +15,17 @@ import (
 	"github.com/settle/settle/internal/admin/retention"
 	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/consumer"
-	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
-// Options configure [Run]. Only the two servers are required. Unless a field says
+// Options configure [Run] and [New]. Only the two servers are required. Unless a field says
 // otherwise, its zero value gives the default of the matching flag.
 type Options struct {
-	// PostgreSQL, as a URL or as a pool that stays yours to close.
+	// PostgreSQL, as a URL or as a pool that stays yours to close. Leases are renewed
+	// on connections of their own, which are opened with the settings of that pool.
 	DatabaseURL string
 	Pool        *pgxpool.Pool
 
@@ -82,26 +82,13 @@ type Options struct {
 	OnReady func()
 }
 
-// Run consumes commands until ctx ends, finishes the work in hand, and returns
-// nil. It waits for a server that is down, at start and later, and fails only
-// for what waiting cannot cure. It reads no flags and handles no signals.
-//
-// It serves no console. To redrive dead letters, replay or rebuild, give the same
-// App to [Main] in a second program.
+// Run is [New] followed by [Service.Run].
 func Run(ctx context.Context, app *App, options Options) error {
-	config, err := options.server()
-	if err != nil {
-		return fmt.Errorf("settle: %w", err)
-	}
-	process, err := options.consumer()
-	if err != nil {
-		return fmt.Errorf("settle: %w", err)
-	}
-	process.Registry, err = engine.NewRegistry(app)
+	s, err := New(app, options)
 	if err != nil {
 		return err
 	}
-	return server.Serve(ctx, config, process.Services()...)
+	return s.Run(ctx)
 }
 
 func (o Options) consumer() (service.Consumer, error) {

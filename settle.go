@@ -3,7 +3,8 @@
 //
 // Describe your aggregates with package handlers, gather them in an [App], and
 // hand it to [Main]. Your program then has the whole command line: run, migrate,
-// send, events and the rest. A program that has a main of its own calls [Run].
+// send, events and the rest. A program that has a main of its own calls [Run],
+// or [New] if it wants probes, the console or reads of state on its own HTTP server.
 //
 // Most services need only the first five of the other packages:
 //

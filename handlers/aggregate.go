@@ -63,6 +63,9 @@ func NewAggregate[S any](name string) *Aggregate[S] {
 	return a
 }
 
+// Name returns the name that the aggregate was declared with.
+func (a *Aggregate[S]) Name() string { return a.def.Name }
+
 // StateVersion discards the snapshots taken under any other version. Raise it
 // when an applier changes its meaning; a change of S is noticed without it.
 func (a *Aggregate[S]) StateVersion(version int) *Aggregate[S] {

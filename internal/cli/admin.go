@@ -10,7 +10,6 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/console"
 	"github.com/settle/settle/internal/server"
-	"github.com/settle/settle/internal/server/service"
 )
 
 const (
@@ -60,12 +59,11 @@ func (c *RunCmd) console(env *Env, dev *Dev) []server.Factory {
 		if err != nil {
 			return nil, err
 		}
-		admin, err := console.New(console.Config{
-			Listener: listener, Token: c.AdminToken,
-			Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Build: h.Build, Logger: h.Logger,
-			Registry: service.LimitEvents(ctx, env.Registry, h.NATS, h.Namespace, c.Consumer.MaxBody),
-			MaxBody:  c.Consumer.MaxBody, InboxPrefix: c.Consumer.InboxPrefix, HandlerTimeout: c.Consumer.HandlerTimeout,
-		})
+		consumer := c.Consumer
+		consumer.Registry = env.Registry
+		config := console.ConfigFor(ctx, h, consumer)
+		config.Listener, config.Token = listener, c.AdminToken
+		admin, err := console.New(config)
 		if err != nil {
 			_ = listener.Close() // it has served nobody
 			return nil, err

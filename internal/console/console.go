@@ -3,6 +3,7 @@
 //
 //	routes.go     every route, and what a request passes on its way to one
 //	server.go     listening and stopping
+//	embedded.go   the same on a program's own server, under a path and behind its sign-in
 //	overview.go   status, charts (traffic.go, chart.go), pause and resume
 //	letters.go    finding dead letters; letter.go works on one, bulk.go on many
 //	change.go     redrives, repairs and discards, for the API and the pages
@@ -14,6 +15,7 @@ package console
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
 	"net"
 	"net/http"
@@ -30,13 +32,15 @@ import (
 	"github.com/settle/settle/internal/console/guard"
 	"github.com/settle/settle/internal/console/ingress"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/server"
+	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
 
 // Config describes a Console.
 type Config struct {
-	Listener net.Listener // from [Listen]
+	Listener net.Listener // from [Listen]; nil for an [Embedded] console
 	Token    string       // empty for none
 
 	Namespace wire.Namespace
@@ -52,11 +56,21 @@ type Config struct {
 	HandlerTimeout time.Duration
 }
 
+// ConfigFor describes the console of a consumer process, with no listener or token.
+func ConfigFor(ctx context.Context, h *server.Host, consumer service.Consumer) Config {
+	return Config{
+		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Build: h.Build, Logger: h.Logger,
+		Registry: service.LimitEvents(ctx, consumer.Registry, h.NATS, h.Namespace, consumer.MaxBody),
+		MaxBody:  consumer.MaxBody, InboxPrefix: consumer.InboxPrefix, HandlerTimeout: consumer.HandlerTimeout,
+	}
+}
+
 // A Console is the service on the admin address.
 type Console struct {
 	config   Config
 	guard    guard.Guard
-	mux      *http.ServeMux
+	mux      *http.ServeMux // every route of the admin address
+	private  *http.ServeMux // the routes that need an actor
 	js       jetstream.JetStream
 	commands *ingress.Handler
 	letters  *deadletter.Service
@@ -71,9 +85,13 @@ type Console struct {
 
 // New returns a Console, which serves once it is run.
 func New(config Config) (*Console, error) {
-	addr := config.Listener.Addr().String()
-	if err := CheckAccess(addr, config.Token); err != nil { // a name may have resolved to anything
-		return nil, err
+	checks := guard.Guard{Token: config.Token, Namespace: string(config.Namespace), DB: config.Pool}
+	if config.Listener != nil {
+		addr := config.Listener.Addr().String()
+		if err := CheckAccess(addr, config.Token); err != nil { // a name may have resolved to anything
+			return nil, err
+		}
+		checks.Loopback = guard.IsLoopback(addr)
 	}
 	config.MaxBody = cmp.Or(config.MaxBody, wire.DefaultMaxBody)
 	js, jsErr := jetstream.New(config.NATS)
@@ -85,16 +103,16 @@ func New(config Config) (*Console, error) {
 		return nil, err
 	}
 	c := &Console{
-		config: config, js: js, commands: commands, jobs: newJobs(),
-		guard: guard.Guard{Token: config.Token, Namespace: string(config.Namespace), Loopback: guard.IsLoopback(addr), DB: config.Pool},
+		config: config, js: js, commands: commands, jobs: newJobs(), guard: checks,
 		letters: deadletter.New(deadletter.Config{
 			Namespace: config.Namespace, Pool: config.Pool, Registry: config.Registry, NATS: config.NATS,
 			HandlerTimeout: config.HandlerTimeout, MaxBody: config.MaxBody,
 		}),
 		history: timeline.Reader{DB: config.Pool, Schema: postgres.Schema(config.Namespace), Registry: config.Registry},
 		meter:   &meter{DB: config.Pool, JS: js, Namespace: config.Namespace},
-		working: make(chan struct{}, maxWorking), replaying: make(chan struct{}, 1),
+		working: make(chan struct{}, min(maxWorking, max(1, config.Pool.Stat().MaxConns()/2))), replaying: make(chan struct{}, 1),
 	}
+	c.private = c.privateRoutes()
 	c.mux = c.routes()
 	return c, nil
 }

@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	// maxWorking keeps most of the pool for the consumer, however many people look.
+	// maxWorking keeps most of the pool for the consumer, however many people look. Of a
+	// small pool, the console takes at most half.
 	maxWorking = 6
 
 	// getTimeout bounds a GET. A POST lasts for as long as its sender waits.
@@ -25,7 +26,7 @@ const (
 	requestRoom = 2 << 20
 )
 
-func (c *Console) routes() *http.ServeMux {
+func (c *Console) privateRoutes() *http.ServeMux {
 	searchKeys := []string{"cause", "code", "stage", "aggregate", "aggregate_id", "command", "command_id", "status", "since", "until", "limit"}
 	private := http.NewServeMux()
 	for pattern, handler := range map[string]http.Handler{
@@ -74,14 +75,23 @@ func (c *Console) routes() *http.ServeMux {
 	} {
 		private.Handle(pattern, handler)
 	}
+	return private
+}
 
+func (c *Console) routes() *http.ServeMux {
 	mux := http.NewServeMux()
-	static, _ := fs.Sub(files, "static") // the name is well formed
-	mux.Handle("GET /static/{file}", http.StripPrefix("/static", http.FileServerFS(static)))
+	mux.Handle(staticRoute, staticFiles())
 	mux.HandleFunc("POST /sign-in", c.signIn)
 	mux.HandleFunc("POST /sign-out", c.signOut)
-	mux.Handle("/", c.admit(private))
+	mux.HandleFunc("/", c.admit)
 	return mux
+}
+
+const staticRoute = "GET /static/{file}"
+
+func staticFiles() http.Handler {
+	static, _ := fs.Sub(files, "static") // the name is well formed
+	return http.StripPrefix("/static", http.FileServerFS(static))
 }
 
 // ServeHTTP screens every request, whatever its path.
@@ -99,35 +109,38 @@ type actorKey struct{}
 func actorOf(r *http.Request) string { return r.Context().Value(actorKey{}).(string) }
 
 // admit lets in the requests that have the token, if there is one.
-func (c *Console) admit(private *http.ServeMux) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		name, ok, err := c.guard.Identify(r)
-		switch {
-		case err != nil && r.URL.Path == "/": // the overview changes nothing, and is most needed while PostgreSQL is down
-		case err != nil:
-			c.fail(w, r, err)
-			return
-		case !ok:
-			c.challenge(w, r)
-			return
-		}
-		via := "console"
-		if isAPI(r) {
-			via = "api"
-		}
-		address, _, _ := net.SplitHostPort(r.RemoteAddr)
-		r = r.WithContext(context.WithValue(r.Context(), actorKey{}, cmp.Or(name, "someone")+" ("+via+", "+address+")"))
-		if c.guard.Token != "" {
-			r.Header.Del("Authorization") // an application may let its handlers see this header, and the journal keeps it
-		}
-		r.Header.Del("Cookie")
-
-		if _, pattern := private.Handler(r); pattern == "" {
-			c.fail(w, r, unrouted(private, w, r))
-			return
-		}
-		private.ServeHTTP(w, r)
+func (c *Console) admit(w http.ResponseWriter, r *http.Request) {
+	name, ok, err := c.guard.Identify(r)
+	switch {
+	case err != nil && r.URL.Path == "/": // the overview changes nothing, and is most needed while PostgreSQL is down
+	case err != nil:
+		c.fail(w, r, err)
+		return
+	case !ok:
+		c.challenge(w, r)
+		return
 	}
+	if c.guard.Token != "" {
+		r.Header.Del("Authorization") // an application may let its handlers see this header, and the journal keeps it
+	}
+	c.serveAs(cmp.Or(name, "someone"), w, r)
+}
+
+// serveAs serves a request that has been let in.
+func (c *Console) serveAs(name string, w http.ResponseWriter, r *http.Request) {
+	via := "console"
+	if isAPI(r) {
+		via = "api"
+	}
+	address, _, _ := net.SplitHostPort(r.RemoteAddr)
+	r = r.WithContext(context.WithValue(r.Context(), actorKey{}, name+" ("+via+", "+address+")"))
+	r.Header.Del("Cookie")
+
+	if _, pattern := c.private.Handler(r); pattern == "" {
+		c.fail(w, r, unrouted(c.private, w, r))
+		return
+	}
+	c.private.ServeHTTP(w, r)
 }
 
 func (c *Console) challenge(w http.ResponseWriter, r *http.Request) {

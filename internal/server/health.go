@@ -9,9 +9,9 @@ import (
 	"github.com/settle/settle/errors"
 )
 
-// health answers the probes through the life of a process. While it starts and
+// Health answers the probes through the life of a process. While it starts and
 // while it drains, a process is alive and not ready.
-type health struct {
+type Health struct {
 	mu       sync.Mutex
 	waits    map[string]string // for each server, why the start is waiting for it
 	started  bool
@@ -20,7 +20,7 @@ type health struct {
 }
 
 // waiting records why a step is held up, or with nil that it no longer is.
-func (h *health) waiting(step string, reason error) {
+func (h *Health) waiting(step string, reason error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.waits == nil {
@@ -33,24 +33,26 @@ func (h *health) waiting(step string, reason error) {
 	h.waits[step] = "waiting for " + step + ": " + oneLine(reason)
 }
 
-func (h *health) running(services []Service) {
+func (h *Health) running(services []Service) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.started, h.services = true, services
 }
 
-func (h *health) stopping() {
+func (h *Health) stopping() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.draining, h.services = true, nil
 }
 
-func (h *health) alive() error {
+// Alive fails if a service is stuck.
+func (h *Health) Alive() error {
 	services, _ := h.phase()
 	return firstFailure(services, Service.Alive)
 }
 
-func (h *health) ready() error {
+// Ready returns why the process cannot work now, or nil.
+func (h *Health) Ready() error {
 	services, err := h.phase()
 	if err != nil {
 		return err
@@ -59,7 +61,7 @@ func (h *health) ready() error {
 }
 
 // phase returns the services if they are running, and otherwise why they are not.
-func (h *health) phase() ([]Service, error) {
+func (h *Health) phase() ([]Service, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	switch {

@@ -23,10 +23,10 @@ const (
 )
 
 // opsHandler serves /healthz, /readyz and, unless metrics is nil, /metrics.
-func opsHandler(state *health, metrics prometheus.Gatherer) http.Handler {
+func opsHandler(state *Health, metrics prometheus.Gatherer) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("GET /healthz", probe(state.alive))
-	mux.Handle("GET /readyz", probe(state.ready))
+	mux.Handle("GET /healthz", probe(state.Alive))
+	mux.Handle("GET /readyz", probe(state.Ready))
 	if metrics == nil {
 		return mux
 	}

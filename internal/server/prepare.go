@@ -37,14 +37,14 @@ var neverCreated = []jetstream.ErrorCode{
 // first, the error says what it was waiting for.
 func Migrate(ctx context.Context, config Config) error {
 	h := &Host{Namespace: config.Streams.Namespace, Logger: withoutPayloads(config.Logger)}
-	release, err := h.prepare(ctx, config, &health{})
+	release, err := h.prepare(ctx, config, &Health{})
 	release()
 	return err
 }
 
 // prepare connects to both servers at once, so that a mistake in one's
 // settings is reported even while the other is down. Call release whether or not it fails.
-func (h *Host) prepare(ctx context.Context, config Config, state *health) (release func(), err error) {
+func (h *Host) prepare(ctx context.Context, config Config, state *Health) (release func(), err error) {
 	h.Pool, h.NATS = config.Servers.Pool, config.Servers.Conn
 	release = func() {
 		if h.NATS != nil && config.Servers.Conn == nil {
@@ -111,7 +111,7 @@ func (h *Host) prepareStreams(ctx context.Context, config Config) error {
 }
 
 // waitFor tries until it succeeds or meets an error that waiting cannot cure.
-func (h *Host) waitFor(ctx context.Context, server string, state *health, try func() error) error {
+func (h *Host) waitFor(ctx context.Context, server string, state *Health, try func() error) error {
 	var (
 		reason    error
 		sometimes = rate.Sometimes{Interval: logEvery}

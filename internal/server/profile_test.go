@@ -12,7 +12,7 @@ import (
 func TestProfilesAreServedOnlyOnRequest(t *testing.T) {
 	t.Parallel()
 	const gzipped = "\x1f\x8b"
-	plain := opsHandler(&health{}, prometheus.NewRegistry())
+	plain := opsHandler(&Health{}, prometheus.NewRegistry())
 	for _, c := range []struct {
 		handler      http.Handler
 		path, prefix string

@@ -4,6 +4,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -34,6 +35,7 @@ type Config struct {
 	Migrate bool           // create the schema and the streams, and not only check them
 	OpsAddr string         // empty for no ops server
 	Pprof   bool           // serve profiles there too
+	Health  *Health        // if set, it is kept current, for probes that the caller serves
 
 	// Metrics takes the process's metrics. Nil makes a registry that also has those of the Go runtime.
 	Metrics prometheus.Registerer
@@ -74,7 +76,7 @@ type Factory func(ctx context.Context, h *Host) (Service, error)
 // those before it.
 func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	config.Logger = withoutPayloads(config.Logger)
-	state := &health{}
+	state := cmp.Or(config.Health, &Health{})
 	metrics, err := config.registry()
 	if err != nil {
 		return err
@@ -137,7 +139,7 @@ func (config Config) registry() (prometheus.Registerer, error) {
 	return metrics, nil
 }
 
-func (h *Host) run(ctx context.Context, services []Service, state *health, onReady func()) error {
+func (h *Host) run(ctx context.Context, services []Service, state *Health, onReady func()) error {
 	closed := h.NATS.StatusChanged(nats.CLOSED)
 	defer h.NATS.RemoveStatusListener(closed)
 
@@ -170,7 +172,7 @@ func (h *Host) run(ctx context.Context, services []Service, state *health, onRea
 	for stop := false; !stop; {
 		select {
 		case <-poll.C:
-			if state.ready() == nil {
+			if state.Ready() == nil {
 				poll.Stop()
 				h.Logger.Info("ready", "namespace", string(h.Namespace), "build", h.Build)
 				if onReady != nil {
