@@ -41,10 +41,14 @@ type Write struct {
 //
 // If a stream is not at its expected version, Append returns a
 // concurrent_write error and adds nothing, and tx is still usable. So it is
-// after a Write is refused as invalid. After any other error, roll tx back.
+// after a Write is refused as invalid, or because an inline read model handles
+// one of its events. After any other error, roll tx back.
 func (s *Store) Append(ctx context.Context, tx pgx.Tx, writes ...Write) ([]event.Record, error) {
 	moves, events, err := s.prepare(writes)
 	if err != nil || len(moves) == 0 {
+		return nil, err
+	}
+	if err := s.checkNoInlineModel(ctx, tx, events); err != nil {
 		return nil, err
 	}
 	var conflict error

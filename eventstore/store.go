@@ -3,8 +3,9 @@
 // It works on the consumer's tables, beside a consumer or without one, inside a
 // transaction of your own: [Store.Append] adds to several streams atomically,
 // each at an expected version, and [Store.Load] reads one back. Appended events
-// are queued for the relay in the same transaction. They reach an inline read
-// model only when it is rebuilt.
+// are queued for the relay in the same transaction. They reach async read models
+// and reactions. One that an inline read model handles is refused, since only a
+// command can write the model.
 package eventstore
 
 import (

@@ -87,7 +87,8 @@ func (f fixture) want(id string, after int, data ...string) {
 	f.t.Helper()
 	var got []string
 	for e, err := range f.store.Load(f.t.Context(), f.Pool, write(id, 0).Stream, int64(after)) {
-		if got = append(got, string(e.Data)); err != nil || e.Version != int64(after+len(got)) {
+		got = append(got, string(e.Data))
+		if err != nil || e.Version != int64(after+len(got)) {
 			f.t.Fatalf("version %d after %d: %v", e.Version, len(got)-1, err)
 		}
 	}
