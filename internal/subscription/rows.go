@@ -36,17 +36,32 @@ func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
 		return newerr.Repository(errors.CodeModel, "read model "+t.model, err)
 	}
 	known, alone := t.lastCatalog(), writes[0].Unit == writes[len(writes)-1].Unit
+	independent := known != nil && known.independent(t, steps)
+	t.queueTurn(b, independent && !slices.ContainsFunc(steps, func(s step) bool { return s.Verb != engine.Upsert }))
 	switch {
 	case len(steps) == 1 && known != nil && !known.unconfirmed: // there is no order to keep
 		t.queueInOrder(b, steps, known.deferred())
-	case known != nil && known.independent(t, steps):
+	case independent:
 		t.queueInspection(b, inspection{expect: known, alone: alone})
 		t.queueFolded(b, steps, known, !alone)
 	default:
-		t.queueInspection(b, inspection{expect: known, alone: alone, exclusive: true})
+		t.queueInspection(b, inspection{expect: known, alone: alone})
 		t.queueInOrder(b, steps, known == nil || known.deferred())
 	}
 	return nil
+}
+
+// queueTurn makes the model's other batches wait for the commit, unless both are shared.
+//
+// Upserts of independent rows can share, since their row locks put them in order. Any
+// other write could miss a row that an earlier commit in the log is still creating, and
+// writes that keep their order lock rows in any order, so they would deadlock.
+func (t target) queueTurn(b *pgx.Batch, shared bool) {
+	lock := "pg_advisory_xact_lock"
+	if shared {
+		lock += "_shared"
+	}
+	t.statement(b, "SELECT "+lock+"(hashtextextended($1::text, 0))", quote(t.schema, t.model))
 }
 
 // queueInOrder gives each step a statement of its own.

@@ -100,19 +100,11 @@ const stateChanged = "22P02"
 type inspection struct {
 	expect *catalog // what the writes depend on, or nil
 	alone  bool     // the writes are one unit
-
-	// exclusive makes other batches of the model wait for the commit. Writes that
-	// keep their order lock rows in any order, so two such batches would deadlock.
-	exclusive bool
 }
 
 // queueInspection locks the tables against new indexes, constraints and triggers, and reads the catalog.
 func (t target) queueInspection(b *pgx.Batch, in inspection) {
-	key, lock := t.catalogKey(), "pg_advisory_xact_lock_shared"
-	if in.exclusive {
-		lock = "pg_advisory_xact_lock"
-	}
-	t.statement(b, "SELECT "+lock+"(hashtextextended($1::text, 0))", quote(t.schema, t.model))
+	key := t.catalogKey()
 	t.statement(b, "LOCK TABLE "+key.tables+" IN ROW EXCLUSIVE MODE")
 
 	var expected *string

@@ -52,7 +52,7 @@ func TestRowsWithACheckAreWrittenAsASetUntilAnIndexIsAdded(t *testing.T) {
 	const inspection = 3
 	exec(`CREATE TABLE settle.balances (account text COLLATE "C" PRIMARY KEY, balance bigint NOT NULL DEFAULT 0 CHECK (balance >= 0))`)
 	expect(deposits(1)[:1], inspection+2)
-	expect(deposits(1)[:1], 1)
+	expect(deposits(1)[:1], 2)
 	expect(deposits(1), inspection+2)
 	expect(deposits(300), inspection+2)
 	expect(deposits(1000), inspection+1)
