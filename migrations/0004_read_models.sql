@@ -13,6 +13,7 @@ CREATE TABLE settle.model_copies (
     declared    text[]  NOT NULL DEFAULT '{}',  -- the parts of the tables that no administrator added: see table_parts
     additions   jsonb   NOT NULL DEFAULT '{}',  -- the declaration's indexes and comments that are in place
     position    bigint  NOT NULL,               -- events up to here are applied, held or skipped; unused while live and inline
+    pace        real    NOT NULL DEFAULT 0,     -- positions a second while it was last behind
     retry_held  boolean NOT NULL DEFAULT false, -- its held events are to be tried again at the end of the log
     inherited   boolean NOT NULL DEFAULT false, -- from schema version 1, and no build has recognised it yet
     rebuilt_by  text,                           -- the build that an operator asked to rebuild it
@@ -70,7 +71,7 @@ FROM settle.model_copies WHERE live AND kind = 'inline';
 -- Every transaction that appends events starts here, and holds the gate until it
 -- ends. Whoever takes the gate exclusively sees all their events, and no more arrive.
 --
--- It returns the live inline models, and fails if the caller lists other ones.
+-- It returns the live inline models, and fails if the caller lists other ones. NULL lists nothing.
 DROP FUNCTION settle.pass_gate(text[]);
 CREATE FUNCTION settle.pass_gate(models text) RETURNS TABLE (name text, tables text, events text[]) LANGUAGE plpgsql AS $$
 DECLARE

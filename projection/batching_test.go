@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/eventstore"
 	"github.com/settle/settle/projection"
 )
 
@@ -58,7 +59,7 @@ func randomChange(random *rand.Rand, verbs []string) change {
 func TestAnyBatchingGivesTheSameVerdictsAndRows(t *testing.T) {
 	t.Parallel()
 	const table = `CREATE TABLE t (id int PRIMARY KEY, `
-	for name, c := range map[string]struct{ tables, verbs, addedLater string }{
+	for name, c := range map[string]batchingCase{
 		"check":             {tables: table + `n int CHECK (n >= -2))`, verbs: "set"},
 		"check of sums":     {tables: table + `n int, most int DEFAULT 6, CHECK (n BETWEEN -2 AND most))`, verbs: "add"},
 		"every verb":        {tables: table + `n int CHECK (n < 7))`, verbs: "set add add update delete"},
@@ -82,76 +83,116 @@ func TestAnyBatchingGivesTheSameVerdictsAndRows(t *testing.T) {
 			CREATE TRIGGER see BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION see()`},
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			random := rand.New(rand.NewPCG(1, uint64(len(name))))
-			commands := make([][]change, 48)
-			for i := range commands {
-				for range 1 + random.IntN(4)/3 {
-					commands[i] = append(commands[i], randomChange(random, strings.Fields(c.verbs)))
-				}
-			}
-			m := projection.Inline("m", c.tables)
-			projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
-				for _, change := range commands[e.Data.N] {
-					change.write(w)
-				}
-			})
-			r := newRig(t)
-			r.Serve(app(m))
-			oracle := r.Namespace + "_oracle"
-			in := func(schema string, changes ...change) error {
-				return pgx.BeginFunc(t.Context(), r.Pool, func(tx pgx.Tx) error {
-					for _, change := range append([]change{{sql: "SET LOCAL search_path TO " + schema}}, changes...) {
-						tag, err := tx.Exec(t.Context(), change.sql)
-						if err == nil && tag.RowsAffected() == 0 && change.orNew != "" {
-							_, err = tx.Exec(t.Context(), change.orNew)
-						}
-						if err != nil {
-							return err
-						}
-					}
-					return nil
-				})
-			}
-			r.must(in(oracle, change{sql: "CREATE SCHEMA " + oracle}, change{sql: c.tables}))
-			t.Cleanup(func() {
-				_, err := r.Pool.Exec(context.Background(), "DROP SCHEMA "+oracle+" CASCADE")
-				r.must(err)
-			})
-
-			var applied []string
-			for from := 0; from < len(commands); {
-				to := min(from+1+random.IntN(12), len(commands))
-				var burst []client.Command
-				for i := from; i < to; i++ {
-					burst = append(burst, client.Command{Aggregate: "counter", Name: "count", AggregateID: "a", Body: count{N: int64(i)}})
-					if in(oracle, commands[i]...) == nil {
-						applied = append(applied, fmt.Sprintf("(%d)", i))
-					}
-				}
-				for result := range r.Client.PublishAll(t.Context(), slices.Values(burst)) {
-					r.must(result.Err)
-				}
-				r.await(`SELECT (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.dead_letters)`, fmt.Sprintf("(%d)", to))
-				slices.Sort(applied)
-				r.expect(`SELECT data ->> 'n' FROM settle.events`, strings.Join(applied, " "))
-				r.expect(`SELECT * FROM t`, r.rows(`SELECT * FROM `+oracle+`.t`))
-				if t.Failed() {
-					t.Fatalf("after commands %d to %d", from, to-1)
-				}
-				if from == 0 && c.addedLater != "" {
-					r.must(in(oracle, change{sql: c.addedLater}))
-					r.must(in(r.Namespace+"_read", change{sql: c.addedLater}))
-				}
-				from = to
-			}
+			eachKind(t, func(t *testing.T, kind declare) { c.run(t, kind, uint64(len(name))) })
 		})
 	}
 }
 
+type batchingCase struct{ tables, verbs, addedLater string }
+
+// run makes random changes in bursts of random sizes. Where an inline model refuses a
+// command, an async one holds the event, which has an aggregate to itself.
+func (c batchingCase) run(t *testing.T, kind declare, seed uint64) {
+	random := rand.New(rand.NewPCG(1, seed))
+	commands := make([][]change, 48)
+	for i := range commands {
+		for range 1 + random.IntN(4)/3 {
+			commands[i] = append(commands[i], randomChange(random, strings.Fields(c.verbs)))
+		}
+	}
+	m := kind("m", c.tables)
+	projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
+		for _, change := range commands[e.Data.N] {
+			change.write(w)
+		}
+	})
+	r := newRig(t)
+	r.Serve(app(m))
+	oracle := r.Namespace + "_oracle"
+	in := func(schema string, changes ...change) error {
+		return pgx.BeginFunc(t.Context(), r.Pool, func(tx pgx.Tx) error {
+			for _, change := range append([]change{{sql: "SET LOCAL search_path TO " + schema}}, changes...) {
+				tag, err := tx.Exec(t.Context(), change.sql)
+				if err == nil && tag.RowsAffected() == 0 && change.orNew != "" {
+					_, err = tx.Exec(t.Context(), change.orNew)
+				}
+				if err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	r.must(in(oracle, change{sql: "CREATE SCHEMA " + oracle}, change{sql: c.tables}))
+	t.Cleanup(func() {
+		_, err := r.Pool.Exec(context.Background(), "DROP SCHEMA "+oracle+" CASCADE")
+		r.must(err)
+	})
+
+	send, selectApplied := r.sendBurst, `SELECT data ->> 'n' FROM settle.events`
+	if r.rows(`SELECT kind FROM settle.subscriptions`) == "(async)" {
+		send, selectApplied = r.appendBurst, selectApplied+` WHERE stream NOT IN (SELECT stream FROM settle.held_events)`
+	}
+
+	var applied []string
+	for from := 0; from < len(commands); {
+		to := min(from+1+random.IntN(12), len(commands))
+		for i := from; i < to; i++ {
+			if in(oracle, commands[i]...) == nil {
+				applied = append(applied, fmt.Sprintf("(%d)", i))
+			}
+		}
+		send(from, to)
+		slices.Sort(applied)
+		r.expect(selectApplied, strings.Join(applied, " "))
+		r.expect(`SELECT * FROM t`, r.rows(`SELECT * FROM `+oracle+`.t`))
+		if t.Failed() {
+			t.Fatalf("after commands %d to %d", from, to-1)
+		}
+		if from == 0 && c.addedLater != "" {
+			r.must(in(oracle, change{sql: c.addedLater}))
+			r.must(in(r.Namespace+"_read", change{sql: c.addedLater}))
+		}
+		from = to
+	}
+}
+
+// sendBurst returns once the commands with some numbers have their verdicts.
+func (r rig) sendBurst(from, to int) {
+	var burst []client.Command
+	for i := from; i < to; i++ {
+		burst = append(burst, client.Command{Aggregate: "counter", Name: "count", AggregateID: "a", Body: count{N: int64(i)}})
+	}
+	for result := range r.Client.PublishAll(r.t.Context(), slices.Values(burst)) {
+		r.must(result.Err)
+	}
+	r.await(`SELECT (SELECT count(*) FROM settle.events) + (SELECT count(*) FROM settle.dead_letters)`, fmt.Sprintf("(%d)", to))
+}
+
+// appendBurst commits the events with some numbers at once, and returns when the async model has passed them.
+func (r rig) appendBurst(from, to int) {
+	var burst []eventstore.Write
+	for i := from; i < to; i++ {
+		burst = append(burst, eventstore.Write{
+			Stream: event.StreamID{Aggregate: "counter", ID: fmt.Sprintf("%02d", i)},
+			Events: []event.Record{{Type: "counted", Data: fmt.Appendf(nil, `{"n":%d}`, i)}},
+		})
+	}
+	store, err := eventstore.New(eventstore.Options{Namespace: r.Namespace})
+	r.must(err)
+	r.must(pgx.BeginFunc(r.t.Context(), r.Pool, func(tx pgx.Tx) error {
+		_, err := store.Append(r.t.Context(), tx, burst...)
+		return err
+	}))
+	r.await(`SELECT position FROM settle.model_copies`, fmt.Sprintf("(%d)", to))
+}
+
 func TestAnEventsWritesMeetAUniqueIndexInTheirOrder(t *testing.T) {
-	t.Parallel()
-	m := projection.Inline("m", `
+	eachKind(t, testWritesMeetAUniqueIndexInOrder)
+}
+
+func testWritesMeetAUniqueIndexInOrder(t *testing.T, kind declare) {
+	m := kind("m", `
 		CREATE TABLE cards (id bigint PRIMARY KEY, customer text NOT NULL, main boolean NOT NULL);
 		CREATE UNIQUE INDEX ON cards (customer) WHERE main`)
 	projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
@@ -164,5 +205,22 @@ func TestAnEventsWritesMeetAUniqueIndexInTheirOrder(t *testing.T) {
 	for _, card := range []int64{3, 2, 1} {
 		r.Send("counter", "count", "ann", count{N: card})
 	}
+	r.Wait()
 	r.expect(`SELECT id, main FROM cards`, "(1,t) (2,f) (3,f)")
+}
+
+func TestARenameThroughATakenAddressIsRefusedInAnyBatch(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	stop := r.Serve(app(users(projection.Inline, uniqueUsers)))
+	r.must(r.claim("bob", "x"))
+	stop() // so that Ann's commands wait together
+	for _, address := range []string{"a", "x", "y"} {
+		_, err := r.Client.Publish(t.Context(), client.Command{Aggregate: "counter", Name: "count", AggregateID: "ann", Body: count{Note: address}})
+		r.must(err)
+	}
+	r.Serve(app(users(projection.Inline, uniqueUsers)))
+	r.Wait()
+	r.expect(`SELECT data ->> 'note' FROM settle.events WHERE stream = 'counter/ann'`, "(a) (y)")
+	r.expect(`SELECT * FROM users`, "(ann,y) (bob,x)")
 }

@@ -10,8 +10,9 @@
 //
 // Give it to the application beside the aggregates. Settle creates the tables in
 // the schema "<namespace>_read", fills them from the events so far, and makes each
-// later event take effect exactly once, in order for its aggregate. When the
-// declaration changes, it builds new tables beside the old and swaps them.
+// later event take effect exactly once, in the order of the commits. When the
+// declaration changes, it builds new tables beside the old, and swaps them once
+// the last replica with the old declaration has stopped.
 package projection
 
 import (
@@ -43,15 +44,16 @@ func Inline(name, tables string) *Model {
 
 // Async is [Inline] for a model that is written shortly after the commit, so that
 // it can neither slow a command nor fail it. An event that cannot be written
-// becomes a dead letter, and so do its aggregate's later events until it is
-// redriven or the model is rebuilt.
+// becomes a dead letter, and its aggregate's later events wait until that is
+// redriven or discarded, or the model is rebuilt.
 func Async(name, tables string) *Model {
 	def := &engine.SubscriberDef{Name: name, Kind: engine.Async, Tables: tables, StopsAtDeadLetter: true}
 	return &Model{part: def, def: def}
 }
 
 // Version has the model rebuilt when the number changes. Raise it when a function
-// changes its meaning; a change of the tables is noticed without it.
+// changes its meaning; a change of the tables or of the events that it handles
+// is noticed without it.
 func (m *Model) Version(version int) *Model {
 	m.def.Version = version
 	return m

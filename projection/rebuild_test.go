@@ -57,7 +57,8 @@ func TestAnInterruptedRebuildGoesOnWhereItStopped(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		options.Progress = func(p subscription.Progress) {
-			if done = p.Done; done > 0 {
+			done = p.Done
+			if done > 0 {
 				cancel()
 			}
 		}
@@ -114,7 +115,9 @@ func TestAFailedRebuildLeavesTheLiveTablesAlone(t *testing.T) {
 	} {
 		m := projection.Inline("totals", totalsTable)
 		projection.On(m, func(w *projection.Writer, e event.Of[counted]) { w.Exec(mistake, e.Version) })
-		expectError(t, r.store(m).Rebuild(t.Context(), "totals", subscription.RebuildOptions{Restart: true}), text)
+		store := r.store(m)
+		store.Build = text // or the next rebuild would go on with these tables
+		expectError(t, store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}), text)
 		r.expect(`SELECT problem IS NOT NULL FROM settle.model_copies WHERE NOT live`, "(t)")
 		r.expectExact()
 	}
@@ -125,6 +128,24 @@ func TestAFailedRebuildLeavesTheLiveTablesAlone(t *testing.T) {
 	r.must(r.rebuild(totals(projection.Inline)))
 	r.expect(`SELECT problem IS NOT NULL FROM settle.model_copies`, "(f)")
 	r.expectExact()
+}
+
+func TestARebuildOutwaitsSlowCommits(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.Serve(app(totals(projection.Inline)))()
+	store := r.store(totals(projection.Inline))
+	commit, err := store.Pool.Begin(t.Context())
+	r.must(err)
+	defer func() { _ = commit.Rollback(context.Background()) }()
+	_, err = commit.Exec(t.Context(), r.sql(`SELECT FROM settle.pass_gate(NULL)`))
+	r.must(err)
+
+	done := make(chan error, 1)
+	go func() { done <- store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}) }()
+	r.await(`SELECT count(*) FROM pg_locks WHERE classid = 'settle.subscriptions'::regclass AND waitstart < now() - interval '700ms'`, "(1)")
+	r.must(commit.Rollback(t.Context()))
+	r.must(testenv.Receive(t, "the rebuild", done))
 }
 
 func TestARebuildKeepsAccessAndWaitsForReaders(t *testing.T) {

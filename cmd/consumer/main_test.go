@@ -47,6 +47,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"serve": do((*script).serve), "publish": do((*script).publish), "stream": do((*script).stream), "status": do((*script).status),
+			"sql": do((*script).sql),
 		},
 	})
 }
@@ -70,6 +71,11 @@ func (s *script) serve(ts *testscript.TestScript, args []string) {
 	addr, _, _ = strings.Cut(addr, `"`)
 	ts.Setenv("SERVED_OPS_ADDR", addr)
 	ts.Defer(p.drain)
+}
+
+// sql runs a statement that is written for the namespace "settle".
+func (s *script) sql(_ *testscript.TestScript, args []string) {
+	s.env.Exec(strings.ReplaceAll(args[0], "settle_read.", s.env.Schema.Name()+"_read."))
 }
 
 func (s *script) publish(ts *testscript.TestScript, args []string) {

@@ -8,19 +8,33 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/subscription"
 )
 
 type projectionsCmd struct {
 	List    projectionsListCmd    `cmd:"" default:"1" help:"List the read models and reactions. This is the default."`
 	Rebuild projectionsRebuildCmd `cmd:"" help:"Build a read model again from the events in PostgreSQL, while the service runs."`
+	Verify  projectionsVerifyCmd  `cmd:"" help:"Build a read model aside, and show the live rows that differ."`
+	Held    projectionsHeldCmd    `cmd:"" help:"List the events that a read model has failed at, or skips."`
+	Skip    projectionsSkipCmd    `cmd:"" help:"Make a read model leave held events out, on record."`
 	Drop    projectionsDropCmd    `cmd:"" help:"Forget a read model or reaction that is no longer deployed, and drop its tables."`
 }
 
 func (e *Env) subscriptions(ctx context.Context) (subscription.Store, error) {
 	pool, err := e.Pool(ctx)
 	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry, Build: e.Build(), NATS: e.NATS}, err
+}
+
+// modelStore is subscriptions for a subcommand that needs this build to declare a read model.
+func (e *Env) modelStore(ctx context.Context, name string) (subscription.Store, error) {
+	if e.Registry.Subscriber(name) != nil {
+		return e.subscriptions(ctx)
+	}
+	var names []string
+	for _, m := range (subscription.Store{Registry: e.Registry}).Models() {
+		names = append(names, m.Name)
+	}
+	return subscription.Store{}, program.Usagef("there is no read model %.80q; this build has %v", name, names)
 }
 
 type projectionsListCmd struct{}
@@ -37,18 +51,22 @@ func (*projectionsListCmd) Run(ctx context.Context, env *Env) error {
 	if env.JSON {
 		return printJSONLines(env, statuses)
 	}
-	table := env.Table("NAME", "KIND", "STATE", "BEHIND", "TABLES")
+	table := env.Table("NAME", "KIND", "STATE", "BEHIND", "HELD", "TABLES")
 	for _, s := range statuses {
-		table.Row(s.Name, s.Kind, s.State, s.Behind, strings.Join(s.Tables, ", "))
+		table.Row(s.Name, s.Kind, s.State, s.Behind, s.Held, strings.Join(s.Tables, ", "))
 	}
 	if err := table.Flush(); err != nil {
 		return err
 	}
 	for _, s := range statuses {
-		if s.Problem != "" {
-			env.Printf("The latest rebuild of %s failed: %s\n", s.Name, s.Problem)
-		} else if s.RebuildLeft != nil {
-			env.Printf("A rebuild of %s has %d events left to read.\n", s.Name, *s.RebuildLeft)
+		if s.Held > 0 {
+			env.Printf("%s has held events back for %s. The latest reason: %s\n", s.Name, time.Since(s.HeldSince).Round(time.Second), s.Reason)
+		}
+		switch {
+		case s.Problem != "":
+			env.Printf("%s has a problem: %s\n", s.Name, s.Problem)
+		case s.RebuildLeft != nil:
+			env.Printf("The new tables of %s have %s left to read.\n", s.Name, count(int(*s.RebuildLeft), "event"))
 		}
 	}
 	return nil
@@ -60,16 +78,7 @@ type projectionsRebuildCmd struct {
 }
 
 func (c *projectionsRebuildCmd) Run(ctx context.Context, env *Env) error {
-	if env.Registry.Subscriber(c.Name) == nil {
-		var names []string
-		for _, s := range env.Registry.Subscribers() {
-			if s.Kind != engine.Reaction {
-				names = append(names, s.Name)
-			}
-		}
-		return program.Usagef("there is no read model %.80q; this build has %v", c.Name, names)
-	}
-	store, err := env.subscriptions(ctx)
+	store, err := env.modelStore(ctx, c.Name)
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package subscription
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -35,6 +36,7 @@ type modelCopy struct {
 	Live        bool
 	Tables      []table // nil until they exist
 	Position    int64
+	Pace        float64 // positions a second while it was last behind; 0 if it has never been
 	RetryHeld   bool
 	RebuiltBy   *string
 	Problem     string
@@ -46,12 +48,18 @@ type modelCopy struct {
 	Paused   bool // an operator has paused the service or this model
 }
 
+// notePace adds a turn to the copy's pace, in which the latest ten or so count most.
+func (c *modelCopy) notePace(positions int64, took time.Duration) {
+	pace := float64(positions) / max(took, time.Millisecond).Seconds()
+	c.Pace = 0.9*cmp.Or(c.Pace, pace) + 0.1*pace
+}
+
 const (
 	runningConsumers = `settle.members m WHERE m.role = 'consumer' AND m.expires_at > now()`
 	isDeployed       = `EXISTS (SELECT FROM ` + runningConsumers + ` AND m.catalog ->> ('subscriber ' || c.name) = c.fingerprint)`
 
 	selectCopies = `
-		SELECT id, name, kind, fingerprint, live, coalesce(tables, 'null'), position, retry_held, rebuilt_by, coalesce(problem, ''),
+		SELECT id, name, kind, fingerprint, live, coalesce(tables, 'null'), position, pace, retry_held, rebuilt_by, coalesce(problem, ''),
 		       EXISTS (SELECT FROM settle.held_events WHERE copy = c.id), EXISTS (SELECT FROM settle.skipped_events WHERE name = c.name),
 		       EXISTS (SELECT FROM settle.held_events WHERE copy = c.id AND due_at <= now()), ` + isDeployed + `,
 		       EXISTS (SELECT FROM settle.service WHERE paused_at IS NOT NULL UNION ALL SELECT FROM settle.paused_subscriptions WHERE name = c.name)
@@ -178,11 +186,16 @@ func (s Store) addCopy(ctx context.Context, db postgres.Querier, m *engine.Subsc
 func (s Store) createCopy(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, c *modelCopy) (err error) {
 	if _, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.create_copy_schema($1::integer)`), c.ID); err != nil {
 		if postgres.State(err) == stateNoPrivilege {
-			return refuse("this role may not create the tables of read model %s: run `consumer migrate` with this build, as the schema's owner: %w", m.Name, err)
+			advice := "run `consumer migrate` with this build"
+			if c.RebuiltBy != nil {
+				advice = "run this command"
+			}
+			return refuse("this role may not create the tables of read model %s: %s, as the schema's owner: %w", m.Name, advice, err)
 		}
 		return err
 	}
-	if c.Tables, err = createTables(ctx, tx, s.target(c).schema, m); err != nil {
+	c.Tables, err = createTables(ctx, tx, s.target(c).schema, m)
+	if err != nil {
 		return err
 	}
 	if err := s.checkNamesFree(ctx, tx, c); err != nil {

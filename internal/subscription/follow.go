@@ -46,10 +46,13 @@ type follower struct {
 	page     int64             // positions to ask for, which is fewer while events are slow or large
 	maxGroup int               // events to write together, which is fewer while one closes the connection
 	fatal    map[EventID]error // the events that did
+	broken   bool              // the last turn ended so, and its session may still have the lock
+
+	patience time.Duration // for the gate, which is longer while commits outlast it
 }
 
 func (s Store) follower(m *engine.Subscriber, id int) *follower {
-	return &follower{Store: s, model: m, id: id, page: pageEvents, maxGroup: pageEvents, fatal: map[EventID]error{}}
+	return &follower{Store: s, model: m, id: id, page: pageEvents, maxGroup: pageEvents, fatal: map[EventID]error{}, patience: swapPatience}
 }
 
 // A turn is one transaction's work on a locked copy.
@@ -92,8 +95,9 @@ func (f *follower) catchUp(ctx context.Context, limit int64, report func(Progres
 			return err
 		})
 		cancel()
+		f.broken = errors.Is(err, errAgain)
 		switch {
-		case errors.Is(err, errAgain):
+		case f.broken:
 			continue
 		case err != nil:
 			return err
@@ -110,9 +114,10 @@ func (f *follower) catchUp(ctx context.Context, limit int64, report func(Progres
 }
 
 func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progress *Progress) (more bool, err error) {
+	began := time.Now()
 	asking, cancel := context.WithTimeout(ctx, storageTimeout)
 	defer cancel()
-	c, err := f.lock(asking, tx, f.id, false)
+	c, err := f.lock(asking, tx, f.id, f.broken)
 	switch {
 	case err != nil:
 		return false, err
@@ -131,13 +136,18 @@ func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progres
 		return false, err
 	}
 	if c.Due {
-		if more, err = t.retry(ctx); err != nil {
+		more, err = t.retry(ctx)
+		if err != nil {
 			return false, err
 		}
 	}
 	switch {
 	case c.Position < end && (!more || t.copy.Live):
+		from := c.Position
 		err = t.advance(ctx, eventlog.Logged, end)
+		if c.Position < end {
+			c.notePace(c.Position-from, time.Since(began))
+		}
 	case c.Position >= end && c.RetryHeld && !more:
 		more, err = true, t.makeHeldDue(ctx)
 	}
@@ -234,7 +244,7 @@ func (t *turn) sift(ctx context.Context, events []eventlog.Entry) ([]eventlog.En
 // save stores the copy's position, which is committed with the writes.
 func (t *turn) save(ctx context.Context) error {
 	_, err := t.tx.Exec(ctx, t.Schema.SQL(`
-		UPDATE settle.model_copies SET position = $2::bigint, retry_held = $3::boolean, used_at = now() WHERE id = $1::integer`),
-		t.id, t.copy.Position, t.copy.RetryHeld)
+		UPDATE settle.model_copies SET position = $2::bigint, retry_held = $3::boolean, pace = $4::float8, used_at = now() WHERE id = $1::integer`),
+		t.id, t.copy.Position, t.copy.RetryHeld, t.copy.Pace)
 	return err
 }

@@ -1,6 +1,7 @@
 package subscription
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strconv"
@@ -114,9 +115,7 @@ func (s Store) checkNotBlocked(ctx context.Context, db postgres.Querier, name st
 			ORDER BY stream, version) failed
 		ORDER BY held_at, stream LIMIT $4::integer`), id, tolerant, name, named)
 	_, err := pgx.ForEachRow(rows, []any{&e, &reason, &total}, func() error {
-		if events = append(events, strconv.Quote(e)); len(events) == 1 {
-			first = reason
-		}
+		events, first = append(events, strconv.Quote(e)), cmp.Or(first, reason)
 		return nil
 	})
 	if err != nil || total == 0 {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -152,7 +153,20 @@ func ReadStandstill(ctx context.Context, db postgres.Querier, schema postgres.Sc
 	}
 	standstill := &Standstill{Since: since.UTC(), Reasons: []string{}}
 	for _, c := range waiting {
-		standstill.Reasons = append(standstill.Reasons, cmp.Or(c.Problem, fmt.Sprintf("%s has %d events left to read", c.Name, max(end-c.Position, 0))))
+		standstill.Reasons = append(standstill.Reasons, cmp.Or(c.Problem, describeWorkLeft(&c, end)))
 	}
 	return standstill, nil
+}
+
+// describeWorkLeft says what a copy has still to read, and how long that takes at its pace.
+func describeWorkLeft(c *modelCopy, end int64) string {
+	left := end - c.Position
+	if left <= 0 {
+		return "the new tables of " + c.Name + " have caught up"
+	}
+	text := fmt.Sprintf("the new tables of %s have read %d of %d events", c.Name, c.Position, end)
+	if c.Pace > 0 {
+		text += fmt.Sprint(", and need about ", time.Duration(math.Ceil(float64(left)/c.Pace))*time.Second, " more")
+	}
+	return text
 }

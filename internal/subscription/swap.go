@@ -67,7 +67,7 @@ func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOve
 	}
 	var committed int64
 	if gated {
-		if err := closeGate(ctx, tx, s.Schema, swapPatience); err != nil {
+		if err := s.closeGateFor(ctx, tx, next); err != nil {
 			return false, err
 		}
 		if err := tx.QueryRow(ctx, s.Schema.SQL(eventlog.SelectCommitted)).Scan(&committed); err != nil {
@@ -99,6 +99,19 @@ func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOve
 	return false, s.move(ctx, tx, changes, gated)
 }
 
+// closeGateFor waits twice as long after each failure, or slow commits would keep a swap out for ever.
+func (s Store) closeGateFor(ctx context.Context, tx pgx.Tx, next []*follower) error {
+	if len(next) == 0 {
+		return closeGate(ctx, tx, s.Schema, swapPatience)
+	}
+	f := next[0]
+	err := closeGate(ctx, tx, s.Schema, f.patience)
+	if err != nil {
+		f.patience = min(2*f.patience, maxPatience)
+	}
+	return err
+}
+
 // lockSwaps makes the transactions that change which copies are live take turns.
 func (s Store) lockSwaps(ctx context.Context, tx pgx.Tx) error {
 	b := &pgx.Batch{}
@@ -123,11 +136,13 @@ func (s Store) lockForSwap(ctx context.Context, tx pgx.Tx, next []*follower, tak
 		if r.old != nil && r.old.ID == f.id {
 			continue // another process has swapped it
 		}
-		if r.new, err = s.lock(ctx, tx, f.id, true); err != nil {
+		r.new, err = s.lock(ctx, tx, f.id, true)
+		if err != nil {
 			return nil, false, err
 		}
 		if r.old != nil {
-			if r.old, err = s.lock(ctx, tx, r.old.ID, true); err != nil {
+			r.old, err = s.lock(ctx, tx, r.old.ID, true)
+			if err != nil {
 				return nil, false, err
 			}
 		}

@@ -40,18 +40,29 @@ func newPatient(t *testing.T) *patient {
 	p.Exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
 		SELECT gen_random_uuid(), role, role, 'b', '{}', now() + interval '1 hour' FROM unnest('{consumer,relay}'::text[]) AS role`)
 	p.Exec(`INSERT INTO settle.leases (role, slot, owner, epoch) SELECT role, generate_series(0, 4), id, 1 FROM settle.members WHERE role = 'consumer'`)
-	p.addModel("live", "problem = 'an operator tried without the grants'")
-	p.addModel("removed", "stale = true")
-	p.Exec(`UPDATE settle.members SET catalog = catalog - 'subscriber removed'`)
+	p.addModel("live")
+	p.addCopy("live", "abandoned", "its release was rolled back")
 	return p
 }
 
-// addModel registers a read model that the consumers declare, and then changes its row.
-func (p *patient) addModel(name, change string) {
+// addModel registers an async read model whose live tables are those that the consumers declare.
+func (p *patient) addModel(name string) {
 	p.Exec(fmt.Sprintf(`
 		UPDATE settle.members SET catalog = catalog || '{"subscriber %s": "f"}' WHERE role = 'consumer';
-		INSERT INTO settle.subscriptions (name, kind, fingerprint, tables, stale, origin, position) VALUES ('%[1]s', 'inline', 'f', '[]', false, 0, 0);
-		UPDATE settle.subscriptions SET %s WHERE name = '%[1]s'`, name, change))
+		INSERT INTO settle.subscriptions (name, kind, fingerprint, origin) VALUES ('%[1]s', 'async', 'f', 0);
+		INSERT INTO settle.model_copies (name, kind, fingerprint, live, tables, position) VALUES ('%[1]s', 'async', 'f', true, '[]', 0)`, name))
+}
+
+// addCopy gives a model tables that are not live.
+func (p *patient) addCopy(name, fingerprint, problem string) {
+	p.Exec(`INSERT INTO settle.model_copies (name, kind, fingerprint, position, problem) VALUES ($1, 'async', $2, 0, nullif($3, ''))`, name, fingerprint, problem)
+}
+
+// rollOut starts a consumer with another declaration of a model.
+func (p *patient) rollOut(name, problem string) {
+	p.addCopy(name, "next", problem)
+	p.Exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
+		VALUES (gen_random_uuid(), 'consumer', 'new', 'c', jsonb_build_object('subscriber ' || $1::text, 'next'), now() + interval '1 hour')`, name)
 }
 
 func (p *patient) connectWith(parameter string) {
@@ -122,22 +133,20 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"problem, agreement: the command stream has consumers": func(p *patient) {
 			must.Get(p.JS.CreateConsumer(p.t.Context(), p.Namespace.CommandStream(), jetstream.ConsumerConfig{Durable: "p0_e2_ABCD"}))
 		},
-		"problem, service: no relay":            func(p *patient) { p.Exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
-		"problem, service: no consumer":         func(p *patient) { p.Exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
-		"warning, service: 2 partitions have":   func(p *patient) { p.Exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
-		"warning, service: ann paused":          func(p *patient) { p.Exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
-		"problem, read models: missed is stale": func(p *patient) { p.addModel("missed", "stale = true") },
-		"problem, read models: changed is stale, and its latest rebuild failed: permission denied": func(p *patient) {
-			p.addModel("changed", "fingerprint = 'old', problem = 'permission denied'")
+		"problem, service: no relay":                                      func(p *patient) { p.Exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
+		"problem, service: no consumer":                                   func(p *patient) { p.Exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
+		"warning, service: 2 partitions have":                             func(p *patient) { p.Exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
+		"warning, service: ann paused":                                    func(p *patient) { p.Exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
+		"warning, read models: live has new tables that are not live yet": func(p *patient) { p.rollOut("live", "") },
+		"problem, read models: the new tables of live cannot go live: permission denied": func(p *patient) {
+			p.rollOut("live", "permission denied")
 		},
-		"warning, read models: new is stale until": func(p *patient) {
-			p.addModel("new", "stale = true")
-			p.Exec(`INSERT INTO settle.members (id, role, name, build, catalog, expires_at)
-				VALUES (gen_random_uuid(), 'consumer', 'old', 'a', '{}', now() + interval '1 hour')`)
+		"problem, read models: live cannot be written: no table": func(p *patient) { p.Exec(`UPDATE settle.model_copies SET problem = 'no table' WHERE live`) },
+		"warning, read models: live holds 1 events back: too long": func(p *patient) {
+			p.Exec(`INSERT INTO settle.held_events (copy, stream, version, reason) SELECT id, 'a/b', 1, 'too long' FROM settle.model_copies WHERE live`)
 		},
-		"warning, read models: busy is being rebuilt": func(p *patient) {
-			p.addModel("busy", "stale = true")
-			p.Exec(`INSERT INTO settle.rebuilds (subscription, fingerprint, build, tables, position) SELECT id, 'f', 'b', '[]', 0 FROM settle.subscriptions`)
+		"problem, read models: commands wait until": func(p *patient) {
+			p.Exec(`UPDATE settle.members SET catalog = catalog || '{"inline models": "users next"}'`)
 		},
 		"problem, service: the oldest entry of": func(p *patient) {
 			p.Exec(`SELECT settle.enqueue('topic', ''); UPDATE settle.outbox SET created_at = now() - interval '1 hour'`)

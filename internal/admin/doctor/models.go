@@ -12,7 +12,15 @@ import (
 // readModels goes by what the running consumers declare, so that its findings do
 // not depend on which program or build asks.
 func (e *exam) readModels(ctx context.Context) (string, error) {
-	statuses, err := subscription.Store{Pool: e.pool, Schema: postgres.Schema(e.Namespace)}.List(ctx)
+	schema := postgres.Schema(e.Namespace)
+	standstill, err := subscription.ReadStandstill(ctx, e.pool, schema)
+	if err != nil {
+		return "", err
+	}
+	if standstill != nil {
+		e.found(Problem, "`consumer status` says what is left to do. A rollback ends the wait.", "commands wait until the consumers' inline read models are live")
+	}
+	statuses, err := subscription.Store{Pool: e.pool, Schema: schema}.List(ctx)
 	for _, s := range statuses {
 		switch {
 		case s.Replacing && s.Problem != "":

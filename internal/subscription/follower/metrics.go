@@ -16,7 +16,7 @@ import (
 const watchEvery = 2 * time.Second
 
 type metrics struct {
-	notLive, behind, held, heldSeconds *prometheus.GaugeVec
+	building, behind, held, heldSeconds *prometheus.GaugeVec
 }
 
 func newMetrics(registerer prometheus.Registerer) *metrics {
@@ -24,7 +24,7 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 		return promauto.With(registerer).NewGaugeVec(prometheus.GaugeOpts{Name: "settle_subscription_" + name, Help: help}, []string{"name"})
 	}
 	return &metrics{
-		notLive:     gauge("stale", "1 while a read model's live tables are not those that this replica declares."),
+		building:    gauge("building", "1 while a read model's live tables are not those that this replica declares."),
 		behind:      gauge("behind_events", "Events that a read model or reaction has not dealt with yet."),
 		held:        gauge("held_events", "Events that failed in a read model or reaction, or wait behind one that did."),
 		heldSeconds: gauge("held_oldest_seconds", "Age of the oldest held event."),
@@ -50,14 +50,14 @@ func (m *metrics) watch(ctx context.Context, store subscription.Store, log *slog
 }
 
 func (m *metrics) set(status subscription.Status) {
-	var notLive, age float64
+	var building, age float64
 	if status.State == subscription.Building || status.State == subscription.Blocked {
-		notLive = 1
+		building = 1
 	}
 	if status.Held > 0 {
 		age = max(time.Since(status.HeldSince).Seconds(), 0)
 	}
-	m.notLive.WithLabelValues(status.Name).Set(notLive)
+	m.building.WithLabelValues(status.Name).Set(building)
 	m.behind.WithLabelValues(status.Name).Set(float64(status.Behind))
 	m.held.WithLabelValues(status.Name).Set(float64(status.Held))
 	m.heldSeconds.WithLabelValues(status.Name).Set(age)
