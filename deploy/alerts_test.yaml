@@ -161,25 +161,25 @@ tests:
               runbook: docs/observability.md#settlepaused
   - interval: 1m
     input_series:
-      - {series: 'settle_subscription_stale{job="settle",instance="a",name="sales"}', values: 0 1 1 0x6 1x50}
-      - {series: 'settle_subscription_stale{job="settle",instance="a",name="orders"}', values: 0x60}
+      - {series: 'settle_subscription_building{job="settle",instance="a",name="sales"}', values: 0 1 1 0x6 1x50}
+      - {series: 'settle_subscription_building{job="settle",instance="a",name="orders"}', values: 0x60}
     alert_rule_test:
-      - {alertname: SettleReadModelStale, eval_time: 2m}
-      - {alertname: SettleReadModelStale, eval_time: 24m}
-      - alertname: SettleReadModelStale
+      - {alertname: SettleReadModelNotLive, eval_time: 2m}
+      - {alertname: SettleReadModelNotLive, eval_time: 24m}
+      - alertname: SettleReadModelNotLive
         eval_time: 25m
         exp_alerts:
           - exp_labels: {job: settle, severity: warning, name: sales}
             exp_annotations:
-              summary: A read model is not being written, and awaits a rebuild.
-              runbook: docs/observability.md#settlereadmodelstale
+              summary: A read model's new tables have not gone live for a quarter of an hour.
+              runbook: docs/observability.md#settlereadmodelnotlive
   - interval: 1m
     input_series:
       - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="stuck"}', values: 0x9 3x50}
       - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="busy"}', values: 5+9x6 5+9x6 5+9x6 5+9x6}
       - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="new"}', values: 9000-10x60}
-      - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="stale"}', values: 7x60}
-      - {series: 'settle_subscription_stale{job="settle",instance="a",name="stale"}', values: 1x60}
+      - {series: 'settle_subscription_behind_events{job="settle",instance="a",name="building"}', values: 7x60}
+      - {series: 'settle_subscription_building{job="settle",instance="a",name="building"}', values: 1x60}
       - {series: 'settle_paused{job="settle",instance="a"}', values: 0x60}
     alert_rule_test:
       - {alertname: SettleSubscriptionBehind, eval_time: 2m}

@@ -125,11 +125,11 @@ func tone(word string) string {
 	switch word {
 	case "applied", "live", "duplicate", "resolved", "repaired", "exact_match", "match_within_tolerance":
 		return "good"
-	case "rejected", "retry", "stale", "replay_failed", "unrepaired", "refused":
+	case "rejected", "retry", "paused", "replay_failed", "unrepaired", "refused":
 		return "warn"
-	case "dead_lettered", "open", "mismatch":
+	case "dead_lettered", "open", "mismatch", "blocked":
 		return "bad"
-	case "redriving", "pending", "redrive", "changed":
+	case "redriving", "pending", "redrive", "changed", "building":
 		return "info"
 	}
 	return "plain"

@@ -92,19 +92,19 @@ groups:
         annotations:
           summary: The service has been paused for half an hour.
           runbook: docs/observability.md#settlepaused
-      - alert: SettleReadModelStale
+      - alert: SettleReadModelNotLive
         expr: >-
-          max by (job, name) (settle_subscription_stale{job="settle"}) == 1
+          max by (job, name) (settle_subscription_building{job="settle"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: A read model is not being written, and awaits a rebuild.
-          runbook: docs/observability.md#settlereadmodelstale
+          summary: A read model's new tables have not gone live for a quarter of an hour.
+          runbook: docs/observability.md#settlereadmodelnotlive
       - alert: SettleSubscriptionBehind
         # Under load there is always some lag, which rises and falls. resets() counts the falls.
         expr: >-
           max by (job, name) (settle_subscription_behind_events{job="settle"} > 0 and resets(settle_subscription_behind_events{job="settle"}[10m]) == 0)
-          unless max by (job, name) (settle_subscription_stale{job="settle"}) == 1
+          unless max by (job, name) (settle_subscription_building{job="settle"}) == 1
           unless on (job) settle_paused{job="settle"} == 1
         for: 10m
         labels: {severity: warning}
