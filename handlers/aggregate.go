@@ -66,10 +66,11 @@ func NewAggregate[S any](name string) *Aggregate[S] {
 // Name returns the name that the aggregate was declared with.
 func (a *Aggregate[S]) Name() string { return a.def.Name }
 
-// StateVersion discards the snapshots taken under any other version. Raise it
-// when an applier changes its meaning; a change of S is noticed without it.
+// StateVersion keeps snapshots from one build to the next, for as long as the version
+// and S stay the same. Raise it whenever an applier or an upcaster changes its meaning.
+// Without it, a build uses only the snapshots that it took itself.
 func (a *Aggregate[S]) StateVersion(version int) *Aggregate[S] {
-	a.def.StateVersion = version
+	a.def.StateVersion = &version
 	return a
 }
 

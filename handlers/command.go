@@ -58,6 +58,14 @@ func (c *CommandType[C]) Alias(names ...string) *CommandType[C] {
 	return c
 }
 
+// UpcastCommand also takes the command in a form that it used to have, from timers, dead
+// letters and producers alike. A body carries no version: one that does not fit C is tried
+// as each Old in turn. So a field whose meaning changes needs a new name.
+func UpcastCommand[Old, C any](c *CommandType[C], convert func(Old) C) *CommandType[C] {
+	c.def.Upcasters = append(c.def.Upcasters, engine.Upcaster{Old: reflect.TypeFor[Old](), Convert: erase(convert)})
+	return c
+}
+
 // Broken is a dead-lettered command, as a repair rule sees it.
 type Broken[C any] struct {
 	AggregateID string

@@ -21,6 +21,7 @@ type EventType struct{ def *engine.EventDef }
 func On[S, E any](a *Aggregate[S], name string, apply func(*S, E)) *EventType {
 	def := &engine.EventDef{Name: name, Type: reflect.TypeFor[E]()}
 	if apply != nil {
+		def.Applier = reflect.ValueOf(apply).Pointer()
 		def.Apply = func(state, event any) { apply(as[S](state), *as[E](event)) }
 	}
 	a.def.Events = append(a.def.Events, def)
@@ -33,14 +34,34 @@ func (e *EventType) Alias(names ...string) *EventType {
 	return e
 }
 
+// Changed says that the change of these stored fields is meant, and needs no upcaster:
+// each was dropped while another was added, or has a new type that reads the old values
+// rightly. Name a field as the refusal does, as in "lines.*.price".
+func (e *EventType) Changed(fields ...string) *EventType {
+	e.def.Changed = append(e.def.Changed, fields...)
+	return e
+}
+
 // Upcast declares that an event's shape has changed: version from was an Old, and
 // convert makes the next version of it. Versions count from 1, and new events are
 // stored as the version after the last upcaster. Stored events are never rewritten.
 func Upcast[Old, New any](e *EventType, from int, convert func(Old) New) *EventType {
-	up := engine.Upcaster{From: from, Old: reflect.TypeFor[Old](), New: reflect.TypeFor[New]()}
-	if convert != nil {
-		up.Convert = func(old any) any { return new(convert(*as[Old](old))) }
-	}
-	e.def.Upcasters = append(e.def.Upcasters, up)
+	e.def.Upcasters = append(e.def.Upcasters, engine.Upcaster{From: from, Old: reflect.TypeFor[Old](), New: reflect.TypeFor[New](), Convert: erase(convert)})
 	return e
+}
+
+// Downcast goes on storing new events as an earlier version, so that the release which
+// adds an upcaster can be rolled back. Remove it in the next release. A command fails
+// if upcasting does not give its event back as the handler returned it.
+func Downcast[New, Old any](e *EventType, to int, convert func(New) Old) *EventType {
+	e.def.Downcasts = append(e.def.Downcasts, engine.Upcaster{From: to, Old: reflect.TypeFor[Old](), New: reflect.TypeFor[New](), Convert: erase(convert)})
+	return e
+}
+
+// erase returns convert as a function from a *From to a *To, or nil for nil.
+func erase[From, To any](convert func(From) To) func(any) any {
+	if convert == nil {
+		return nil
+	}
+	return func(from any) any { return new(convert(*as[From](from))) }
 }

@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"encoding"
+	"encoding/json"
 	"reflect"
 	"sync"
 	"time"
@@ -35,7 +37,7 @@ func DeepCopy(value any) any {
 
 // sharesMemory reports whether two pointers or maps in a value are the same.
 func sharesMemory(value any) bool {
-	var c copier
+	c := copier{onlyLooks: true}
 	c.detach(reflect.ValueOf(&value).Elem())
 	return c.shared
 }
@@ -45,6 +47,19 @@ func sharesMemory(value any) bool {
 type copier struct {
 	copies map[reference]reflect.Value
 	shared bool
+
+	onlyLooks bool // for sharing: the copy will be thrown away
+}
+
+// isValue reports whether a search for sharing may pass over a type such as a decimal,
+// which writes its own JSON and says itself what is equal.
+func (c *copier) isValue(t reflect.Type) bool {
+	if !c.onlyLooks {
+		return false
+	}
+	_, compares := equalMethod(t)
+	p := reflect.PointerTo(t)
+	return compares && (p.Implements(reflect.TypeFor[json.Marshaler]()) || p.Implements(reflect.TypeFor[encoding.TextMarshaler]()))
 }
 
 type reference struct {
@@ -61,6 +76,9 @@ func (c *copier) detach(v reflect.Value) {
 	}
 	switch t.Kind() {
 	case reflect.Struct:
+		if c.isValue(t) {
+			return
+		}
 		for i := range v.NumField() { //nolint:modernize // Fields also describes each field, which costs time on every command.
 			c.detach(exposed(v.Field(i)))
 		}

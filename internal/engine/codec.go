@@ -78,11 +78,18 @@ func holdsInterface(t reflect.Type, seen map[reflect.Type]bool) bool {
 	}
 }
 
-// decode returns a pointer to the command that a body holds.
+// decode returns a pointer to the command that a body holds, in its own form or an upcaster's.
+// With an error it returns as much as it could decode.
 func (c *command) decode(data []byte) (value any, err error) {
 	defer catch(&err, errors.CodePanic)
 	value = reflect.New(c.Type).Interface()
-	return value, c.schema.Decode(data, value)
+	err = c.schema.Decode(data, value)
+	for i := 1; err != nil && i < len(c.schemas); i++ {
+		if old := reflect.New(c.schemas[i].Type).Interface(); c.schemas[i].Decode(data, old) == nil {
+			return c.upcast(i, old), nil
+		}
+	}
+	return value, err
 }
 
 // check is decode followed by the command's own Validate method, if it has one.
@@ -90,21 +97,28 @@ func (c *command) check(aggregate, name string, data []byte) (any, error) {
 	value, err := c.decode(data)
 	if err != nil {
 		if cause, ok := errors.AsType[*body.Error](err); ok && errors.CodeOf(err) == errors.CodeInvalid {
-			err = newerr.HandlerAt(errors.StageSchema, errors.CodeInvalid, &Unknown{Name: commandKey(aggregate, name), Err: cause})
+			err = newerr.HandlerAt(errors.StageSchema, errors.CodeInvalid, &Unknown{Name: CommandKey(aggregate, name), Err: cause})
 		}
 		return nil, err
 	}
-	if v, ok := value.(interface{ Validate() error }); ok {
-		if err := v.Validate(); err != nil {
-			// Validate sees only the body, so a retry would give the same error.
-			err = readable(err)
-			if errors.IsRetryable(err) {
-				err = newerr.Handler(errors.CodeInvalid, err)
-			}
-			return nil, err
-		}
+	return value, validate(value)
+}
+
+func validate(command any) error {
+	v, ok := command.(interface{ Validate() error })
+	if !ok {
+		return nil
 	}
-	return value, nil
+	err := v.Validate()
+	if err == nil {
+		return nil
+	}
+	// Validate sees only the body, so a retry would give the same error.
+	err = readable(err)
+	if errors.IsRetryable(err) {
+		return newerr.Handler(errors.CodeInvalid, err)
+	}
+	return err
 }
 
 // Check runs the checks of a command's name and body, as [Registry.Decide] does.
@@ -121,16 +135,13 @@ func (r *Registry) Check(aggregate, command string, data []byte) (err error) {
 // decode returns a pointer to a stored event, in its current version.
 func (a *aggregate) decode(record *event.Record) (*eventType, any, error) {
 	e, version := a.events[record.Type], max(record.SchemaVersion, 1)
-	if e == nil || version > e.version() {
+	if e == nil || version > len(e.forms) {
 		return nil, nil, &Unknown{Name: eventKey(a.Name, record.Type, version)}
 	}
-	t, unmarshal := e.Type, e.unmarshal
-	if version < e.version() {
-		t, unmarshal = e.Upcasters[version-1].Old, e.unmarshalOld[version-1]
-	}
-	value := reflect.New(t).Interface()
-	if err := unmarshal(record.Data, value); err != nil {
-		return nil, nil, fmt.Errorf("decode as %s: %w", t, readable(err))
+	form := &e.forms[version-1]
+	value := reflect.New(form.goType).Interface()
+	if err := form.unmarshal(record.Data, value); err != nil {
+		return nil, nil, fmt.Errorf("decode as %s: %w", form.goType, readable(err))
 	}
 	for _, up := range e.Upcasters[version-1:] {
 		value = up.Convert(value)
@@ -171,14 +182,40 @@ func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, erro
 		cause := fmt.Errorf("%T is nil or not an event of %s; declare events with handlers.On", value, a.Name)
 		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", cause)
 	}
-	data, err := e.plan.Encode(value)
+	data, err := a.encode(e, value)
 	if err != nil {
 		return event.Record{}, newerr.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
 	}
 	if len(data) > r.MaxEventBytes {
 		return event.Record{}, tooLarge("the event %s is %d bytes, and the limit is %d", e.Name, len(data), r.MaxEventBytes)
 	}
-	return event.Record{Stream: id, Type: e.Name, SchemaVersion: e.version(), Data: data}, nil
+	return event.Record{Stream: id, Type: e.Name, SchemaVersion: e.writes, Data: data}, nil
+}
+
+// encode returns an event's data in the version that this build writes. It refuses a
+// downcast that loses something, since the handler's event would not be the one applied.
+func (a *aggregate) encode(e *eventType, value any) (_ []byte, err error) {
+	if len(e.Downcasts) == 0 {
+		return e.plan.Encode(value)
+	}
+	defer catch(&err, errors.CodePanic)
+	emitted := addressable(reflect.Indirect(reflect.ValueOf(value))).Addr().Interface()
+	want, err := marshal(emitted)
+	if err != nil {
+		return nil, err
+	}
+	data, err := e.plan.Encode(e.Downcasts[0].Convert(emitted))
+	if err != nil {
+		return nil, err
+	}
+	_, back, err := a.decode(&event.Record{Type: e.Name, SchemaVersion: e.writes, Data: data})
+	if err != nil {
+		return nil, err
+	}
+	if got, _ := marshal(back); !body.Equal(want, got) && !equal(reflect.ValueOf(emitted).Elem(), reflect.ValueOf(back).Elem()) {
+		return nil, fmt.Errorf("version %d cannot hold it: %s changes when it is downcast and upcast again", e.writes, firstDifference(emitted, back))
+	}
+	return data, nil
 }
 
 func tooLarge(format string, args ...any) error {

@@ -56,7 +56,7 @@ func (run *Run) decide() (_ []event.Record, err error) {
 	if c == nil {
 		return nil, run.registry.unknownCommand(in.Stream.Aggregate, in.Command)
 	}
-	run.value, err = c.check(in.Stream.Aggregate, in.Command, in.Body)
+	run.value, err = run.readBody(c)
 	if err != nil {
 		return nil, err
 	}

@@ -20,6 +20,10 @@ type Input struct {
 	Body      []byte
 	Headers   map[string]string // the allowed ones, under their canonical names; nil if none
 	Time      time.Time         // UTC, in whole microseconds
+
+	// Stored means that a build has checked the body before, so that it may have
+	// fields which have been dropped since, or lack new ones. See also [StoredEnv].
+	Stored bool
 }
 
 // Env is everything outside the Input that a decision may depend on.

@@ -18,7 +18,7 @@ type AggregateDef struct {
 	Type  reflect.Type
 	Clone func(state any) any
 
-	StateVersion      int
+	StateVersion      *int // nil if none is declared
 	StopsAtDeadLetter bool
 
 	Events   []*EventDef
@@ -32,10 +32,13 @@ type EventDef struct {
 	Aliases   []string
 	Type      reflect.Type
 	Apply     func(state, event any) // nil if the event changes no state
+	Applier   uintptr                // the code of the application's function behind Apply
 	Upcasters []Upcaster
+	Downcasts []Upcaster // at most one: from the event's type to that of version From, which new events are stored as
+	Changed   []string   // the stored fields whose change is meant
 }
 
-// An Upcaster turns version From of an event into the next.
+// An Upcaster turns version From of an event into the next, or an earlier form of a command into the command.
 type Upcaster struct {
 	From     int
 	Old, New reflect.Type
@@ -50,6 +53,8 @@ type CommandDef struct {
 	Needs   Presence
 	Handle  func(run *Run, state, command any) ([]any, error) // must not change state
 	Rules   []RepairRule
+
+	Upcasters []Upcaster
 }
 
 // A Presence says whether a command needs its aggregate to exist.

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"fmt"
 	"maps"
 	"reflect"
 	"slices"
@@ -10,6 +9,7 @@ import (
 
 	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/engine/lossless"
+	"github.com/settle/settle/internal/engine/shape"
 )
 
 // A Registry is an application's checked definitions. Goroutines may share it.
@@ -17,6 +17,9 @@ type Registry struct {
 	// MaxEventBytes limits the data of an event, the body of a message and the
 	// value of a lookup. Set it before the first decision.
 	MaxEventBytes int
+
+	// Build returns the id of this build, which can be slow to find. Set it before the first decision.
+	Build func() string
 
 	// OnMutation, if set, is told of each handler that changes the state it was
 	// given. Finding out is slow, so it is for tests.
@@ -32,7 +35,7 @@ type Registry struct {
 type aggregate struct {
 	AggregateDef
 	zero     any
-	shape    string
+	shape    func() string         // see [Registry.Shape]
 	fragile  bool                  // the state is copied by reflection, so it needs checkOverlap
 	commands map[string]*command   // by name and alias
 	events   map[string]*eventType // by name and alias
@@ -41,18 +44,24 @@ type aggregate struct {
 
 type command struct {
 	CommandDef
-	schema *body.Schema
+	schema  *body.Schema
+	schemas []*body.Schema // schema, then that of each upcaster
 }
 
 type eventType struct {
 	EventDef
-	schema       *body.Schema
-	plan         *lossless.Plan
-	unmarshal    unmarshaler
-	unmarshalOld []unmarshaler // one for each upcaster
+	forms  []form         // of each version, from 1
+	writes int            // the version that new events are stored as
+	plan   *lossless.Plan // of that version
 }
 
-func (e *eventType) version() int { return len(e.Upcasters) + 1 }
+// A form is the type of one version of an event.
+type form struct {
+	goType    reflect.Type
+	schema    *body.Schema
+	shape     *shape.Shape
+	unmarshal unmarshaler
+}
 
 func (r *Registry) command(aggregate, name string) *command {
 	if a := r.aggregates[aggregate]; a != nil {
@@ -123,7 +132,7 @@ type CommandInfo struct {
 	Schema  *body.Schema
 }
 
-// An EventInfo describes the current version of an event.
+// An EventInfo describes the version of an event that this build writes.
 type EventInfo struct {
 	Name    string
 	Aliases []string
@@ -143,7 +152,7 @@ func (r *Registry) Aggregates() []AggregateInfo {
 		}
 		for _, name := range slices.Sorted(maps.Keys(a.events)) {
 			if e := a.events[name]; e.Name == name {
-				info.Events = append(info.Events, EventInfo{name, slices.Clone(e.Aliases), e.version(), e.schema})
+				info.Events = append(info.Events, EventInfo{name, slices.Clone(e.Aliases), e.writes, e.forms[e.writes-1].schema})
 			}
 		}
 		infos = append(infos, info)
@@ -160,10 +169,10 @@ func (r *Registry) Catalog() map[string]string {
 	for _, a := range r.aggregates {
 		catalog[aggregateKey(a.Name)] = "1"
 		for name, c := range a.commands {
-			catalog[commandKey(a.Name, name)] = c.schema.Fingerprint()
+			catalog[CommandKey(a.Name, name)] = c.schema.Fingerprint()
 		}
 		for name, e := range a.events {
-			for version := range e.version() {
+			for version := range e.forms {
 				catalog[eventKey(a.Name, name, version+1)] = "1"
 			}
 		}
@@ -176,8 +185,9 @@ func (r *Registry) Catalog() map[string]string {
 
 func aggregateKey(name string) string { return "aggregate " + name }
 
-func commandKey(aggregate, name string) string { return "command " + aggregate + "." + name }
+// CommandKey returns a command's key in [Registry.Catalog].
+func CommandKey(aggregate, name string) string { return "command " + aggregate + "." + name }
 
 func eventKey(aggregate, name string, version int) string {
-	return fmt.Sprintf("event %s.%s v%d", aggregate, name, version)
+	return "event " + shape.Event{Aggregate: aggregate, Type: name, Version: version}.String()
 }

@@ -6,18 +6,20 @@ import (
 	"fmt"
 	"io"
 	"reflect"
+	"runtime"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/executable"
 	"github.com/settle/settle/internal/base/newerr"
 )
 
-// Shape fingerprints an aggregate's state type and declared version. A snapshot
-// is good only for the shape that it was taken in. It is empty if the aggregate
-// is unknown.
+// Shape fingerprints an aggregate's state type, and its declared version or else this
+// build. A snapshot is good only for the shape that it was taken in. It is empty
+// if the aggregate is unknown.
 func (r *Registry) Shape(aggregate string) string {
 	if a := r.aggregates[aggregate]; a != nil {
-		return a.shape
+		return a.shape()
 	}
 	return ""
 }
@@ -36,7 +38,7 @@ func (r *Registry) Snapshot(s *State) (data []byte, err error) {
 	}
 	var cause error
 	switch {
-	case !reflect.DeepEqual(s.value, back.value):
+	case !equal(reflect.ValueOf(s.value).Elem(), reflect.ValueOf(back.value).Elem()):
 		cause = lostPart(firstDifference(s.value, back.value))
 	case checkOverlap(s.value) != nil, sharesMemory(s.value):
 		cause = snapshotLoss("it refers to one value from two places, which JSON would make two values")
@@ -101,7 +103,7 @@ func firstDifference(a, b any) string {
 	x, y := reflect.ValueOf(a).Elem(), reflect.ValueOf(b).Elem()
 	if x.Kind() == reflect.Struct {
 		for i := range x.NumField() {
-			if !reflect.DeepEqual(exposed(x.Field(i)).Interface(), exposed(y.Field(i)).Interface()) {
+			if !equal(exposed(x.Field(i)), exposed(y.Field(i))) {
 				return "the field " + x.Type().Field(i).Name
 			}
 		}
@@ -109,10 +111,19 @@ func firstDifference(a, b any) string {
 	return "the state"
 }
 
-func shapeOf(t reflect.Type, version int) string {
+// snapshotShape does not rely on the build's id, which a user may give to two programs.
+// The id and the appliers' names only tell apart the applications that one program can run.
+func (a *aggregate) snapshotShape(build string) string {
 	hash := sha256.New()
-	_, _ = fmt.Fprintf(hash, "v%d ", version)
-	writeShape(hash, t, map[reflect.Type]int{})
+	if a.StateVersion != nil {
+		_, _ = fmt.Fprintf(hash, "v%d ", *a.StateVersion)
+	} else {
+		_, _ = fmt.Fprintln(hash, executable.Digest(), build)
+		for _, e := range a.Events {
+			_, _ = fmt.Fprintln(hash, e.Name, runtime.FuncForPC(e.Applier).Name())
+		}
+	}
+	writeShape(hash, a.Type, map[reflect.Type]int{})
 	return hex.EncodeToString(hash.Sum(nil)[:8])
 }
 

@@ -192,6 +192,6 @@ func (s *Subscriber) addToCatalog(catalog map[string]string) {
 	}
 	for name := range s.handlers {
 		catalog["subscriber "+s.Name+" "+name.String()] = "1"
-		catalog[commandKey(InboxName(s.Name, name.Aggregate), name.Type)] = "1"
+		catalog[CommandKey(InboxName(s.Name, name.Aggregate), name.Type)] = "1"
 	}
 }

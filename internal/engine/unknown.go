@@ -42,7 +42,7 @@ func (r *Registry) unknownCommand(aggregate, name string) error {
 	} else {
 		cause = fmt.Errorf("there is no aggregate %.80q%s", aggregate, nearest(aggregate, r.aggregates))
 	}
-	return newerr.Handler(errors.CodeUnknownCommand, &Unknown{Name: commandKey(aggregate, name), Err: cause})
+	return newerr.Handler(errors.CodeUnknownCommand, &Unknown{Name: CommandKey(aggregate, name), Err: cause})
 }
 
 // nearest returns the end of an error message, which lists the known names that

@@ -6,10 +6,12 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/engine/lossless"
+	"github.com/settle/settle/internal/engine/shape"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -25,6 +27,7 @@ type wiring struct {
 // once. Later changes to the parts do not reach the registry.
 func NewRegistry(parts ...Part) (*Registry, error) {
 	w := wiring{registry: &Registry{MaxEventBytes: wire.DefaultMaxBody, aggregates: map[string]*aggregate{}, inboxes: map[string]inbox{}}}
+	w.registry.Build = func() string { return "" }
 	Group(parts).addTo(&w)
 	for _, def := range w.subscribers {
 		w.addSubscriber(def)
@@ -92,12 +95,12 @@ func (def *AggregateDef) addTo(w *wiring) {
 	a := &aggregate{
 		AggregateDef: *def,
 		zero:         reflect.New(def.Type).Interface(),
-		shape:        shapeOf(def.Type, def.StateVersion),
 		fragile:      !isFlat(def.Type) && !copiesItself(def.Type),
 		commands:     map[string]*command{},
 		events:       map[string]*eventType{},
 		eventOf:      map[reflect.Type]*eventType{},
 	}
+	a.shape = sync.OnceValue(func() string { return a.snapshotShape(w.registry.Build()) })
 	w.registry.aggregates[def.Name] = a
 	for _, e := range def.Events {
 		w.addEvent(a, &eventType{EventDef: *e}, fmt.Sprintf("%s: event %q", where, e.Name))
@@ -114,6 +117,15 @@ func (w *wiring) addCommand(a *aggregate, c *command, where string) {
 	if c.schema != nil && !slices.Contains([]body.Kind{body.Object, body.Map, body.Any}, c.schema.Kind) {
 		w.mistake("%s: a body is a JSON object, so its type must be a struct, not %s", where, c.Type)
 	}
+	c.schemas = []*body.Schema{c.schema}
+	for _, up := range c.Upcasters {
+		at := fmt.Sprintf("%s: the upcaster from %s", where, up.Old)
+		if up.Convert == nil {
+			w.mistake("%s is nil", at)
+		}
+		w.plan(up.Old, lossless.Receive, at)
+		c.schemas = append(c.schemas, w.schema(up.Old, at))
+	}
 	if c.Handle == nil {
 		w.mistake("%s: the handler is nil", where)
 	}
@@ -124,12 +136,12 @@ func (w *wiring) addCommand(a *aggregate, c *command, where string) {
 
 func (w *wiring) addEvent(a *aggregate, e *eventType, where string) {
 	register(w, a.events, e, e.Name, e.Aliases, where)
-	e.schema, e.plan = w.schema(e.Type, where), w.plan(e.Type, lossless.Store, where)
+	schema := w.schema(e.Type, where)
+	e.plan = w.plan(e.Type, lossless.Store, where)
 	if other := a.eventOf[e.Type]; other != nil {
 		w.mistake("%s: %s is already the type of the event %q", where, e.Type, other.Name)
 	}
 	a.eventOf[e.Type], a.eventOf[reflect.PointerTo(e.Type)] = e, e
-	e.unmarshal = unmarshalerFor(e.Type)
 	if e.Apply == nil {
 		e.Apply = func(_, _ any) {}
 	}
@@ -149,9 +161,37 @@ func (w *wiring) addEvent(a *aggregate, e *eventType, where string) {
 		case up.New != next:
 			w.mistake("%s: the upcaster from version %d returns %s, but version %d is %s", where, up.From, up.New, up.From+1, next)
 		}
-		w.plan(up.Old, lossless.Receive, fmt.Sprintf("%s: version %d", where, up.From))
-		e.unmarshalOld = append(e.unmarshalOld, unmarshalerFor(up.Old))
+		at := fmt.Sprintf("%s: version %d", where, up.From)
+		w.plan(up.Old, lossless.Receive, at)
+		old, err := body.Of(up.Old)
+		w.check(at, err)
+		e.addForm(up.Old, old)
 	}
+	e.addForm(e.Type, schema)
+	e.writes = len(e.forms)
+	for i, down := range e.Downcasts {
+		switch {
+		case i > 0:
+			w.mistake("%s has more than one downcaster", where)
+		case down.From < 1 || down.From >= len(e.forms):
+			w.mistake("%s: the downcaster to version %d needs an upcaster from that version", where, down.From)
+		case down.Convert == nil:
+			w.mistake("%s: the downcaster is nil", where)
+		case down.New != e.Type || down.Old != e.forms[down.From-1].goType:
+			w.mistake("%s: the downcaster to version %d must be a func(%s) %s", where, down.From, e.Type, e.forms[down.From-1].goType)
+		default:
+			e.writes, e.plan = down.From, w.plan(down.Old, lossless.Store, where)
+		}
+	}
+}
+
+// addForm adds the next version. The schema is nil after a wiring mistake.
+func (e *eventType) addForm(t reflect.Type, schema *body.Schema) {
+	f := form{goType: t, schema: schema, unmarshal: unmarshalerFor(t)}
+	if schema != nil {
+		f.shape = shape.Of(schema)
+	}
+	e.forms = append(e.forms, f)
 }
 
 func (w *wiring) schema(t reflect.Type, where string) *body.Schema {

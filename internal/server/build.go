@@ -1,15 +1,12 @@
 package server
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
-	"io"
-	"os"
 	"regexp"
 	"runtime/debug"
 	"sync"
 
+	"github.com/settle/settle/internal/base/executable"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -28,7 +25,7 @@ var BuildID = sync.OnceValue(func() string {
 			return id
 		}
 	}
-	return executableID()
+	return "x" + executable.Digest()[:hashDigits-1]
 })
 
 // CheckBuildID refuses an id that a user chose, unless it is short, plain text.
@@ -59,22 +56,4 @@ func sourceID(info *debug.BuildInfo) string {
 		return revision
 	}
 	return version
-}
-
-func executableID() string {
-	const unknown = "unknown"
-	path, err := os.Executable()
-	if err != nil {
-		return unknown
-	}
-	file, err := os.Open(path)
-	if err != nil {
-		return unknown
-	}
-	defer file.Close()
-	hash := sha256.New()
-	if _, err := io.Copy(hash, file); err != nil {
-		return unknown
-	}
-	return "x" + hex.EncodeToString(hash.Sum(nil))[:hashDigits-1]
 }

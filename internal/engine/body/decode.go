@@ -11,8 +11,10 @@ import (
 // Decode checks a body and stores it in dst, which must point to a zero value of
 // the schema's Type. The result shares no memory with data. An error has the code
 // malformed, too_large or invalid, and an [*Error] in its chain.
-func (s *Schema) Decode(data []byte, dst any) error {
-	d := decoder{scan(data)}
+func (s *Schema) Decode(data []byte, dst any) error { return s.decode(data, dst, nil) }
+
+func (s *Schema) decode(data []byte, dst any, drift *Drift) error {
+	d := decoder{scan(data), drift}
 	if d.peek() != '{' {
 		return d.expected("a JSON object").classified()
 	}
@@ -34,11 +36,14 @@ func (s *Schema) Check(data []byte) error { return s.Decode(data, reflect.New(s.
 
 // decodeAll decodes a text that is one value of any kind.
 func (s *Schema) decodeAll(data []byte, v reflect.Value) *Error {
-	d := decoder{scanner{data: data}}
+	d := decoder{scanner: scanner{data: data}}
 	return d.whole(s, v)
 }
 
-type decoder struct{ scanner }
+type decoder struct {
+	scanner
+	drift *Drift // nil unless the body is a stored one
+}
 
 func (d *decoder) whole(s *Schema, v reflect.Value) *Error {
 	if err := d.value(s, v); err != nil {
@@ -105,6 +110,9 @@ func (d *decoder) fields(s *Schema, v reflect.Value) *Error {
 	err := d.object(func(key []byte, at int) *Error {
 		i := s.fieldIndex(string(key))
 		switch {
+		case i < 0 && d.drift != nil:
+			d.drift.Dropped = append(d.drift.Dropped, string(key))
+			return d.skip()
 		case i < 0 && len(s.Fields) == 0:
 			return problem(UnknownField, at, "is unknown; there are no fields here")
 		case i < 0:
@@ -122,12 +130,14 @@ func (d *decoder) fields(s *Schema, v reflect.Value) *Error {
 	for i := 0; err == nil && i < len(s.Fields); i++ {
 		switch f := &s.Fields[i]; {
 		case seen[i].set:
+		case f.Required && d.drift != nil && f.Schema.takesZero():
+			d.drift.Added++
 		case f.Required:
 			err = problem(MissingField, d.pos-1, "is required").inField(f.Name)
 		case f.Default != nil:
 			// Decoded afresh, so that no two commands share a default's memory. The
 			// depth carries over, to end a default that contains itself.
-			preset := decoder{scanner{data: f.Default, depth: d.depth}}
+			preset := decoder{scanner: scanner{data: f.Default, depth: d.depth}}
 			err = preset.whole(f.Schema, f.in(v))
 		}
 	}

@@ -109,7 +109,7 @@ func NewEntry(in *engine.Input, d *engine.Decision) Entry {
 
 // Input returns the command as its handler saw it.
 func (e *Entry) Input() engine.Input {
-	return engine.Input{Stream: e.Stream, Command: e.Command, CommandID: e.CommandID, Body: e.Body, Headers: e.Headers, Time: e.Time}
+	return engine.Input{Stream: e.Stream, Command: e.Command, CommandID: e.CommandID, Body: e.Body, Headers: e.Headers, Time: e.Time, Stored: e.Handled}
 }
 
 // Reads lists every stream that the decision saw, the addressed one first.

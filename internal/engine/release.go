@@ -1,0 +1,47 @@
+package engine
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/shape"
+)
+
+// Release describes the events and commands that this build reads and writes.
+func (r *Registry) Release() *shape.Release {
+	release := &shape.Release{Build: r.Build(), Commands: map[string]*shape.Shape{}}
+	for _, name := range slices.Sorted(maps.Keys(r.aggregates)) {
+		a := r.aggregates[name]
+		for name, c := range a.commands {
+			release.Commands[a.Name+"."+name] = shape.Of(c.schema)
+		}
+		for _, name := range slices.Sorted(maps.Keys(a.events)) {
+			e := a.events[name]
+			for i, form := range e.forms {
+				release.Readers = append(release.Readers, shape.Reader{
+					Event: shape.Event{Aggregate: a.Name, Type: name, Version: i + 1},
+					Shape: form.shape, Writes: name == e.Name && i+1 == e.writes, Changed: e.Changed,
+				})
+			}
+		}
+	}
+	return release
+}
+
+// Written returns the shape in which this build writes an event of its own.
+func (r *Registry) Written(e shape.Event) *shape.Shape {
+	return r.aggregates[e.Aggregate].events[e.Type].forms[e.Version-1].shape
+}
+
+// Infer returns the shape of an event that was stored with none. See [shape.Infer].
+func (r *Registry) Infer(record *event.Record) *shape.Shape {
+	var schema *body.Schema
+	if a, e := r.aggregates[record.Stream.Aggregate], shape.EventOf(record); a != nil {
+		if known := a.events[e.Type]; known != nil && e.Version <= len(known.forms) {
+			schema = known.forms[e.Version-1].schema
+		}
+	}
+	return shape.Infer(schema, record.Data)
+}
