@@ -40,7 +40,8 @@ func New(app *App, options Options) (*Service, error) {
 	if err != nil {
 		return nil, err
 	}
-	config.Health = &server.Health{}
+	process.Registry.Build = func() string { return config.Build }
+	config.Health, config.Admit = &server.Health{}, process.Admit
 	return &Service{config: config, process: process}, nil
 }
 

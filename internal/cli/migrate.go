@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/consumer"
+	"github.com/settle/settle/internal/server/service"
 )
 
 // migrateCmd also registers the application's read models and reactions, and builds
@@ -14,6 +16,7 @@ type migrateCmd struct {
 }
 
 func (c *migrateCmd) Run(ctx context.Context, env *Env) error {
+	c.Admit = service.Consumer{Config: consumer.Config{Registry: env.Registry}}.Admit
 	if err := c.MigrateCmd.Run(ctx, env.Env); err != nil {
 		return err
 	}

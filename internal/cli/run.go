@@ -3,10 +3,14 @@ package cli
 import (
 	"cmp"
 	"context"
+	"fmt"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/devstack/devlink"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/server/service"
+	"github.com/settle/settle/internal/store/releases"
 )
 
 // RunCmd consumes commands. The dev subcommand embeds it, so a flag or a service
@@ -45,5 +49,10 @@ func (c *RunCmd) Serve(ctx context.Context, env *Env, dev *Dev) error {
 	consumer := c.Consumer
 	consumer.Registry, consumer.Retry = env.Registry, env.config.Retry
 	consumer.Relay, consumer.RecordRejections = dev != nil, c.OnRejected == "record"
-	return server.Serve(ctx, config, append(consumer.Services(), c.console(env, dev)...)...)
+	config.Admit = consumer.Admit
+	err = server.Serve(ctx, config, append(consumer.Services(), c.console(env, dev)...)...)
+	if _, refused := errors.AsType[*releases.Refusal](err); refused && dev != nil {
+		return fmt.Errorf("%w\nTo start afresh with no data, delete %s, or add --namespace with a new name", err, cmp.Or(env.Flags.Dir, devlink.DefaultDir))
+	}
+	return err
 }

@@ -8,12 +8,14 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/releases"
 )
 
 // A database is the replica's way to PostgreSQL. Goroutines share it.
 type database struct {
 	pool   *pgxpool.Pool
 	schema postgres.Schema
+	shapes *releases.Recorder
 
 	// orphans are the tags of transactions whose connections died. The server
 	// may not have noticed, and would keep their locks for hours.

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/telemetry"
 )
@@ -133,8 +134,20 @@ func (e *env) Event(ctx context.Context, in engine.Input) (*engine.Delivery, err
 	return delivery, err
 }
 
-// waitForPeer makes a command wait if it failed on a name that another replica
-// knows. In the middle of a rollout, that replica is about to take the partition.
+// Stored implements [engine.StoredEnv]. A command that a newer replica may
+// understand in full is left for that replica: see [env.waitForPeer].
+func (e *env) Stored(_ context.Context, in engine.Input) (bool, error) {
+	defer e.waitForStorage()()
+	ctx, cancel := context.WithTimeout(e.replica.states.ctx, statementTimeout)
+	defer cancel()
+	if known, err := e.peers.know(e.replica.states.ctx, engine.CommandKey(in.Stream.Aggregate, in.Command)); known || err != nil {
+		return false, err
+	}
+	return releases.Checked(ctx, e.replica.Pool, e.replica.Namespace, in)
+}
+
+// waitForPeer makes a command wait if it failed on a name that another replica knows, which in
+// a rollout is about to take the partition, or on an event that another build has stored.
 func (e *env) waitForPeer(name string, d *engine.Decision) {
 	defer e.waitForStorage()()
 	switch known, err := e.peers.know(e.replica.states.ctx, name); {

@@ -22,6 +22,7 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/telemetry"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -71,7 +72,7 @@ func New(config Config) (*Runner, error) {
 	}
 	r := &Runner{
 		config: config, js: js, health: newHealth(config.Logger),
-		db: &database{pool: config.Pool, schema: postgres.Schema(config.Namespace)},
+		db: &database{pool: config.Pool, schema: postgres.Schema(config.Namespace), shapes: releases.NewRecorder(config.Registry)},
 	}
 	r.metrics = newMetrics(config.Metrics, r.status, r.Ready)
 	return r, nil

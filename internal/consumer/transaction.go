@@ -147,8 +147,13 @@ func (tx *transaction) commit(ctx context.Context, w *writes) error {
 	if w.repeats && len(w.entries) == 0 {
 		lease.Confirm(b, tx.db.schema, tx.leases[0])
 	}
+	recorded := tx.db.shapes.Queue(b, tx.db.schema, w.events)
 	b.Queue("COMMIT")
-	return tx.send(ctx, "commit", b)
+	if err := tx.send(ctx, "commit", b); err != nil {
+		return err
+	}
+	recorded()
+	return nil
 }
 
 // writeModels runs the application's statements in a round trip of their own,

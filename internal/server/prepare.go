@@ -75,6 +75,11 @@ func (h *Host) prepareSchema(ctx context.Context, config Config) error {
 	if err := Ping(ctx, h.Pool); err != nil {
 		return err
 	}
+	if config.Admit != nil {
+		if err := config.Admit(ctx, h); err != nil {
+			return err
+		}
+	}
 	if config.Migrate {
 		return migrations.Apply(ctx, h.Pool, string(h.Namespace))
 	}

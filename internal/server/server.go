@@ -40,6 +40,9 @@ type Config struct {
 	// Metrics takes the process's metrics. Nil makes a registry that also has those of the Go runtime.
 	Metrics prometheus.Registerer
 
+	// Admit, if set, may refuse the database before anything in it is changed.
+	Admit func(context.Context, *Host) error
+
 	// OnReady, if set, is called the first time that every service is ready.
 	OnReady func()
 }

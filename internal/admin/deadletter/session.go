@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -109,6 +110,11 @@ func (s *session) decide(ctx context.Context, in engine.Input) (dryRunResult, er
 // Lookup implements [engine.Env].
 func (*session) Lookup(ctx context.Context, _, _ string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
 	return fetch(ctx), nil
+}
+
+// Stored implements [engine.StoredEnv].
+func (s *session) Stored(ctx context.Context, in engine.Input) (bool, error) {
+	return releases.Checked(ctx, s.service.config.Pool, s.service.config.Namespace, in)
 }
 
 // State implements [engine.Env]. It returns an aggregate's state, with the

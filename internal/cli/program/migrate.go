@@ -17,6 +17,8 @@ type MigrateCmd struct {
 	Timeout time.Duration `env:"SETTLE_MIGRATE_TIMEOUT" default:"5m" help:"How long to take at most, waiting for a server that is down included."`
 
 	Streams StreamFlags `embed:""`
+
+	Admit func(context.Context, *server.Host) error `kong:"-"` // see [server.Config]
 }
 
 // Validate implements kong's check of a parsed struct.
@@ -44,6 +46,7 @@ func (c *MigrateCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
+	config.Admit = c.Admit
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
 	if err := server.Migrate(ctx, config); err != nil {

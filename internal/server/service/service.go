@@ -20,6 +20,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/subscription/follower"
 	"github.com/settle/settle/internal/subscription/reaction"
@@ -78,7 +79,17 @@ func (c Consumer) reactions(_ context.Context, h *server.Host) (server.Service, 
 	return reaction.New(h, c.Registry)
 }
 
-func (c *Consumer) consumer(_ context.Context, h *server.Host) (server.Service, error) {
+// Admit is for [server.Config]. It refuses a database whose events this build would misread.
+func (c Consumer) Admit(ctx context.Context, h *server.Host) error { return c.releases(h).Admit(ctx) }
+
+func (c Consumer) releases(h *server.Host) releases.Store {
+	return releases.Store{DB: h.Pool, Schema: postgres.Schema(h.Namespace), Registry: c.Registry}
+}
+
+func (c *Consumer) consumer(ctx context.Context, h *server.Host) (server.Service, error) {
+	if err := c.releases(h).Start(ctx); err != nil {
+		return nil, err
+	}
 	config := c.Config
 	config.Namespace, config.Pool, config.NATS = h.Namespace, h.Pool, h.NATS
 	config.Build, config.Logger, config.Metrics = h.Build, h.Logger, h.Metrics

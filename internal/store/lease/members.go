@@ -91,7 +91,8 @@ func (k *Keeper) heartbeat(ctx context.Context, ttl time.Duration, leaving bool)
 
 // KnownToPeers returns those of the catalog names that a recent member of this
 // role knows better than this one: it has a name that this build lacks, or it
-// started later and defines the name differently.
+// started later and defines the name differently. An event that any build
+// has stored counts too, however long ago that build left.
 func (k *Keeper) KnownToPeers(ctx context.Context, names []string) ([]string, error) {
 	rows, _ := k.pool.Query(ctx, k.schema.SQL(`
 		SELECT DISTINCT wanted
@@ -99,7 +100,10 @@ func (k *Keeper) KnownToPeers(ctx context.Context, names []string) ([]string, er
 		JOIN settle.members peer ON peer.role = me.role AND peer.expires_at > now() - make_interval(secs => $3::float8)
 		WHERE me.id = $1::uuid AND peer.catalog ->> wanted IS NOT NULL
 		  AND (me.catalog ->> wanted IS NULL
-		       OR peer.started_at > me.started_at AND peer.catalog ->> wanted <> me.catalog ->> wanted)`),
+		       OR peer.started_at > me.started_at AND peer.catalog ->> wanted <> me.catalog ->> wanted)
+		UNION
+		SELECT wanted FROM unnest($2::text[]) AS wanted, settle.event_shapes
+		WHERE wanted IN ('aggregate ' || aggregate, format('event %s.%s v%s', aggregate, type, schema_version))`),
 		k.id, names, rolloutWindow.Seconds())
 	known, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	return known, postgres.Classify("read the other replicas' catalogs", err)
