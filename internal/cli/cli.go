@@ -23,6 +23,7 @@ type root struct {
 
 	Run         RunCmd           `cmd:"" default:"withargs" help:"Consume commands. This is the default."`
 	Migrate     migrateCmd       `cmd:"" help:"Create or upgrade the schema and the streams."`
+	Check       checkCmd         `cmd:"" help:"Say what deploying this build would break or change, and whether it can be rolled back."`
 	Send        sendCmd          `cmd:"" help:"Send a command, or a file of them, and print the verdict."`
 	Events      eventsCmd        `cmd:"" help:"Print an aggregate's history and current state."`
 	Schema      schemaCmd        `cmd:"" help:"Print the JSON Schemas of commands and events."`
@@ -67,6 +68,7 @@ func Main(config Config) int {
 			if err != nil {
 				return nil, fmt.Errorf("the application is wired wrongly:\n%w", err)
 			}
+			registry.Build = env.Build
 			return &Env{Env: env, Registry: registry, JSON: grammar.JSON, config: config}, nil
 		},
 	}.Main()

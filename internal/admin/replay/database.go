@@ -108,6 +108,9 @@ func filterFor(s Selection) *filter {
 	if !s.Since.IsZero() {
 		f.add("decided_at >= " + f.param(s.Since, "timestamptz"))
 	}
+	if s.AfterSeq > 0 {
+		f.add("(seq > " + f.param(s.AfterSeq, "bigint") + " OR seq = ANY (" + f.param(s.AlsoSeqs, "bigint[]") + "))")
+	}
 	if !s.Until.IsZero() {
 		f.add("decided_at < " + f.param(s.Until, "timestamptz"))
 	}

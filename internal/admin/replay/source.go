@@ -24,6 +24,10 @@ type Selection struct {
 	Since       time.Time `json:"since,omitzero"` // inclusive
 	Until       time.Time `json:"until,omitzero"` // exclusive
 
+	// AfterSeq leaves out the decisions up to that number, except those in AlsoSeqs.
+	AfterSeq int64   `json:"-"`
+	AlsoSeqs []int64 `json:"-"`
+
 	aliases []string // the other names of Command, as "aggregate/name"
 }
 
@@ -66,7 +70,8 @@ func (s Selection) matches(e *journal.Entry) bool {
 	is := func(want, have string) bool { return want == "" || want == have }
 	return is(s.Aggregate, e.Stream.Aggregate) && is(s.AggregateID, e.Stream.ID) && is(s.CommandID, e.CommandID) &&
 		(is(s.Command, e.Command) || slices.Contains(s.aliases, e.Stream.Aggregate+"/"+e.Command)) &&
-		!e.Time.Before(s.Since) && (s.Until.IsZero() || e.Time.Before(s.Until))
+		!e.Time.Before(s.Since) && (s.Until.IsZero() || e.Time.Before(s.Until)) &&
+		(s.AfterSeq == 0 || e.Seq > s.AfterSeq || slices.Contains(s.AlsoSeqs, e.Seq))
 }
 
 // A Source holds decisions and the events that they rest on: a [Database] or a [Bundle].
