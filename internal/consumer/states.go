@@ -28,6 +28,9 @@ const (
 
 	// maxMarked bounds the streams that are remembered as poisoned, or as overdue for a snapshot.
 	maxMarked = 10_000
+
+	// longLoadConns is how many connections the loads of long histories may use at once. The rest stay free for batches.
+	longLoadConns = 4
 )
 
 // states loads committed states, caches them, and takes their snapshots.
@@ -42,6 +45,7 @@ type states struct {
 	poisoned *otter.Cache[event.StreamID, poison]
 	overdue  *otter.Cache[event.StreamID, struct{}] // for a snapshot: loading them folded too many events
 	warned   sync.Map                               // names of the aggregates that could not be snapshotted
+	unknown  sync.Map                               // names of the stored events that this build was found to lack
 }
 
 type poison struct {
@@ -50,6 +54,7 @@ type poison struct {
 }
 
 func newStates(ctx context.Context, loader eventsql.Loader, cacheBytes int64, log *slog.Logger) *states {
+	loader.Turns = make(chan struct{}, longLoadConns)
 	return &states{
 		ctx: ctx, loader: loader, log: log,
 		cache: otter.Must(&otter.Options[event.StreamID, *engine.State]{
@@ -128,6 +133,7 @@ func (s *states) load(load eventsql.Load) (*engine.State, error) {
 	if errors.CodeOf(err) == errors.CodeUnreadableHistory {
 		s.cache.Invalidate(stream)
 		s.poisoned.Set(stream, poison{cause: err, until: time.Now().Add(poisonFor)})
+		s.warnOfUnknown(err)
 	}
 	if err != nil {
 		return nil, err
@@ -137,6 +143,17 @@ func (s *states) load(load eventsql.Load) (*engine.State, error) {
 	}
 	s.cache.Set(stream, state)
 	return state, nil
+}
+
+// warnOfUnknown logs, once for each name, that a load has failed on an event which this build lacks.
+func (s *states) warnOfUnknown(err error) {
+	unknown, is := errors.AsType[*engine.Unknown](err)
+	if !is {
+		return
+	}
+	if _, warned := s.unknown.LoadOrStore(unknown.Name, true); !warned {
+		s.log.Warn("this build cannot read a stored event; if another build wrote it, the commands that need it wait for that build", "name", unknown.Name)
+	}
 }
 
 // snapshot returns a stream's new snapshot, if it is due for one.

@@ -9,8 +9,10 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -50,10 +52,12 @@ func (t *turn) hold(ctx context.Context, failed []change, behind []eventlog.Entr
 
 // queueFailure gives a held event its next attempt, or a dead letter. Only a live
 // copy has dead letters: any other keeps trying, and cannot go live meanwhile.
+// An event in a version that only a newer build knows waits for that build.
 func (t *turn) queueFailure(ctx context.Context, b *pgx.Batch, c *change, held heldEvent) error {
 	attempt := policy.Attempt{Err: c.err, Number: held.Attempts + 1, Jitter: 2*rand.Float64() - 1}
 	delay := new(t.policy().Delay(attempt.Number, attempt.Jitter).Seconds())
-	if t.copy.Live && t.policy().Rule(attempt).Action != policy.Retry {
+	_, newer := errors.AsType[*engine.Unknown](c.err)
+	if t.copy.Live && !newer && t.policy().Rule(attempt).Action != policy.Retry {
 		if err := t.queueLetter(ctx, b, c, held); err != nil {
 			return err
 		}

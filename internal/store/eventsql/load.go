@@ -23,6 +23,10 @@ type Loader struct {
 	DB       postgres.Querier
 	Schema   postgres.Schema
 	Registry *engine.Registry
+
+	// Turns, if set, holds a value while a load reads any page but its first. Its capacity thus bounds
+	// the connections that long histories take, as when a new build folds them all again.
+	Turns chan struct{}
 }
 
 // A Load asks for the state of a stream at a version.
@@ -53,7 +57,7 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 	state, rest, page := load.From, l.Range(load), load.First
 	for more := true; more; page = nil {
 		if page == nil || page.Empty() && page.More {
-			page, err = l.read(ctx, rest, load.MaxBytes)
+			page, err = l.read(ctx, rest, load.MaxBytes, folded > 0)
 			if err != nil {
 				return nil, 0, err
 			}
@@ -82,7 +86,15 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 	return state, folded, nil
 }
 
-func (l Loader) read(ctx context.Context, r Range, maxBytes int) (*Page, error) {
+func (l Loader) read(ctx context.Context, r Range, maxBytes int, inTurn bool) (*Page, error) {
+	if inTurn && l.Turns != nil {
+		select {
+		case l.Turns <- struct{}{}:
+			defer func() { <-l.Turns }()
+		case <-ctx.Done():
+			return nil, newerr.Storage(errors.Retryable, "", ctx.Err())
+		}
+	}
 	limit := FullPage
 	if maxBytes > 0 {
 		limit.Bytes, limit.Strict = maxBytes, true
