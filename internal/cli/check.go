@@ -11,6 +11,7 @@ import (
 	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/server/service"
+	"github.com/settle/settle/internal/store/releases"
 )
 
 type checkCmd struct {
@@ -32,7 +33,8 @@ func (c *checkCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return program.Usagef("%w", err)
 	}
-	if checker.Pool, err = env.UncheckedPool(ctx); err != nil {
+	checker.Pool, err = env.UncheckedPool(ctx)
+	if err != nil {
 		return err
 	}
 	report, err := checker.Run(ctx)
@@ -71,7 +73,7 @@ func printCheck(env *Env, r *check.Report) error {
 	if len(r.Events) == 0 {
 		line("ok", "the stored events can be read")
 	}
-	nouns := map[string]string{"scheduled": "scheduled command", "queued": "queued command", "dead_letter": "dead letter"}
+	nouns := map[releases.Place]string{releases.Scheduled: "scheduled command", releases.Queued: "queued command", releases.DeadLetter: "dead letter"}
 	for _, c := range r.Commands {
 		line(failed, "%s.%s: %s would be refused: %s", c.Aggregate, c.Command, count(c.Count, nouns[c.Where]), c.Problem)
 	}

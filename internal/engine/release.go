@@ -11,11 +11,15 @@ import (
 
 // Release describes the events and commands that this build reads and writes.
 func (r *Registry) Release() *shape.Release {
-	release := &shape.Release{Build: r.Build(), Commands: map[string]*shape.Shape{}}
+	release := &shape.Release{Build: r.Build(), Commands: map[string]shape.Command{}}
 	for _, name := range slices.Sorted(maps.Keys(r.aggregates)) {
 		a := r.aggregates[name]
 		for name, c := range a.commands {
-			release.Commands[a.Name+"."+name] = shape.Of(c.schema)
+			command := shape.Command{Alias: name != c.Name}
+			for _, schema := range c.schemas {
+				command.Forms = append(command.Forms, shape.Of(schema))
+			}
+			release.Commands[a.Name+"."+name] = command
 		}
 		for _, name := range slices.Sorted(maps.Keys(a.events)) {
 			e := a.events[name]

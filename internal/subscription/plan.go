@@ -17,8 +17,22 @@ type Build struct {
 	Events int64       `json:"events"` // about how many it would have to read
 }
 
-// Plan lists the read models whose live tables are not those that this build declares. It changes nothing.
+// copiesOfVersion1 is the live copies that the migration from schema version 1 will make.
+const copiesOfVersion1 = `(
+	SELECT name, fingerprint, position, true AS live, true AS inherited FROM settle.subscriptions WHERE kind <> 'reaction' AND NOT stale) copies`
+
+// Plan lists the read models whose live tables are not those that this build declares. It changes
+// nothing, and works on a schema of any version.
 func (s Store) Plan(ctx context.Context) ([]Build, error) {
+	const op = "read the state of the read models"
+	var migrated bool
+	if err := s.Pool.QueryRow(ctx, s.Schema.SQL(`SELECT to_regclass('settle.model_copies') IS NOT NULL`)).Scan(&migrated); err != nil {
+		return nil, postgres.Classify(op, err)
+	}
+	table := `settle.model_copies`
+	if !migrated {
+		table = copiesOfVersion1
+	}
 	var builds []Build
 	b := &pgx.Batch{}
 	for _, m := range s.Models() {
@@ -27,7 +41,7 @@ func (s Store) Plan(ctx context.Context) ([]Build, error) {
 			FROM (`+eventlog.SelectEnd+`) log (last)
 			CROSS JOIN LATERAL (SELECT CASE WHEN $4::text = 'inline' THEN 0 ELSE coalesce(
 				(SELECT origin FROM settle.subscriptions WHERE name = $1::text), CASE WHEN $5::boolean THEN log.last ELSE 0 END) END) o (origin)
-			LEFT JOIN settle.model_copies ON name = $1::text AND (fingerprint = $2::text OR inherited AND fingerprint = $3::text)`),
+			LEFT JOIN `+table+` ON name = $1::text AND (fingerprint = $2::text OR inherited AND fingerprint = $3::text)`),
 			m.Name, m.Fingerprint, m.FirstFingerprint(), string(m.Kind), m.FromNow).QueryRow(func(row pgx.Row) error {
 			build, live := Build{Name: m.Name, Kind: m.Kind}, false
 			err := row.Scan(&live, &build.Events)
@@ -38,5 +52,5 @@ func (s Store) Plan(ctx context.Context) ([]Build, error) {
 		})
 	}
 	err := s.Pool.SendBatch(ctx, b).Close()
-	return builds, postgres.Classify("read the state of the read models", err)
+	return builds, postgres.Classify(op, err)
 }

@@ -39,7 +39,8 @@ func (c Checker) decisions(ctx context.Context) (d Decisions, err error) {
 	d = Decisions{Since: c.Since, ByCommand: map[string]int{}, Examples: []*replay.Result{}}
 	var running string
 	if c.Since.IsZero() {
-		if d.Since, running, err = c.recent(ctx); err != nil {
+		d.Since, running, err = c.recent(ctx)
+		if err != nil {
 			return d, err
 		}
 	}

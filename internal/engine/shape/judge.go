@@ -26,11 +26,25 @@ func EventOf(r *event.Record) Event {
 
 // A Release is what a build declares. Its JSON is a stored format.
 type Release struct {
-	Readers  []Reader          `json:"readers"`
-	Commands map[string]*Shape `json:"commands"` // by "aggregate.name"
+	Readers  []Reader           `json:"readers"`
+	Commands map[string]Command `json:"commands"` // by "aggregate.name"
 
 	Build     string    `json:"-"` // the latest to start with these declarations
 	StartedAt time.Time `json:"-"` // when the first one did
+}
+
+// A Command is the bodies that a build takes under one name.
+type Command struct {
+	Forms []*Shape `json:"forms"` // its own, then that of each upcaster
+	Alias bool     `json:"alias,omitempty"`
+}
+
+// Takes reports whether a stored body differs from one of the forms by no more than dropped fields, or added ones.
+func (c Command) Takes(body *Shape) bool {
+	return slices.ContainsFunc(c.Forms, func(form *Shape) bool {
+		d := Compare(body, form)
+		return len(d.Retyped) == 0 && !d.MayRename()
+	})
 }
 
 // A Reader is the type as which a build reads an Event.

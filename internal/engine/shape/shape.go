@@ -172,6 +172,9 @@ type Difference struct {
 	Retyped []Path
 }
 
+// MayRename reports whether a field went while another came.
+func (d *Difference) MayRename() bool { return len(d.Went) > 0 && len(d.Came) > 0 }
+
 // Compare lists the outermost fields in which two shapes differ, in order of name.
 func Compare(stored, reader *Shape) Difference {
 	var d Difference

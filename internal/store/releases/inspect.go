@@ -77,7 +77,8 @@ func (s Store) Inspect(ctx context.Context) (found Inspection, err error) {
 		return found, err
 	}
 	if remembers {
-		if found.History, err = s.history(ctx); err != nil {
+		found.History, err = s.history(ctx)
+		if err != nil {
 			return found, err
 		}
 	}

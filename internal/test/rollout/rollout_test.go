@@ -30,10 +30,11 @@ func TestMain(m *testing.M) {
 //	await LOG TEXT        wait until that output has the text
 //	halt LOG STATUS       end the program, and require its exit status
 //	deploy NAME [PROGRAM] halt the consumer if one runs, then migrate and start the release
+//	grant                 run deploy/grants-check.sql
 //	sql STATEMENT         run it
 //	until CONDITION       wait until the SQL condition holds
 //
-// READ_ONLY_URL is the database for a role that can only read.
+// READ_ONLY_URL is the database for a role of its own, which has no rights before grant.
 func TestScripts(t *testing.T) {
 	bin := t.TempDir()
 	for name, worth := range map[string]string{"consumer": "1", "corrected": "2"} {
@@ -43,7 +44,7 @@ func TestScripts(t *testing.T) {
 	commands := map[string]func(*testscript.TestScript, bool, []string){}
 	for name, command := range map[string]func(*site, []string){
 		"release": (*site).release, "start": (*site).start, "await": (*site).await, "halt": (*site).halt,
-		"deploy": (*site).deploy, "sql": (*site).sql, "until": (*site).until,
+		"deploy": (*site).deploy, "grant": (*site).grant, "sql": (*site).sql, "until": (*site).until,
 	} {
 		commands[name] = func(ts *testscript.TestScript, _ bool, args []string) {
 			s := ts.Value("site").(*site)
@@ -54,11 +55,11 @@ func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{Dir: "testdata", RequireExplicitExec: true, Cmds: commands, Setup: func(e *testscript.Env) error {
 		t := e.T().(testing.TB)
 		env := testenv.New(t, testenv.Bare())
-		reader := string(env.Namespace) + "_reader"
-		env.Exec("CREATE ROLE " + reader + " IN ROLE pg_read_all_data")
+		reader := string(env.Namespace) + "_check"
+		env.Exec("CREATE ROLE " + reader)
 		e.Vars = append(e.Vars, "PATH="+bin+string(os.PathListSeparator)+e.Getenv("PATH"),
 			"DATABASE_URL="+env.DatabaseURL, "READ_ONLY_URL="+env.DatabaseURL+"&role="+reader, "NATS_URL="+env.NATSURL,
-			"SETTLE_NAMESPACE="+string(env.Namespace), "SETTLE_PARTITIONS=1", "SETTLE_OPS_ADDR=127.0.0.1:0", "SETTLE_ADMIN_ADDR=off", "SETTLE_LOG_LEVEL=debug")
+			"SETTLE_NAMESPACE="+string(env.Namespace), "SETTLE_PARTITIONS=1", "SETTLE_OPS_ADDR=127.0.0.1:0", "SETTLE_ADMIN_ADDR=off")
 		e.Values["site"] = &site{t: t, env: env, bin: bin, vars: e.Vars, running: map[string]*devstack.Process{}}
 		return nil
 	}})
@@ -117,6 +118,10 @@ func (s *site) deploy(args []string) {
 	s.ts.Check(s.ts.Exec(name, "migrate"))
 	s.start([]string{"service", name, "run"})
 	s.await([]string{"service", `"msg":"ready"`})
+}
+
+func (s *site) grant([]string) {
+	s.env.Exec(strings.ReplaceAll(string(must.Get(os.ReadFile("../../../deploy/grants-check.sql"))), "settle", string(s.env.Namespace)))
 }
 
 func (s *site) sql(args []string) { s.env.Exec(args[0]) }

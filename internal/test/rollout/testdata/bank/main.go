@@ -50,7 +50,10 @@ func main() {
 	if release == "versioned" {
 		account.StateVersion(1)
 	}
-	handlers.On(account, "ticked", func(a *Account, _ Ticked) { a.Balance += int64(tickWorth[0] - '0') })
+	handlers.On(account, "ticked", func(a *Account, _ Ticked) {
+		waitWhileHeld()
+		a.Balance += int64(tickWorth[0] - '0')
+	})
 	handlers.Handle(account, "tick", func(_ *handlers.Context, _ Account, c Deposit) (events handlers.Events, _ error) {
 		for range c.Amount {
 			events = append(events, Ticked{})
@@ -63,10 +66,23 @@ func main() {
 	parts := []handlers.Part{account}
 	if release == "model" {
 		totals := projection.Async("totals", `CREATE TABLE totals (id text PRIMARY KEY, amount bigint NOT NULL)`)
-		projection.On(totals, func(w *projection.Writer, e event.Of[DepositedV1]) { w.Row("totals", e.AggregateID).Add("amount", e.Data.Amount) })
+		projection.On(totals, func(w *projection.Writer, e event.Of[DepositedV1]) {
+			w.Row("totals", e.AggregateID).Add("amount", e.Data.Amount)
+		})
 		parts = append(parts, totals)
 	}
 	settle.Main(settle.NewApp(parts...), dev.Command())
+}
+
+// waitWhileHeld stands for a long history, for as long as the script has a file named hold.
+func waitWhileHeld() {
+	for {
+		if _, err := os.Stat(os.ExpandEnv("$WORK/hold")); err != nil {
+			return
+		}
+		println("the fold is held")
+		time.Sleep(20 * time.Millisecond)
+	}
 }
 
 // deposit declares the command, and its event as an E.
@@ -175,6 +191,9 @@ func timers(account *handlers.Aggregate[Account], release string) {
 		}
 		timer(account, C{}, func(c C) string { return c.Reason })
 	default:
-		timer(account, Expire{"unpaid"}, func(c Expire) string { return c.Note })
+		expire := timer(account, Expire{"unpaid"}, func(c Expire) string { return c.Note })
+		if release == "knows-reason" {
+			handlers.UpcastCommand(expire, func(next Reasoned) Expire { return Expire{Note: next.Reason} })
+		}
 	}
 }
