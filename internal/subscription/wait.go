@@ -84,7 +84,7 @@ func (w Waiter) waitFor(ctx context.Context, name string, id EventID) error {
 			return nil
 		case ctx.Err() != nil:
 			return fmt.Errorf("read model %s has not reached the event %q: %w", name, id, ctx.Err())
-		case err != nil && !errors.IsRetryable(err):
+		case errors.CodeOf(err) == errors.CodeNotFound, err != nil && !errors.IsRetryable(err):
 			return err
 		}
 	}
