@@ -81,6 +81,7 @@ type Console struct {
 
 	working   chan struct{} // holds a token for each request that may use the pool
 	replaying chan struct{} // holds a token while a range is replayed
+	waiting   chan struct{} // holds a token for each request that waits for a read model
 }
 
 // New returns a Console, which serves once it is run.
@@ -111,6 +112,7 @@ func New(config Config) (*Console, error) {
 		history: timeline.Reader{DB: config.Pool, Schema: postgres.Schema(config.Namespace), Registry: config.Registry},
 		meter:   &meter{DB: config.Pool, JS: js, Namespace: config.Namespace},
 		working: make(chan struct{}, min(maxWorking, max(1, config.Pool.Stat().MaxConns()/2))), replaying: make(chan struct{}, 1),
+		waiting: make(chan struct{}, maxWaiting),
 	}
 	c.private = c.privateRoutes()
 	c.mux = c.routes()

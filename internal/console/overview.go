@@ -17,8 +17,18 @@ const (
 	overviewTimeout = 8 * time.Second // less than the page's script waits
 )
 
-func (c *Console) getStatus(r *http.Request) (status.Report, error) {
-	return status.Read(r.Context(), c.config.Pool, c.js, c.config.Namespace)
+// A serviceStatus adds what package status, which relays link too, does not know.
+type serviceStatus struct {
+	status.Report
+	Standstill *subscription.Standstill `json:"standstill,omitempty"`
+}
+
+func (c *Console) getStatus(r *http.Request) (s serviceStatus, err error) {
+	s.Report, err = status.Read(r.Context(), c.config.Pool, c.js, c.config.Namespace)
+	if err == nil {
+		s.Standstill, err = subscription.ReadStandstill(r.Context(), c.config.Pool, c.history.Schema)
+	}
+	return s, err
 }
 
 type trafficList struct {
@@ -56,7 +66,7 @@ func thenOverview(change func(*http.Request) (status.HoldChange, error)) func(*h
 
 // A summary is the part of the overview that takes queries.
 type summary struct {
-	status.Report
+	serviceStatus
 	Causes        deadletter.Grouping
 	Subscriptions []subscription.Status
 }
@@ -82,7 +92,7 @@ func (c *Console) overviewPage(r *http.Request) (view, error) {
 	defer cancel()
 	page := overviewPage{Charts: charts(c.meter.Points())}
 	page.summary, page.Problem = c.summary.get(func() (s summary, err error) {
-		s.Report, err = c.getStatus(r.WithContext(ctx))
+		s.serviceStatus, err = c.getStatus(r.WithContext(ctx))
 		if err == nil {
 			s.Causes, err = c.letters.Groups(ctx, deadletter.Filter{}, overviewCauses)
 		}

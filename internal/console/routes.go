@@ -42,6 +42,9 @@ func (c *Console) privateRoutes() *http.ServeMux {
 		"POST /api/v1/pause/{name}":  endpoint(c, withoutOptions(c.pause)),
 		"POST /api/v1/resume/{name}": endpoint(c, withoutOptions(c.resume)),
 
+		"GET /api/v1/projections":              endpoint(c, c.getProjections),
+		"POST /api/v1/projections/{name}/wait": http.HandlerFunc(c.waitForModel),
+
 		"GET /api/v1/dead-letters":                   endpoint(c, c.getLetters, append(searchKeys, "cursor")...),
 		"GET /api/v1/dead-letters/causes":            endpoint(c, c.getCauses, searchKeys...),
 		"GET /api/v1/dead-letters/repairs":           endpoint(c, c.getRepairs),
