@@ -77,19 +77,11 @@ func TestUpkeepOfAProgramOfYourOwnWithTheLeastPrivilege(t *testing.T) {
 			t.Errorf("%s pruned nothing", workload)
 		}
 	}
-	const goStale = `UPDATE settle.subscriptions SET stale = true, problem = NULL WHERE name = 'orders'`
-	await := func(condition string) {
-		t.Helper()
-		testenv.Eventually(t, condition, func() bool {
-			return s.count(`SELECT count(*) FROM orders.subscriptions WHERE name = 'orders' AND `+condition) == 1
-		})
-	}
 
 	// The service can do neither job, and the migration's identity can do both.
-	s.administer(fallDue + ";" + goStale)
+	s.administer(fallDue)
 	fails("permission denied", "prune", "--retain-journal=90d")
-	await("problem IS NOT NULL")
-	fails("orders is stale, and its latest rebuild failed", "doctor")
+	fails("as the schema's owner", "projections", "rebuild", "orders")
 	prune(migration)
 	r.complete(migration, "projections", "rebuild", "orders")
 	r.complete(consumer, "doctor")
@@ -97,9 +89,9 @@ func TestUpkeepOfAProgramOfYourOwnWithTheLeastPrivilege(t *testing.T) {
 
 	// With the further grants, the service does both.
 	s.administer(block(t, "operations.md", "sql", "ON settle.journal") + block(t, "operations.md", "sql", "OWNER TO"))
-	s.administer(fallDue + ";" + goStale)
+	s.administer(fallDue)
 	prune(consumer)
-	await("NOT stale")
+	r.complete(consumer, "projections", "rebuild", "orders")
 	s.sell(r, 3)
 	r.complete(migration)
 	r.complete(consumer, "doctor")

@@ -242,8 +242,8 @@ func TestMessagesOnTheirWayHoldPruningBack(t *testing.T) {
 		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
 		VALUES ('a', 1, now() - interval '80 days', gen_random_uuid(), 1, 'e', '{}');
 		INSERT INTO settle.event_log VALUES (1, '{a}', '{1}');
-		INSERT INTO settle.subscriptions (name, kind, fingerprint, tables, stale, origin, position)
-		VALUES ('mail', 'reaction', '', '[]', false, 0, 0), ('retired', 'reaction', '', '[]', false, 0, 0), ('totals', 'inline', '', '[]', false, 0, 0)`)
+		INSERT INTO settle.subscriptions (name, kind, fingerprint, origin, position)
+		VALUES ('mail', 'reaction', '', 0, 0), ('retired', 'reaction', '', 0, 0), ('totals', 'inline', '', 0, NULL)`)
 	p.Subscriptions = []string{"mail", "totals"}
 
 	r.prune(p, Report{HeldBy: "the next event for mail"})
