@@ -26,6 +26,8 @@ func TestValuesShapeTheManifests(t *testing.T) {
 	for _, c := range []struct{ settings, object, want string }{
 		{"autoscaling.enabled=true,streams.partitions=4", "HorizontalPodAutoscaler/bank-consumer", `"maxReplicas":4`},
 		{"autoscaling.enabled=true,streams.partitions=1", "HorizontalPodAutoscaler/bank-consumer", `"minReplicas":1`},
+		{"streams.partitions=4", migration, `"--partitions=4","--event-max-age`}, // the program chooses the replicas
+		{"streams.replicas=5", migration, `"--replicas=5"`},
 		{"consumer.drainSeconds=60", consumer, `"terminationGracePeriodSeconds":85`},
 		{"consumer.command[0]=/app", migration, `"command":["/app"]`},
 		{"image.digest=sha256:" + strings.Repeat("a", 64) + ",relay.image.repository=other", relay, `"image":"other:1"`},

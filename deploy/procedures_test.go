@@ -29,7 +29,7 @@ func TestChangingThePartitionCountWhileProducersSend(t *testing.T) {
 			before, after := newRelease(t, s.secrets(), "streams.partitions=4"), newRelease(t, s.secrets(), "streams.partitions="+count)
 			before.complete(migration)
 			old := before.serve(consumer)
-			before.serve(relay)
+			oldRelay := before.serve(relay)
 			stop := s.load.start(t)
 			s.progress()
 			if p := after.launch(migration); p.exit(t) == nil || !strings.Contains(p.log(), "docs/operations.md") {
@@ -38,10 +38,11 @@ func TestChangingThePartitionCountWhileProducersSend(t *testing.T) {
 
 			s.documented("nats stream edit SETTLE_COMMANDS --subjects settle.cmd.closed.closed.closed --force")
 			testenv.Eventually(t, "the stream to empty", func() bool { return s.stored("SETTLE_COMMANDS") == 0 && s.load.refused.Load() > 0 })
-			before.terminate(old)
+			before.terminate(old, oldRelay)
 			s.documented("nats stream rm SETTLE_COMMANDS --force")
 			after.complete(migration)
 			after.serve(consumer)
+			after.serve(relay)
 			s.progress()
 			stop()
 
@@ -116,11 +117,11 @@ func TestLosingEveryStream(t *testing.T) {
 	s.progress()
 	stop()
 	s.awaitQuiet()
+	testenv.Eventually(t, "the relay to see the streams", func() bool { return s.count(`SELECT count(*) FROM settle.seen_streams`) == 3 })
 	r.terminate(pods...)
 	for _, stream := range []string{"SETTLE_COMMANDS", "SETTLE_EVENTS", "SETTLE_DEAD_LETTERS"} {
 		must.Get(0, s.js.DeleteStream(t.Context(), stream))
 	}
-	r.complete(migration)
 	r.serve(consumer)
 	r.serve(relay)
 	testenv.Eventually(t, "the dead letters to return", func() bool {

@@ -30,7 +30,7 @@ secretsPath: /etc/settle
 # These apply when the streams are created.
 streams:
   partitions: 16
-  replicas: 1 # 3 on a NATS cluster
+  replicas: 0 # 0 gives 3 on a NATS cluster, and 1 on a single server
   eventMaxAge: 7d
 
 # A job creates or upgrades the schema and the streams before each installation

@@ -28,7 +28,7 @@ func (r *rig) startNATS(dir, config string) *devstack.NATS {
 }
 
 // moveTo points the rig at a NATS of its own, and creates the streams there.
-func (r *rig) moveTo(server *devstack.NATS, replicas int) {
+func (r *rig) moveTo(server *devstack.NATS) {
 	r.t.Helper()
 	conn, err := broker.Connect("nats://"+server.Addr(), "test")
 	r.must(err)
@@ -40,7 +40,7 @@ func (r *rig) moveTo(server *devstack.NATS, replicas int) {
 	r.eventually("the streams", func() bool {
 		ctx, cancel := context.WithTimeout(r.t.Context(), time.Second)
 		defer cancel()
-		return broker.Streams{Namespace: r.Namespace, Replicas: replicas}.Ensure(ctx, js) == nil
+		return broker.Streams{Namespace: r.Namespace}.Ensure(ctx, js) == nil
 	})
 }
 
@@ -55,7 +55,7 @@ func TestNATSThatComesBackWithOlderFilesIsCaughtUp(t *testing.T) {
 		r.must(server.Restart(t.Context()))
 		r.eventually("the link", r.NATS.IsConnected)
 	}
-	r.moveTo(server, 1)
+	r.moveTo(server)
 	r.start()
 	kept := r.append(10)
 	r.addLetters(2, []byte("x"))
@@ -91,12 +91,17 @@ func (r *rig) startCluster() {
 		server = r.startNATS(r.t.TempDir(), fmt.Sprintf("server_name: n%d\ncluster { name: test, listen: %q, routes: [%s] }",
 			i, l.Addr().String(), strings.Join(routes, ", ")))
 	}
-	r.moveTo(server, 3)
+	r.moveTo(server)
 }
 
 func TestReplicatedStreamsThroughLeaderChangesAndRefusals(t *testing.T) {
 	r := newRig(t)
 	r.startCluster()
+	for _, name := range []string{r.Namespace.CommandStream(), r.Namespace.EventStream(), r.Namespace.DeadLetterStream()} {
+		if replicas := r.handle(name).CachedInfo().Config.Replicas; replicas != 3 {
+			t.Errorf("by default, %s has %d replicas", name, replicas)
+		}
+	}
 	_, err := r.JS.CreateStream(t.Context(), jetstream.StreamConfig{
 		Name: r.streamName("MAIL"), Subjects: []string{r.topic("MAIL")}, Replicas: 3, MaxMsgs: 5, Discard: jetstream.DiscardNew,
 		Duplicates: 5 * time.Second, // NATS 2.10 takes a message that it has refused for a duplicate, for this long

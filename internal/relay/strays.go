@@ -42,6 +42,9 @@ func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, str
 	err := e.write(ctx, "record where the event stream goes on", func(b *pgx.Batch) {
 		b.Queue(e.schema.SQL(`DELETE FROM settle.event_offsets WHERE sequence > $1::bigint OR stream_at < $2::timestamptz`), check.last(), check.info.Created)
 		if first != 0 {
+			b.Queue(e.schema.SQL(`
+				DELETE FROM settle.stray_events WHERE (stored_at, sequence) <= (
+					SELECT stored_at, sequence FROM settle.stray_events ORDER BY stored_at DESC, sequence DESC OFFSET $1::integer LIMIT 1)`), keptRecords)
 			b.Queue(e.schema.SQL(`INSERT INTO settle.event_offsets VALUES ($1::bigint, $2::bigint, $3::timestamptz)`), next.sequence, next.position, check.info.TimeStamp)
 		}
 	})
@@ -59,11 +62,13 @@ func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, str
 	return next, nil
 }
 
-// keepStray copies a stray to PostgreSQL, where doctor finds it.
+// keepStray copies a stray to PostgreSQL, where doctor finds it. The stream has the rest of a long body.
 func (e *eventPublisher) keepStray(ctx context.Context, sequence int64, stray *broker.Stored) error {
+	const maxBodyBytes = 64 << 10
+	body := stray.Data[:min(len(stray.Data), maxBodyBytes)]
 	return e.write(ctx, "keep a stray message", func(b *pgx.Batch) {
 		b.Queue(e.schema.SQL(`
 			INSERT INTO settle.stray_events VALUES ($1::timestamptz, $2::bigint, $3::bytea, coalesce($4::bytea, ''), coalesce($5::bytea, ''))
-			ON CONFLICT DO NOTHING`), stray.Time, sequence, []byte(stray.Subject), wire.MaskHeaders(stray.RawHeader, nil), stray.Data)
+			ON CONFLICT DO NOTHING`), stray.Time, sequence, []byte(stray.Subject), wire.MaskHeaders(stray.RawHeader, nil), body)
 	})
 }

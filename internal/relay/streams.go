@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -15,8 +16,13 @@ import (
 	"github.com/settle/settle/internal/wire/broker"
 )
 
-// sameLoss is how long further evidence about a stream counts as that of the same loss.
-const sameLoss = time.Minute
+const (
+	// sameLoss is how long further evidence about a stream counts as that of the same loss.
+	sameLoss = time.Minute
+
+	// keptRecords is how many of the latest losses, and of the latest strays, PostgreSQL keeps.
+	keptRecords = 1000
+)
 
 // A seenStream is a row of the table seen_streams.
 type seenStream struct {
@@ -66,6 +72,7 @@ func (t *term) create(ctx context.Context, name string) (jetstream.Stream, error
 
 // RestoreStreams creates those of the streams that a relay has seen and that are now
 // missing. They get the configuration that they had, so partitions and limits stay the same.
+// A command stream that an operator had closed is left for `migrate` to create.
 func RestoreStreams(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -75,11 +82,21 @@ func RestoreStreams(ctx context.Context, db postgres.Querier, js jetstream.JetSt
 		return postgres.Classify("read the streams' configurations", err)
 	}
 	for _, config := range configs {
+		if isClosed(namespace, config) {
+			continue
+		}
 		if err := broker.CreateIfMissing(ctx, js, config); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// isClosed reports whether a stream is the command stream and takes no commands,
+// which is how a change of the partition count begins.
+func isClosed(namespace wire.Namespace, config jetstream.StreamConfig) bool {
+	open := broker.Streams{Namespace: namespace}.Commands()
+	return config.Name == open.Name && !slices.Contains(config.Subjects, open.Subjects[0])
 }
 
 func (t *term) remember(ctx context.Context, info *jetstream.StreamInfo) error {
@@ -102,6 +119,9 @@ func (t *term) remember(ctx context.Context, info *jetstream.StreamInfo) error {
 	}
 	now := seenStream{config: string(config), last: int64(info.State.LastSeq), at: info.TimeStamp}
 	evidence := seen.loss(now, info.Created)
+	if isClosed(t.config.Namespace, kept) {
+		now.last, evidence = 0, "" // it is about to be deleted, which will be no loss
+	}
 	if evidence != "" {
 		t.doubt.Store(true)
 		if err := t.reportLoss(ctx, name, evidence); err != nil {
@@ -144,6 +164,7 @@ func (t *term) reportLoss(ctx context.Context, stream, evidence string) error {
 				WHERE NOT EXISTS (SELECT FROM settle.stream_losses WHERE stream = $1::text AND noticed_at > now() - $3::bigint * interval '1 ms')
 				RETURNING 1)
 			SELECT count(*) > 0 FROM added`), stream, evidence, sameLoss.Milliseconds()).QueryRow(scanInto(&isNew))
+		b.Queue(t.schema.SQL(`DELETE FROM settle.stream_losses WHERE id <= (SELECT max(id) FROM settle.stream_losses) - $1::integer`), keptRecords)
 	})
 	if err == nil && isNew {
 		t.metrics.losses.WithLabelValues(stream).Inc()

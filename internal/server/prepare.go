@@ -36,6 +36,7 @@ var neverCreated = []jetstream.ErrorCode{
 // Migrate does what [Serve] does before it starts any service. If ctx ends
 // first, the error says what it was waiting for.
 func Migrate(ctx context.Context, config Config) error {
+	config.afresh = true
 	h := &Host{Namespace: config.Streams.Namespace, Logger: withoutPayloads(config.Logger)}
 	release, err := h.prepare(ctx, config, &Health{})
 	release()
@@ -61,12 +62,26 @@ func (h *Host) prepare(ctx context.Context, config Config, state *Health) (relea
 			return release, err
 		}
 	}
+	schemaReady := make(chan struct{})
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		return h.waitFor(ctx, "PostgreSQL", state, func() error { return h.prepareSchema(ctx, config) })
+		err := h.waitFor(ctx, "PostgreSQL", state, func() error { return h.prepareSchema(ctx, config) })
+		if err == nil {
+			close(schemaReady)
+		}
+		return err
 	})
 	group.Go(func() error {
-		return h.waitFor(ctx, "NATS", state, func() error { return h.prepareStreams(ctx, config) })
+		return h.waitFor(ctx, "NATS", state, func() error {
+			err := h.connectNATS(config)
+			if err == nil && !config.afresh {
+				err = h.restoreStreams(ctx, schemaReady)
+			}
+			if err != nil {
+				return err
+			}
+			return h.prepareStreams(ctx, config)
+		})
 	})
 	return release, group.Wait()
 }
@@ -86,14 +101,14 @@ func (h *Host) prepareSchema(ctx context.Context, config Config) error {
 	return migrations.Check(ctx, h.Pool, string(h.Namespace))
 }
 
-func (h *Host) prepareStreams(ctx context.Context, config Config) error {
+func (h *Host) connectNATS(config Config) (err error) {
 	if h.NATS == nil {
-		conn, err := config.Servers.NATS.Connect(config.Name, broker.ServiceInbox(h.Namespace), logConnection(h.Logger)...)
-		if err != nil {
-			return err
-		}
-		h.NATS = conn
+		h.NATS, err = config.Servers.NATS.Connect(config.Name, broker.ServiceInbox(h.Namespace), logConnection(h.Logger)...)
 	}
+	return err
+}
+
+func (h *Host) prepareStreams(ctx context.Context, config Config) error {
 	js, err := jetstream.New(h.NATS)
 	if err != nil {
 		return err

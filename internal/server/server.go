@@ -45,6 +45,8 @@ type Config struct {
 
 	// OnReady, if set, is called the first time that every service is ready.
 	OnReady func()
+
+	afresh bool // a missing stream is created as Streams says, and not as it was before
 }
 
 // A Host is what the services of a process share.

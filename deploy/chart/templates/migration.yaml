@@ -26,6 +26,8 @@ spec:
             - migrate
             - --timeout={{ int $v.migration.timeoutSeconds }}s
             - --partitions={{ int $v.streams.partitions }}
-            - --replicas={{ int $v.streams.replicas }}
+            {{- with int $v.streams.replicas }}
+            - --replicas={{ . }}
+            {{- end }}
             - --event-max-age={{ $v.streams.eventMaxAge }}
 {{- end }}

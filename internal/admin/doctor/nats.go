@@ -71,7 +71,7 @@ func (e *exam) streamSettings(ctx context.Context) (string, error) {
 func (e *exam) judgeStream(info *jetstream.StreamInfo, want jetstream.StreamConfig) {
 	c, name := info.Config, want.Name
 	edit := func(flags string) string { return fmt.Sprintf("Run `nats stream edit %s %s`.", name, flags) }
-	const recreate = "Create the stream again with `consumer migrate`; docs/operations.md says how to lose nothing."
+	const recreate = "Stop the consumers and relays, and create the stream again with `consumer migrate`; docs/operations.md says how to lose nothing."
 	if err := (broker.Streams{Namespace: e.Namespace}).CheckConfig(c); err != nil {
 		e.found(Problem, "Correct it with `nats stream edit`, if NATS allows that. Otherwise: "+recreate, "%v", err)
 	}
@@ -106,7 +106,7 @@ func (e *exam) judgeStream(info *jetstream.StreamInfo, want jetstream.StreamConf
 
 func (e *exam) replicas(context.Context) (string, error) {
 	if e.js.Conn().ConnectedClusterName() == "" {
-		e.found(Warning, "Run three servers and use --replicas=3, or set sync_interval: always, which a client cannot see.",
+		e.found(Warning, "Run three servers, or set sync_interval: always, which a client cannot see.",
 			"NATS is one server: by default it syncs every two minutes, so a power cut can lose commands that it has confirmed")
 		return "", nil
 	}

@@ -40,8 +40,13 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	}
 	const fix = "Give it SETTLE_SERVICE from deploy/nats-permissions.conf."
 	granted := info.Data.Permissions
-	if missing := granted.Publish.refuse(published(e.Namespace)); len(missing) > 0 {
+	toRecover := publishedToRecover(e.Namespace)
+	toWork := slices.DeleteFunc(published(e.Namespace), func(subject string) bool { return slices.Contains(toRecover, subject) })
+	if missing := granted.Publish.refuse(toWork); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not publish to %s", some(missing))
+	}
+	if missing := granted.Publish.refuse(toRecover); len(missing) > 0 {
+		e.found(Warning, fix, "this user may not publish to %s, so it cannot bring a lost stream back or mend the event stream after a stray", some(missing))
 	}
 	if missing := granted.Subscribe.refuse([]string{broker.ServiceInbox(e.Namespace) + ".*", broker.ServiceInbox(e.Namespace) + ".*.*"}); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not subscribe to %s, where commands are delivered", some(missing))
@@ -72,7 +77,13 @@ func published(ns wire.Namespace) []string {
 	} {
 		subjects = append(subjects, "$JS.API."+request)
 	}
-	return subjects
+	return append(subjects, publishedToRecover(ns)...)
+}
+
+// publishedToRecover returns the subjects that the service needs only after a loss or a stray.
+func publishedToRecover(ns wire.Namespace) []string {
+	const create = "$JS.API.STREAM.CREATE."
+	return []string{create + ns.CommandStream(), create + ns.EventStream(), create + ns.DeadLetterStream(), "$JS.API.STREAM.MSG.DELETE." + ns.EventStream()}
 }
 
 // refuse returns those of the subjects that the rules forbid.
