@@ -36,6 +36,10 @@ type window struct {
 	pace
 	open int64 // no less than the deliveries that count against feedWindow
 	from int64 // no delivery that counts has a lower id
+
+	// Since the last page, left deliveries have ceased to count, failed of them because their lane is failing.
+	left, failed int64
+	countedAt    time.Time // by PostgreSQL's clock
 }
 
 func newFeeder(t *term) *feeder {
@@ -81,6 +85,7 @@ func (f *feeder) turn(ctx context.Context, feed reaction.Feed) (progress, error)
 		deliveries[i] = f.delivery(feed, &events[i])
 	}
 	w.open += int64(len(deliveries))
+	w.left, w.failed = 0, 0
 	w.went()
 	err = f.admit(ctx, "pass events on to "+feed.Name, deliveries, func(b *pgx.Batch) { f.store.QueueAdvance(b, feed, through) })
 	return progressAfter(1, through < feed.LogEnd), err
@@ -91,7 +96,7 @@ func (f *feeder) delivery(feed reaction.Feed, e *eventlog.Entry) owed {
 	id := feed.CommandID(&e.Record)
 	m := Message{
 		ID: id, Topic: f.config.Namespace.CommandSubject(engine.InboxName(feed.Name, e.Stream.Aggregate), e.Type, e.Stream.ID),
-		Headers: map[string]string{wire.HeaderCommandID: id},
+		Headers: map[string]string{wire.HeaderCommandID: id}, Body: []byte("{}"),
 	}
 	if wire.CheckID("", e.CorrelationID) == nil { // it is only for the readers of a dead letter
 		m.Headers[wire.HeaderCorrelationID] = e.CorrelationID
@@ -99,8 +104,9 @@ func (f *feeder) delivery(feed reaction.Feed, e *eventlog.Entry) owed {
 	return owed{Message: m, reaction: feed.Name, since: e.Time}
 }
 
-// hasRoom asks PostgreSQL only if the reaction may have filled its window. If a few slow
-// aggregates have filled it, the reaction still gets a page now and then, for the others' sake.
+// hasRoom asks PostgreSQL only if the reaction may have filled its window. So that no aggregate
+// waits for others, a full window gives way now and then: by a page if a few slow aggregates
+// have filled it, and altogether if most of its calls fail, since the reaction then only probes.
 func (f *feeder) hasRoom(ctx context.Context, name string, w *window) (bool, error) {
 	if w.open < feedWindow {
 		return true, nil
@@ -108,16 +114,22 @@ func (f *feeder) hasRoom(ctx context.Context, name string, w *window) (bool, err
 	if w.waiting() {
 		return false, nil
 	}
-	var lanes int64
+	var lanes, open, failed int64
 	err := f.read(ctx, "count the deliveries to "+name, func(b *pgx.Batch) {
 		b.Queue(f.schema.SQL(`
-			SELECT count(*), coalesce(sum(open), 0)::bigint, coalesce(min(first), $3::bigint)
+			SELECT count(*) FILTER (WHERE failed_at IS NULL), coalesce(sum(open) FILTER (WHERE failed_at IS NULL), 0)::bigint,
+			       coalesce(min(first) FILTER (WHERE failed_at IS NULL), $3::bigint),
+			       coalesce(sum(open) FILTER (WHERE failed_at > $4::timestamptz), 0)::bigint, now()
 			FROM (SELECT lane, count(*) AS open, min(id) AS first FROM settle.obligations WHERE id >= $2::bigint AND reaction = $1::text GROUP BY lane) l
-			WHERE (SELECT reason IS NULL FROM settle.obligations o WHERE o.lane BETWEEN l.lane AND l.lane ORDER BY o.lane, o.id LIMIT 1)`),
-			name, w.from, f.lastObligation.Load()).QueryRow(scanInto(&lanes, &w.open, &w.from))
+			CROSS JOIN LATERAL (SELECT failed_at FROM settle.obligations o WHERE o.lane BETWEEN l.lane AND l.lane ORDER BY o.lane, o.id LIMIT 1) head`),
+			name, w.from, f.lastObligation.Load(), w.countedAt).QueryRow(scanInto(&lanes, &open, &w.from, &failed, &w.countedAt))
 	})
 	if err != nil {
 		return false, err
+	}
+	w.open, w.left, w.failed = open, w.left+max(w.open-open, 0), w.failed+failed
+	if w.overdue() && 2*w.failed > w.left {
+		w.open, w.from = 0, f.lastObligation.Load()+1
 	}
 	if w.open < feedWindow || lanes < feedWindow && w.overdue() {
 		return true, nil

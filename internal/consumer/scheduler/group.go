@@ -215,15 +215,17 @@ func (g *group[S, C]) allowance(now Time, share float64) (slots, calls int, dueA
 }
 
 // nextList takes turns between the lanes that are untried and those that are
-// retried. While the group is probing, the newest untried lane gets turns too, so
-// that no number of stuck aggregates keeps a healthy one waiting.
+// retried. While calls find their service unavailable, the newest untried lane gets turns
+// too, so that no number of stuck aggregates keeps a healthy one waiting.
 func (g *group[S, C]) nextList() *laneList[S, C] {
 	g.turn++
 	if g.untried.first() == nil || g.turn%3 == 0 && g.retries.first() != nil {
 		return &g.retries
 	}
-	if list := g.untried; g.probing() && g.turn%3 == 1 {
-		list[0], list[len(list)-1] = list[len(list)-1], list[0]
+	if list := g.untried; g.score > 0 && g.turn%3 == 1 {
+		newest := list[len(list)-1]
+		copy(list[1:], list)
+		list[0] = newest
 	}
 	return &g.untried
 }
