@@ -187,7 +187,7 @@ func (c *command) redriveToken() uuid.UUID {
 // rename gives a command whose id names a different one an identity of its own,
 // under which it is dead-lettered. Sending it again gives the same identity.
 //
-// A stray to a reaction loses its aggregate id too, so that its dead letter stops no real delivery.
+// A stray to a reaction or a read model loses its aggregate id too, so that its dead letter stops no real delivery.
 func (c *command) rename(registry *engine.Registry) {
 	if subscriber, _ := registry.Inbox(c.key.Stream.Aggregate); subscriber != nil && c.redrive == nil {
 		c.key.Stream.ID, c.key.CommandID, c.renamed, c.problem = "", c.id(), true, reaction.Refusal(subscriber.Name)

@@ -145,12 +145,12 @@ func (r *round) begin(c *cursor) (s *step, n int) {
 	switch {
 	case c.outOfTurn(s):
 		s.kind = stepOutOfTurn
-	case command.void, r.batch.Registry.IsReadModel(command.key.Stream.Aggregate):
-		s.kind = stepVoid
-	case command.forward != nil:
-		s.kind = stepForward
 	case command.redrive == nil && !command.renamed && r.view.deliveries.Stray(command.key):
 		s.kind = stepConflict
+	case command.void, command.key.Stream.ID != "" && r.batch.Registry.IsReadModel(command.key.Stream.Aggregate):
+		s.kind = stepVoid // a read model follows the log; a stray to one has lost its id by now
+	case command.forward != nil:
+		s.kind = stepForward
 	case s.kind == stepDecide && r.early(&s.entry):
 		s.kind = stepEarly
 	}

@@ -6,7 +6,6 @@ package service
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -23,7 +22,6 @@ import (
 	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/subscription/follower"
-	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -50,9 +48,6 @@ func (c Consumer) Services() []server.Factory {
 		services = append(services, server.Relay)
 	}
 	services = append(services, c.readModels)
-	if slices.ContainsFunc(c.Registry.Subscribers(), func(s *engine.Subscriber) bool { return s.Kind == engine.Reaction }) {
-		services = append(services, c.reactions)
-	}
 	services = append(services, c.consumer, c.deadLetters)
 	if !c.Retention.Off() {
 		services = append(services, c.retention)
@@ -73,10 +68,6 @@ func (c *Consumer) readModels(ctx context.Context, h *server.Host) (server.Servi
 	})
 	c.Standby = models
 	return models, err
-}
-
-func (c Consumer) reactions(_ context.Context, h *server.Host) (server.Service, error) {
-	return reaction.New(h, c.Registry)
 }
 
 // Admit is for [server.Config]. It refuses a database whose events this build would misread.

@@ -40,13 +40,12 @@ type Feed struct {
 	secret string
 }
 
-// queueFeeds reads the feeds with the catalogs and the end of the log as of one
-// instant, so a replica that wrote one of those events is among the catalogs.
-func queueFeeds(b *pgx.Batch, schema postgres.Schema, found func(Feed)) {
+// queueFeeds reads the feeds that a condition picks, with the catalogs and the end of the log
+// as of one instant, so a replica that wrote one of those events is among the catalogs.
+func queueFeeds(b *pgx.Batch, schema postgres.Schema, condition string, found func(Feed)) {
 	b.Queue(schema.SQL(`
-		SELECT name, generation, position, secret::text, (` + eventlog.SelectEnd + `),
-		       events
-		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) WHERE kind = 'reaction' ORDER BY name`),
+		SELECT name, generation, coalesce(position, 0), secret::text, (` + eventlog.SelectEnd + `), events
+		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) WHERE ` + condition + ` ORDER BY name`),
 	).Query(func(rows pgx.Rows) error {
 		var (
 			f      Feed
@@ -68,7 +67,7 @@ func queueFeeds(b *pgx.Batch, schema postgres.Schema, found func(Feed)) {
 func (s Store) Feeds(ctx context.Context) ([]Feed, error) {
 	var feeds []Feed
 	b := postgres.NewPinnedBatch()
-	queueFeeds(b, s.Schema, func(f Feed) {
+	queueFeeds(b, s.Schema, `kind = 'reaction'`, func(f Feed) {
 		if len(f.Events) > 0 {
 			feeds = append(feeds, f)
 		}
@@ -126,7 +125,7 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 	var records []*event.Record
 	for _, key := range keys {
 		s, source := registry.Inbox(key.Stream.Aggregate)
-		if s == nil || s.Kind != engine.Reaction || d.claims[key] != nil {
+		if s == nil || d.claims[key] != nil {
 			continue
 		}
 		c := &claim{subscriber: s, event: event.Record{Stream: event.StreamID{Aggregate: source, ID: key.Stream.ID}}}
@@ -137,7 +136,7 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 		d.claims[key], records = c, append(records, &c.event)
 	}
 	if len(records) > 0 {
-		queueFeeds(b, schema, func(f Feed) { d.feeds[f.Name] = f })
+		queueFeeds(b, schema, `true`, func(f Feed) { d.feeds[f.Name] = f })
 		eventlog.QueueLoad(b, schema, records, eventlog.MaxBulkData)
 	}
 	return d
@@ -148,13 +147,13 @@ func (d *Deliveries) signed(key journal.Key, c *claim) bool {
 	return registered && hmac.Equal([]byte(key.CommandID), []byte(f.commandID(&c.event, c.generation)))
 }
 
-// Stray reports whether a command is addressed to a reaction, and is none of Settle's deliveries.
+// Stray reports whether a command is addressed to a reaction or a read model, and is none of Settle's deliveries.
 func (d *Deliveries) Stray(key journal.Key) bool {
 	c := d.claims[key]
 	return c != nil && !d.signed(key, c)
 }
 
-// Refusal is the failure of a stray command to a reaction.
+// Refusal is the failure of a stray command to a reaction or a read model.
 func Refusal(name string) error {
 	return errors.Unauthorized("%s takes events from Settle alone, and this command is not one of them", name)
 }
