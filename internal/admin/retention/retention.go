@@ -115,14 +115,16 @@ func (p Pruner) pruneSince(ctx context.Context, earlier time.Time) (report Repor
 // ack was lost, and only the journal stops it from applying twice, however long
 // the service was down.
 func (p Pruner) horizon(ctx context.Context) (asOf time.Time, heldBy string, err error) {
-	// The database comes first, since messages move from it to NATS. A feeder that
-	// restarts sends again the events after its subscription's position.
+	// The database comes first, since messages move from it to NATS. The events
+	// after a reaction's position may have been delivered, by a release that recorded so afterwards.
 	var now time.Time
 	err = p.Pool.QueryRow(ctx, p.schema().SQL(`
 		SELECT now(), at, what FROM (
 			SELECT now() AS at, '' AS what
 			UNION ALL
 			(SELECT created_at, 'the oldest message in the outbox' FROM settle.outbox WHERE NOT held ORDER BY id LIMIT 1)
+			UNION ALL
+			(SELECT created_at, 'the oldest command that a commit owes' FROM settle.obligations ORDER BY id LIMIT 1)
 			UNION ALL
 			SELECT e.recorded_at, 'the next event for ' || s.name FROM settle.subscriptions s
 			CROSS JOIN LATERAL (SELECT * FROM settle.event_log WHERE last_position > s.position ORDER BY last_position LIMIT 1) log

@@ -24,7 +24,7 @@ type queue func(context.Context) (first, last uint64, err error)
 
 // awaitCommands returns once every command that is in flight now has been dealt
 // with. Even a new message may repeat a command that was decided long ago, since
-// the relay or a feeder can store one again after an outage.
+// the relay can store one again after an outage.
 func (p Pruner) awaitCommands(ctx context.Context) error {
 	timeout := cmp.Or(p.waitTimeout, defaultWaitTimeout)
 	deadline := time.Now().Add(timeout)
@@ -34,11 +34,11 @@ func (p Pruner) awaitCommands(ctx context.Context) error {
 		}
 	})
 	// A command whose id is not in its canonical spelling is forwarded through the
-	// outbox, so it passes all three queues.
+	// outbox, so it passes all four queues.
 	for _, step := range []struct {
 		where string
 		look  queue
-	}{{"NATS", p.inNATS}, {"the outbox", p.inOutbox}, {"NATS", p.inNATS}} {
+	}{{"NATS", p.inNATS}, {"the outbox", p.inOutbox}, {"the obligations", p.inObligations}, {"NATS", p.inNATS}} {
 		first, mark, err := step.look(ctx)
 		for last := mark; err == nil && first <= min(last, mark); first, last, err = step.look(ctx) {
 			if time.Now().After(deadline) {
@@ -75,4 +75,9 @@ func (p Pruner) inOutbox(ctx context.Context) (first, last uint64, err error) {
 		SELECT coalesce(min(id), 1), coalesce(max(id), 0) FROM settle.outbox WHERE NOT held AND starts_with(topic, $1::text)`),
 		string(p.Namespace)+".cmd.").Scan(&first, &last)
 	return first, last, postgres.Classify("look at the commands in the outbox", err)
+}
+
+func (p Pruner) inObligations(ctx context.Context) (first, last uint64, err error) {
+	err = p.Pool.QueryRow(ctx, p.schema().SQL(`SELECT coalesce(min(id), 1), coalesce(max(id), 0) FROM settle.obligations`)).Scan(&first, &last)
+	return first, last, postgres.Classify("look at the obligations", err)
 }

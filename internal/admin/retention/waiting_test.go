@@ -45,7 +45,11 @@ func TestAFreshCopyOfAnOldCommandKeepsItsVerdict(t *testing.T) {
 	}
 	r.Exec(`SELECT settle.enqueue($1::text, '')`, subject)
 	refused(p, "the outbox")
-	r.Exec(`DELETE FROM settle.outbox`)
+	r.Exec(`
+		WITH moved AS (DELETE FROM settle.outbox RETURNING *)
+		INSERT INTO settle.obligations (created_at, lane, message_id, topic, headers, body) SELECT created_at, 'a.1', message_id, topic, headers, body FROM moved`)
+	refused(p, "the obligations")
+	r.Exec(`DELETE FROM settle.obligations`)
 	publish()
 	refused(p, "NATS")
 
