@@ -61,6 +61,9 @@ func printStatus(env *Env, r *status.Report) error {
 	} else {
 		table.Row("Lag", describeQueue("command", relay.Queue{Count: r.Lag.Waiting, OldestSeconds: r.Lag.OldestSeconds}))
 	}
+	if r.Lag != nil && r.Lag.Deliveries > 0 {
+		table.Row("Reactions", fmt.Sprintf("%s waiting; see \"%s projections\"", count(int(r.Lag.Deliveries), "event"), env.Name))
+	}
 	table.Row("Outbox", strings.Join([]string{
 		describeQueue("event", r.Outbox.Events), describeQueue("dead letter", r.Outbox.DeadLetters), describeQueue("message", r.Outbox.Messages),
 		fmt.Sprintf("%d scheduled", r.Outbox.Scheduled),

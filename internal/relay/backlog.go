@@ -17,7 +17,7 @@ import (
 type Backlog struct {
 	Events      Queue `json:"events"`
 	DeadLetters Queue `json:"dead_letters"` // changes that their stream does not show yet
-	Messages    Queue `json:"messages"`     // held and set-aside ones included
+	Messages    Queue `json:"messages"`     // held and set-aside ones included, and owed commands that NATS does not have
 	Scheduled   int64 `json:"scheduled"`    // messages that have not joined Messages yet
 	HeldKeys    int64 `json:"held_keys"`    // keys whose first message was refused, and will be tried again
 	SetAside    int64 `json:"set_aside"`    // messages that need an operator; each holds up its key
@@ -41,13 +41,14 @@ func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStrea
 	schema := postgres.Schema(namespace)
 	b := &pgx.Batch{}
 	b.Queue(`SELECT set_config('jit', 'off', true)`)
-	measure := func(q *Queue, count, table string) {
-		b.Queue(schema.SQL(`SELECT coalesce(` + count + `, 0), ` + secondsSince("min(created_at)") + ` FROM settle.` + table)).
+	measure := func(q *Queue, count, from string) {
+		b.Queue(schema.SQL(`SELECT coalesce(` + count + `, 0), ` + secondsSince("min(created_at)") + ` FROM ` + from)).
 			QueryRow(scanInto(&q.Count, &q.OldestSeconds))
 	}
-	measure(&backlog.Events, "sum(cardinality(versions))", "event_outbox")
-	measure(&backlog.DeadLetters, "count(*)", "dead_letter_outbox")
-	measure(&backlog.Messages, "count(*)", "outbox")
+	measure(&backlog.Events, "sum(cardinality(versions))", "settle.event_outbox")
+	measure(&backlog.DeadLetters, "count(*)", "settle.dead_letter_outbox")
+	measure(&backlog.Messages, "count(*)", `(
+		SELECT created_at FROM settle.outbox UNION ALL SELECT created_at FROM settle.obligations WHERE sequence IS NULL AND reaction IS NULL) unsent`)
 	b.Queue(schema.SQL(`
 		SELECT (SELECT count(*) FROM settle.outbox_schedule), count(retry_at), count(*) - count(retry_at) FROM settle.outbox_holds`),
 	).QueryRow(scanInto(&backlog.Scheduled, &backlog.HeldKeys, &backlog.SetAside))

@@ -1,14 +1,12 @@
 package relay_test
 
 import (
+	"crypto/hmac"
+	"crypto/sha256"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,191 +15,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/event"
-	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/consumer"
-	"github.com/settle/settle/internal/devstack"
-	"github.com/settle/settle/internal/engine"
-	"github.com/settle/settle/internal/server/service"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire/broker"
 )
-
-type (
-	number struct {
-		N int `json:"n"`
-	}
-	ticked number
-	noted  number
-)
-
-// A saga is a running service in which each tick of a "src" sends a follow-up to the
-// "sink" of that id, sets a timer for its "alarm", and has a reaction that sends to its "tally".
-type saga struct {
-	*testenv.Env
-	t        *testing.T
-	registry *engine.Registry
-	server   *devstack.NATS
-	store    string // the server's directory
-
-	unavailable atomic.Bool // the receivers and the reaction wait
-	failing     atomic.Bool // the receivers dead-letter
-	stuck       sync.Map    // ids for which the reaction waits
-	ticks       map[string]int
-}
-
-func newSaga(t *testing.T) *saga {
-	t.Helper()
-	t.Parallel()
-	s := &saga{Env: testenv.New(t), t: t, store: t.TempDir(), ticks: map[string]int{}}
-	s.server = must.Get(devstack.StartNATS(t.Context(), devstack.NATSOptions{Dir: s.store}))
-	t.Cleanup(func() { require.NoError(t, s.server.Crash()) })
-	shared := s.JS
-	s.NATS = must.Get(broker.Connect(s.server.URL(), "saga"))
-	s.JS = must.Get(jetstream.New(s.NATS))
-	t.Cleanup(func() { s.NATS.Close(); s.JS = shared })
-	require.NoError(t, broker.Streams{Namespace: s.Namespace, Partitions: 2}.Ensure(t.Context(), s.JS))
-
-	s.registry = must.Get(engine.NewRegistry(source(), s.receiver("sink"), s.receiver("alarm"), s.receiver("tally"), s.reaction()))
-	process := service.Consumer{Relay: true, Config: consumer.Config{
-		Registry: s.registry, BackoffInitial: 20 * time.Millisecond, BackoffMax: 200 * time.Millisecond,
-	}}
-	start.Prepare(s.Env, s.registry)
-	start.Services(s.Env, start.Host(s.Env), process.Services()...)
-	return s
-}
-
-func source() *handlers.Aggregate[struct{}] {
-	a := handlers.NewAggregate[struct{}]("src")
-	handlers.On(a, "ticked", func(*struct{}, ticked) {})
-	handlers.CreateOrHandle(a, "tick", func(ctx *handlers.Context, _ struct{}, c number) (handlers.Events, error) {
-		ctx.Send("sink", "note", ctx.AggregateID(), c)
-		ctx.Send("alarm", "note", ctx.AggregateID(), c, handlers.At(time.Unix(int64(c.N), 0)))
-		ctx.Send("alarm", "note", ctx.AggregateID(), number{-1}, handlers.After(time.Hour), handlers.Timer("replaced"))
-		return handlers.Events{ticked(c)}, nil
-	})
-	return a
-}
-
-func (s *saga) receiver(name string) *handlers.Aggregate[struct{}] {
-	a := handlers.NewAggregate[struct{}](name)
-	handlers.On(a, "noted", func(*struct{}, noted) {})
-	note := func(_ *handlers.Context, _ struct{}, c number) (handlers.Events, error) {
-		switch {
-		case s.unavailable.Load():
-			return nil, errors.Unavailable("the receiver is down")
-		case s.failing.Load():
-			return nil, errors.Invalid("the receiver is broken")
-		}
-		return handlers.Events{noted(c)}, nil
-	}
-	handlers.CreateOrHandle(a, "note", note)
-	handlers.Handle(a, "amend", note)
-	return a
-}
-
-func (s *saga) reaction() *handlers.Reaction {
-	r := handlers.NewReaction("counter").StopAtDeadLetter()
-	handlers.React(r, func(ctx *handlers.ReactionContext, e event.Of[ticked]) error {
-		if _, stuck := s.stuck.Load(e.AggregateID); stuck || s.unavailable.Load() {
-			return errors.Unavailable("the provider is down")
-		}
-		ctx.Send("tally", "note", e.AggregateID, number(e.Data))
-		return nil
-	})
-	return r
-}
-
-func (s *saga) count(from string) (n int) {
-	s.t.Helper()
-	require.NoError(s.t, s.Pool.QueryRow(s.t.Context(), s.Schema.SQL(`SELECT count(*) FROM `+from)).Scan(&n))
-	return n
-}
-
-func (s *saga) await(from string, want int) {
-	s.t.Helper()
-	testenv.Eventually(s.t, fmt.Sprint(want, " of ", from), func() bool { return s.count(from) == want })
-}
-
-// publish sends a command as a producer does, until the stream has it.
-func (s *saga) publish(tail, id, body string) {
-	s.t.Helper()
-	m := &nats.Msg{Subject: string(s.Namespace) + ".cmd." + tail, Header: nats.Header{"Settle-Command-Id": {id}}, Data: []byte(body)}
-	testenv.Eventually(s.t, "a command to be stored", func() bool {
-		_, err := s.JS.PublishMsg(s.t.Context(), m)
-		return err == nil
-	})
-}
-
-// tick gives each id further ticks, and waits for their verdicts.
-func (s *saga) tick(times int, ids ...string) {
-	s.t.Helper()
-	want := s.count(`settle.events WHERE type = 'ticked'`) + times*len(ids)
-	for range times {
-		for _, id := range ids {
-			s.ticks[id]++
-			s.publish("src.tick."+id, strconv.Itoa(s.ticks[id]), fmt.Sprintf(`{"n":%d}`, s.ticks[id]))
-		}
-	}
-	s.await(`settle.events WHERE type = 'ticked'`, want)
-}
-
-func (s *saga) commandStream() jetstream.Stream {
-	s.t.Helper()
-	var stream jetstream.Stream
-	testenv.Eventually(s.t, "the command stream", func() bool {
-		stream, _ = s.JS.Stream(s.t.Context(), s.Namespace.CommandStream())
-		return stream != nil
-	})
-	return stream
-}
-
-func (s *saga) awaitStored(want int) {
-	s.t.Helper()
-	testenv.Eventually(s.t, fmt.Sprint(want, " commands in NATS"), func() bool { return s.commandStream().CachedInfo().State.Msgs == uint64(want) })
-}
-
-// restart stops NATS, lets change at its directory, and starts it again.
-func (s *saga) restart(change func() error) {
-	s.t.Helper()
-	require.NoError(s.t, s.server.Stop())
-	require.NoError(s.t, change())
-	require.NoError(s.t, s.server.Restart(s.t.Context()))
-}
-
-// copyStore returns a function that takes NATS back to this moment.
-func (s *saga) copyStore() (restore func()) {
-	saved := filepath.Join(s.t.TempDir(), "copy")
-	s.restart(func() error { return os.CopyFS(saved, os.DirFS(s.store)) })
-	return func() {
-		s.restart(func() error { return errors.Join(os.RemoveAll(s.store), os.CopyFS(s.store, os.DirFS(saved))) })
-	}
-}
-
-func (s *saga) deleteStore() {
-	s.restart(func() error { return errors.Join(os.RemoveAll(s.store), os.Mkdir(s.store, 0o700)) })
-}
-
-// wantEffects waits until each receiver has had each tick of the ids, once and in order.
-func (s *saga) wantEffects(ids ...string) {
-	s.t.Helper()
-	for _, id := range ids {
-		want := make([]int, s.ticks[id])
-		for i := range want {
-			want[i] = i + 1
-		}
-		for _, receiver := range []string{"sink", "alarm", "tally"} {
-			from := fmt.Sprintf(`settle.events WHERE stream = '%s/%s'`, receiver, id)
-			s.await(from, len(want))
-			var got []int
-			require.NoError(s.t, s.Pool.QueryRow(s.t.Context(), s.Schema.SQL(`SELECT array_agg((data ->> 'n')::integer ORDER BY version) FROM `+from)).Scan(&got))
-			require.Equal(s.t, want, got, "%s/%s", receiver, id)
-		}
-	}
-}
 
 var ten = strings.Split("abcdefghij", "")
 
@@ -234,13 +56,139 @@ func TestWhatIsOwedIsDoneInOrderAfterALoss(t *testing.T) {
 	}
 }
 
-func TestLossIsRecorded(t *testing.T) {
+func TestLossIsReported(t *testing.T) {
 	s := newSaga(t)
 	s.tick(1, "a")
 	s.wantEffects("a")
 	s.await(`settle.seen_streams WHERE last_sequence > 0 AND name LIKE '%COMMANDS'`, 1)
 	s.deleteStore()
+	s.awaitLog("NATS has lost data")
+	s.awaitMetrics(`settle_stream_loss_age_seconds{stream="\w+_COMMANDS"} \d.*`, `settle_stream_loss_age_seconds{stream="\w+_DEAD_LETTERS"} \+Inf`)
 	s.await(`settle.stream_losses WHERE stream LIKE '%COMMANDS'`, 1)
+	require.Regexp(t, `warning, losses: NATS lost data of SETTLE_COMMANDS, as noticed at \d{4}-\S+Z: it has been created anew`, s.examine())
+}
+
+func TestATailThatIsLostUnderLoadLosesNoEffect(t *testing.T) {
+	s := newSaga(t)
+	s.tick(5, ten...)
+	restore := s.copyStore()
+	for range 3 {
+		s.tick(20, ten...) // their effects are still on the way
+		restore()
+	}
+	s.tick(5, ten...)
+	s.wantEffects(ten...)
+}
+
+func TestAServiceWithLeastPrivilegeStartsAfterALossAndPassesAStray(t *testing.T) {
+	s := newIdleSaga(t, string(must.Get(os.ReadFile("../../deploy/nats-permissions.conf")))+`
+		no_auth_user: admin
+		authorization {timeout: 30, users: [
+			{user: admin, password: a}, {user: service, password: s, permissions: $SETTLE_SERVICE}
+			{user: migrate, password: m, permissions: $SETTLE_MIGRATE}, {user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`)
+	grants, _, _ := strings.Cut(string(must.Get(os.ReadFile("../../deploy/grants.sql"))), "ALTER DEFAULT") // those would outlast the test
+	s.Exec(strings.ReplaceAll(`CREATE ROLE settle_service;`+grants, "settle", string(s.Namespace)))
+	s.servers.Pool = must.Get(postgres.Open(t.Context(), s.DatabaseURL+"&role="+string(s.Namespace)+"_service", "saga"))
+	t.Cleanup(s.servers.Pool.Close)
+	s.servers.Conn = must.Get(broker.Connect(s.server.URL(), "saga", nats.UserInfo("service", "s"), nats.CustomInboxPrefix(broker.ServiceInbox(s.Namespace))))
+	t.Cleanup(s.servers.Conn.Close)
+
+	stop := s.start()
+	s.unavailable.Store(true)
+	s.tick(3, ten...)
+	s.awaitStored(90)
+	s.await(`settle.seen_streams`, 3)
+	stop()
+	s.deleteStore()
+	s.unavailable.Store(false)
+	s.start()
+	s.wantEffects(ten...)
+	require.Equal(t, 2, broker.PartitionCount(s.commandStream().CachedInfo().Config))
+
+	must.Get(s.JS.Publish(t.Context(), s.Namespace.EventSubject("account", "opened", "x"), []byte("{}")))
+	s.tick(1, "a")
+	s.wantEffects("a")
+	s.await(`settle.stray_events`, 1)
+	report := s.examine()
+	require.Regexp(t, `warning, strays: .* SETTLE_EVENTS: 1, .*evt.account.opened.x`, report)
+	require.Contains(t, report, "ok, grants")
+	require.Contains(t, report, "ok, permissions")
+	require.NotContains(t, strings.ToLower(s.log.String()), "permission")
+}
+
+// The steps are those of "Changing the partition count" in docs/operations.md, with the relay left running.
+func TestAStreamThatWasClosedIsNotBroughtBack(t *testing.T) {
+	s := newIdleSaga(t, "")
+	relay := start.Relay(s.Env)
+	s.publish("sink.note.a", "first", `{"n":1}`)
+	config := s.commandStream().CachedInfo().Config
+	config.Subjects = []string{s.Namespace.CommandSubject("closed", "closed", "closed")}
+	must.Get(s.JS.UpdateStream(t.Context(), config))
+	s.await(`settle.seen_streams WHERE config LIKE '%closed%'`, 1)
+	require.NoError(t, s.JS.DeleteStream(t.Context(), config.Name))
+	s.Exec(`SELECT settle.enqueue($1, '{"n":1}')`, s.Namespace.CommandSubject("sink", "note", "a"))
+	testenv.Eventually(t, "the relay to miss the stream", func() bool {
+		require.Negative(t, s.Backlog(), "the stream is back")
+		return errors.Is(relay.Ready(), jetstream.ErrStreamNotFound)
+	})
+	require.NoError(t, broker.Streams{Namespace: s.Namespace, Partitions: 3}.Ensure(t.Context(), s.JS))
+	s.awaitStored(1)
+	s.await(`settle.seen_streams WHERE config LIKE '%partition(3%'`, 1)
+	require.Zero(t, s.count(`settle.stream_losses`))
+}
+
+func TestDeliveriesThatTheLastReleaseSentRunOnceAndInOrder(t *testing.T) {
+	s := newIdleSaga(t, "")
+	stop := start.Consumer(s.Env, consumer.Config{Registry: s.registry})
+	s.tick(5, "a")
+	stop()
+	// That release stopped after it had sent three deliveries to each, and before it recorded so.
+	for _, name := range []string{"counter", "totals"} {
+		secret := testenv.Query[string](s.Env, `SELECT secret::text FROM settle.subscriptions WHERE name = $1`, name)[0]
+		generation := testenv.Query[int](s.Env, `SELECT generation FROM settle.subscriptions WHERE name = $1`, name)[0]
+		for version := 1; version <= 3; version++ {
+			id, mac := fmt.Sprintf("event-%d-%d-", version, generation), hmac.New(sha256.New, []byte(secret))
+			mac.Write([]byte(id + "src/a"))
+			s.publish(name+"-on-src.ticked.a", fmt.Sprintf("%s%x", id, mac.Sum(nil)[:12]), "{}")
+		}
+	}
+	s.start()
+	s.wantEffects("a")
+	s.awaitStored(0)
+	require.Zero(t, s.count(`settle.dead_letters`))
+}
+
+func TestFollowUpsThatTheStreamRefusesShowInTheOutbox(t *testing.T) {
+	s := newIdleSaga(t, "")
+	config := s.commandStream().CachedInfo().Config
+	config.MaxMsgs = 1
+	must.Get(s.JS.UpdateStream(t.Context(), config))
+	s.Exec(`SELECT settle.enqueue($1, '{"n":1}') FROM generate_series(1, 3)`, s.Namespace.CommandSubject("sink", "note", "a"))
+	start.Relay(s.Env)
+	s.await(`settle.obligations WHERE reason IS NOT NULL`, 1)
+	require.EqualValues(t, 2, must.Get(status.Read(t.Context(), s.Pool, s.JS, s.Namespace)).Outbox.Messages.Count)
+
+	config.MaxMsgs = -1
+	must.Get(s.JS.UpdateStream(t.Context(), config))
+	s.await(`settle.obligations WHERE sequence IS NOT NULL`, 3)
+	require.Zero(t, s.count(`settle.obligations WHERE reason IS NOT NULL`))
+}
+
+func TestAnEventIsPassedOnWithoutItsExpectedSequence(t *testing.T) {
+	s := newSaga(t)
+	s.tick(2, "a")
+	s.wantEffects("a")
+	must.Get(s.JS.CreateStream(t.Context(), jetstream.StreamConfig{Name: "OWN", Subjects: []string{"own"}}))
+	var stored *jetstream.RawStreamMsg
+	testenv.Eventually(t, "the second event", func() bool {
+		stored, _ = must.Get(s.JS.Stream(t.Context(), s.Namespace.EventStream())).GetMsg(t.Context(), 2)
+		return stored != nil
+	})
+	m := &nats.Msg{Subject: "own", Header: stored.Header, Data: stored.Data}
+	_, err := s.JS.PublishMsg(t.Context(), m)
+	require.ErrorContains(t, err, "wrong last sequence")
+	m.Header.Del("Nats-Expected-Last-Sequence")
+	must.Get(s.JS.PublishMsg(t.Context(), m))
 }
 
 func TestRedrivesInALostTailRun(t *testing.T) {
@@ -314,15 +262,30 @@ func TestStuckAggregatesStopNoHealthyOne(t *testing.T) {
 	s.wantEffects("healthy")
 }
 
-func TestStrayCommandToAReactionHoldsUpNoDelivery(t *testing.T) {
+func TestMoreStuckAggregatesThanAWindowStopNoHealthyOne(t *testing.T) {
+	s := newIdleSaga(t, "")
+	s.backoffMax = time.Minute
+	s.stuck.Store("many", true)
+	s.Exec(`
+		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
+		SELECT 'src/many-' || n, 1, now(), gen_random_uuid(), 1, 'ticked', '{"n":1}' FROM generate_series(1, 8000) AS n;
+		INSERT INTO settle.event_outbox (streams, versions) SELECT array_agg(stream), array_agg(version) FROM settle.events`)
+	s.start()
+	s.tick(3, ten...)
+	s.wantEffects(ten...)
+}
+
+func TestStrayCommandToASubscriberHoldsUpNoDelivery(t *testing.T) {
 	s := newSaga(t)
 	ids := []string{"stray", "event-1-1-000000000000000000000000", "event-1-1-000000000000000000000000"}
 	for i, id := range ids {
 		s.publish("counter-on-src.ticked.a", id, strings.Repeat("x", i*300<<10))
+		s.publish("totals-on-src.ticked.a", id, strings.Repeat("x", i*300<<10))
 	}
 	s.tick(3, "a")
 	s.wantEffects("a")
-	require.Equal(t, len(ids), s.count(`settle.dead_letters WHERE code = 'unauthorized'`))
+	s.awaitStored(0)
+	require.Equal(t, 2*len(ids), s.count(`settle.dead_letters WHERE code = 'unauthorized'`))
 }
 
 func TestFollowUpPassesTimersThatFallDueTogether(t *testing.T) {

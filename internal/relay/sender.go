@@ -134,7 +134,9 @@ func (s *sender) sendNext(ctx context.Context) (progress, error) {
 	defer cancel()
 	err = s.write(ctx, "record sent commands", func(b *pgx.Batch) {
 		b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // losing this commit costs a repeat
-		b.Queue(s.schema.SQL(`UPDATE settle.obligations o SET sequence = f.sequence FROM `+obligation.Unlocked(`$2::bigint[]`, "sequence")), ids, sequences)
+		b.Queue(s.schema.SQL(`
+			UPDATE settle.obligations o SET sequence = f.sequence, reason = NULL, failed_at = NULL
+			FROM `+obligation.Unlocked(`$2::bigint[]`, "sequence")), ids, sequences)
 		obligation.QueueFailures(b, s.schema, failures)
 	})
 	if err != nil {

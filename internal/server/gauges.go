@@ -16,10 +16,11 @@ import (
 )
 
 var (
-	waitingDesc     = prometheus.NewDesc("settle_commands_waiting", "Commands that are stored and have no verdict.", nil, nil)
+	waitingDesc     = prometheus.NewDesc("settle_commands_waiting", "Commands that are stored and have no verdict, deliveries to reactions aside.", nil, nil)
 	oldestDesc      = prometheus.NewDesc("settle_commands_oldest_age_seconds", "How long the oldest of them has waited.", nil, nil)
 	partitionsDesc  = prometheus.NewDesc("settle_partitions", "Partitions of the command stream, with the one for stray subjects.", nil, nil)
 	deadLettersDesc = prometheus.NewDesc("settle_dead_letters", "Unresolved dead letters.", []string{"status"}, nil)
+	lossAgeDesc     = prometheus.NewDesc("settle_stream_loss_age_seconds", "How long ago NATS was last found to have lost data; +Inf if never.", []string{"stream"}, nil)
 	membersDesc     = prometheus.NewDesc("settle_members", "Live consumers and relays.", []string{"role"}, nil)
 	leasesDesc      = prometheus.NewDesc("settle_leases_held", "Leases that have a live owner.", []string{"role"}, nil)
 )
@@ -42,6 +43,7 @@ func newGauges(h *Host) (*gauges, error) {
 	for _, collector := range []*cachedCollector{
 		newCachedCollector(g.readStream, waitingDesc, oldestDesc, partitionsDesc),
 		newCachedCollector(g.readDatabase, deadLettersDesc, membersDesc, leasesDesc),
+		newCachedCollector(g.readLosses, lossAgeDesc),
 	} {
 		if err := h.Metrics.Register(collector); err != nil {
 			g.close()
@@ -71,13 +73,11 @@ func (g *gauges) readStream(ctx context.Context) ([]prometheus.Metric, error) {
 	if err != nil {
 		return nil, err
 	}
-	info, age := stream.CachedInfo(), 0.0
-	if info.State.Msgs > 0 {
-		age = max(info.TimeStamp.Sub(info.State.FirstTime).Seconds(), 0)
-	}
+	info := stream.CachedInfo()
+	lag, err := status.MeasureLag(ctx, g.host.Pool, g.host.NATS, g.host.Namespace, info)
 	return []prometheus.Metric{
-		gauge(waitingDesc, info.State.Msgs), gauge(oldestDesc, age), gauge(partitionsDesc, broker.PartitionCount(info.Config)+1),
-	}, nil
+		gauge(waitingDesc, lag.Waiting), gauge(oldestDesc, lag.OldestSeconds), gauge(partitionsDesc, broker.PartitionCount(info.Config)+1),
+	}, err
 }
 
 func (g *gauges) readDatabase(ctx context.Context) ([]prometheus.Metric, error) {
@@ -100,4 +100,19 @@ func (g *gauges) readDatabase(ctx context.Context) ([]prometheus.Metric, error) 
 		return nil
 	})
 	return metrics, err
+}
+
+// readLosses lets an alert see a loss that a relay found before its first scrape.
+func (g *gauges) readLosses(ctx context.Context) ([]prometheus.Metric, error) {
+	namespace := g.host.Namespace
+	rows, _ := g.host.Pool.Query(ctx, postgres.Schema(namespace).SQL(`
+		SELECT name, coalesce(extract(epoch FROM now() - max(noticed_at))::float8, 'Infinity')
+		FROM unnest($1::text[]) AS name LEFT JOIN settle.stream_losses ON stream = name GROUP BY name`),
+		[]string{namespace.CommandStream(), namespace.EventStream(), namespace.DeadLetterStream()}) // CollectRows returns the error
+	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (prometheus.Metric, error) {
+		var stream string
+		var age float64
+		err := row.Scan(&stream, &age)
+		return gauge(lossAgeDesc, age, stream), err
+	})
 }

@@ -69,8 +69,11 @@ func Examine(ctx context.Context, target Target) []Finding {
 	e.run(ctx, "streams", e.js != nil, e.streamSettings)
 	e.run(ctx, "replicas", len(e.streams) > 0, e.replicas)
 	e.run(ctx, "agreement", e.migrated && len(e.streams) > 0, e.agreement)
+	e.run(ctx, "losses", e.migrated, e.losses)
+	e.run(ctx, "strays", e.migrated, e.strays)
 	e.run(ctx, "service", e.migrated, e.service)
 	e.run(ctx, "read models", e.migrated, e.readModels)
+	e.run(ctx, "reactions", e.migrated, e.reactions)
 	return e.findings
 }
 

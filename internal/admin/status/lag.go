@@ -4,39 +4,91 @@ import (
 	"context"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/store/obligation"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
 // natsTimeout bounds the requests to NATS, so that a report is made during its outage.
 const natsTimeout = 3 * time.Second
 
-// Lag is the commands that are stored and have no verdict yet. The growth of
+// deliveriesTimeout bounds the look at PostgreSQL, so that the lag is known during its outage.
+const deliveriesTimeout = time.Second
+
+// Lag is the commands that are stored and have no verdict yet. Deliveries to reactions
+// count apart, since more consumers would not hurry what a reaction calls. The growth of
 // Settled between two reports is the service's throughput.
 type Lag struct {
 	Waiting       int64   `json:"waiting"`
 	OldestSeconds float64 `json:"oldest_seconds"`
+	Deliveries    int64   `json:"deliveries"`
 	Received      int64   `json:"received"` // since the stream was created
-	Settled       int64   `json:"settled"`  // Received less Waiting
+	Settled       int64   `json:"settled"`  // Received less Waiting and Deliveries
 }
 
-func (r *Report) readLag(ctx context.Context, js jetstream.JetStream) error {
+// MeasureLag returns the lag of a command stream that has just been looked up.
+// If PostgreSQL does not answer, deliveries count as commands.
+func MeasureLag(ctx context.Context, db postgres.Querier, conn *nats.Conn, namespace wire.Namespace, info *jetstream.StreamInfo) (Lag, error) {
+	state := info.State
+	lag := Lag{Waiting: int64(state.Msgs), Received: int64(state.LastSeq), Settled: int64(state.LastSeq - state.Msgs)}
+	if lag.Waiting == 0 {
+		return lag, nil
+	}
+	deliveries, aggregates := findDeliveries(ctx, db, postgres.Schema(namespace))
+	lag.Deliveries = min(deliveries, lag.Waiting)
+	lag.Waiting -= lag.Deliveries
+	if lag.Waiting == 0 {
+		return lag, nil
+	}
+	oldest := state.FirstTime
+	if lag.Deliveries > 0 && len(aggregates) > 0 { // the stream's first message may be a delivery
+		oldest = info.TimeStamp
+		for _, aggregate := range aggregates {
+			first, err := broker.GetFirst(ctx, conn, info.Config.Name, string(namespace)+".part.*."+aggregate+".>")
+			if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
+				return Lag{}, broker.Classify("read the command stream", err)
+			}
+			if err == nil && first.Time.Before(oldest) {
+				oldest = first.Time
+			}
+		}
+	}
+	lag.OldestSeconds = max(info.TimeStamp.Sub(oldest).Seconds(), 0)
+	return lag, nil
+}
+
+// findDeliveries counts the deliveries in the command stream and, if there are any,
+// names the aggregates that consumers have declared. It finds none if PostgreSQL does not answer.
+func findDeliveries(ctx context.Context, db postgres.Querier, schema postgres.Schema) (count int64, aggregates []string) {
+	ctx, cancel := context.WithTimeout(ctx, deliveriesTimeout)
+	defer cancel()
+	count, _ = obligation.CountSentDeliveries(ctx, db, schema)
+	if count > 0 {
+		aggregates, _ = postgres.SelectValue[[]string](ctx, db, "", schema.SQL(`
+			SELECT ARRAY(SELECT DISTINCT split_part(entry, ' ', 2) FROM settle.members, jsonb_object_keys(catalog) entry WHERE starts_with(entry, 'aggregate '))`))
+	}
+	return count, aggregates
+}
+
+func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.JetStream) error {
 	if js == nil || !js.Conn().IsConnected() {
 		return errors.New("not connected to NATS")
 	}
-	ctx, cancel := context.WithTimeout(ctx, natsTimeout)
+	ctx, cancel := context.WithTimeout(ctx, natsTimeout+deliveriesTimeout)
 	defer cancel()
 	stream, err := js.Stream(ctx, r.Namespace.CommandStream())
 	if err != nil {
 		return broker.Classify("read the command stream", err)
 	}
 	info := stream.CachedInfo()
-	lag := Lag{Waiting: int64(info.State.Msgs), Received: int64(info.State.LastSeq)}
-	lag.Settled = lag.Received - lag.Waiting
-	if lag.Waiting > 0 {
-		lag.OldestSeconds = max(info.TimeStamp.Sub(info.State.FirstTime).Seconds(), 0)
+	lag, err := MeasureLag(ctx, db, js.Conn(), r.Namespace, info)
+	if err != nil {
+		return err
 	}
 
 	waiting := map[string]*int64{}

@@ -85,7 +85,7 @@ func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, name
 	}
 	r.Time = r.Time.UTC()
 
-	if err := r.readLag(ctx, js); err != nil {
+	if err := r.readLag(ctx, db, js); err != nil {
 		r.NATSError, js = err.Error(), nil
 	}
 	if n := len(r.Partitions); n > 0 {

@@ -2,29 +2,32 @@ package obligation
 
 import (
 	"context"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// Waiting sums up the open obligations of one reaction, or those of no reaction.
+// Waiting sums up the open deliveries to one reaction.
 type Waiting struct {
-	Reaction      string  `json:"reaction,omitempty"`
-	Count         int64   `json:"count"`
-	Sent          int64   `json:"sent"`    // of Count, those that are in the command stream
-	Failing       int64   `json:"failing"` // of Count, those that have failed and will be tried again
-	OldestSeconds float64 `json:"oldest_seconds"`
-	Reason        string  `json:"reason,omitempty"` // of the latest failure
+	Reaction string
+	Count    int64
+	Since    time.Time // when the oldest one's event was recorded
+	Reason   string    // of the latest failure; empty if none of them has failed
 }
 
-// Summarize returns a Waiting for each reaction that has open obligations, by name,
-// after the one for all other obligations, if there are any.
-func Summarize(ctx context.Context, db postgres.Querier, schema postgres.Schema) ([]Waiting, error) {
-	rows, _ := db.Query(ctx, schema.SQL(`
-		SELECT coalesce(reaction, ''), count(*), count(sequence), count(reason), greatest(extract(epoch FROM now() - min(created_at)), 0)::float8,
+// QueueWaiting reads a Waiting for each reaction that has open deliveries.
+func QueueWaiting(b *pgx.Batch, schema postgres.Schema, into *[]Waiting) {
+	b.Queue(schema.SQL(`
+		SELECT reaction, count(*), min(created_at) AT TIME ZONE 'UTC',
 		       coalesce((max(ARRAY[to_char(failed_at AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS'), reason]) FILTER (WHERE reason IS NOT NULL))[2], '')
-		FROM settle.obligations GROUP BY 1 ORDER BY 1`))
-	waiting, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Waiting])
-	return waiting, postgres.Classify("count the obligations", err)
+		FROM settle.obligations WHERE reaction IS NOT NULL GROUP BY reaction`),
+	).Query(postgres.CollectInto(into, pgx.RowToStructByPos[Waiting]))
+}
+
+// CountSentDeliveries returns how many messages of the command stream are deliveries to reactions.
+func CountSentDeliveries(ctx context.Context, db postgres.Querier, schema postgres.Schema) (int64, error) {
+	return postgres.SelectValue[int64](ctx, db, "count the deliveries to reactions",
+		schema.SQL(`SELECT count(sequence) FROM settle.obligations WHERE reaction IS NOT NULL`))
 }

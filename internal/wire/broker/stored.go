@@ -30,7 +30,16 @@ func (s Stored) Header() (nats.Header, error) {
 // GetMsg may ask a replica that lags, and fails on headers that it cannot decode.
 // The error matches jetstream.ErrMsgNotFound if the stream has no such message.
 func GetStored(ctx context.Context, conn *nats.Conn, stream string, seq uint64) (Stored, error) {
-	reply, err := conn.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, fmt.Appendf(nil, `{"seq":%d}`, seq))
+	return get(ctx, conn, stream, fmt.Appendf(nil, `{"seq":%d}`, seq))
+}
+
+// GetFirst is [GetStored] for the oldest message that matches a filter of printable ASCII.
+func GetFirst(ctx context.Context, conn *nats.Conn, stream, filter string) (Stored, error) {
+	return get(ctx, conn, stream, fmt.Appendf(nil, `{"seq":1,"next_by_subj":%q}`, filter))
+}
+
+func get(ctx context.Context, conn *nats.Conn, stream string, request []byte) (Stored, error) {
+	reply, err := conn.RequestWithContext(ctx, "$JS.API.STREAM.MSG.GET."+stream, request)
 	if err != nil {
 		return Stored{}, err
 	}
