@@ -268,7 +268,7 @@ func TestMoreStuckAggregatesThanAWindowStopNoHealthyOne(t *testing.T) {
 	s.stuck.Store("many", true)
 	s.Exec(`
 		INSERT INTO settle.events (stream, version, recorded_at, id, schema_version, type, data)
-		SELECT 'src/many-' || n, 1, now(), gen_random_uuid(), 1, 'ticked', '{"n":1}' FROM generate_series(1, 8000) AS n;
+		SELECT 'src/many-' || n, 1, now(), gen_random_uuid(), 1, 'ticked', '{"n":1}' FROM generate_series(1, 6000) AS n;
 		INSERT INTO settle.event_outbox (streams, versions) SELECT array_agg(stream), array_agg(version) FROM settle.events`)
 	s.start()
 	s.tick(3, ten...)

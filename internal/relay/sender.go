@@ -21,6 +21,9 @@ import (
 const (
 	maxCommandsPerBatch = 1000
 
+	// batchAckTimeout leaves time for a server that syncs each write to store a whole batch.
+	batchAckTimeout = 10 * time.Second
+
 	// maxRefusedLanes stops a pass in which the stream refuses nearly everything.
 	maxRefusedLanes = 10_000
 )
@@ -47,8 +50,8 @@ type sender struct {
 }
 
 func newSender(t *term) *sender {
-	async, _ := jetstream.New(t.conn, jetstream.WithPublishAsyncTimeout(ackTimeout)) // New has passed on this connection
-	t.doubt.Store(true)                                                              // NATS may have lost anything since the last term
+	async, _ := jetstream.New(t.conn, jetstream.WithPublishAsyncTimeout(batchAckTimeout)) // New has passed on this connection
+	t.doubt.Store(true)                                                                   // NATS may have lost anything since the last term
 	return &sender{
 		term: t, async: async, sweep: sweep{term: t}, refused: map[string]int64{},
 		warnings: rate.Sometimes{Interval: reminderInterval},

@@ -18,7 +18,7 @@ import (
 const natsTimeout = 3 * time.Second
 
 // deliveriesTimeout bounds the look at PostgreSQL, so that the lag is known during its outage.
-const deliveriesTimeout = time.Second
+const deliveriesTimeout = 5 * time.Second
 
 // Lag is the commands that are stored and have no verdict yet. Deliveries to reactions
 // count apart, since more consumers would not hurry what a reaction calls. The growth of
@@ -47,6 +47,8 @@ func MeasureLag(ctx context.Context, db postgres.Querier, conn *nats.Conn, names
 	}
 	oldest := state.FirstTime
 	if lag.Deliveries > 0 && len(aggregates) > 0 { // the stream's first message may be a delivery
+		ctx, cancel := context.WithTimeout(ctx, natsTimeout)
+		defer cancel()
 		oldest = info.TimeStamp
 		for _, aggregate := range aggregates {
 			first, err := broker.GetFirst(ctx, conn, info.Config.Name, string(namespace)+".part.*."+aggregate+".>")
@@ -79,20 +81,16 @@ func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.
 	if js == nil || !js.Conn().IsConnected() {
 		return errors.New("not connected to NATS")
 	}
-	ctx, cancel := context.WithTimeout(ctx, natsTimeout+deliveriesTimeout)
+	asking, cancel := context.WithTimeout(ctx, natsTimeout)
 	defer cancel()
-	stream, err := js.Stream(ctx, r.Namespace.CommandStream())
+	stream, err := js.Stream(asking, r.Namespace.CommandStream())
 	if err != nil {
 		return broker.Classify("read the command stream", err)
 	}
 	info := stream.CachedInfo()
-	lag, err := MeasureLag(ctx, db, js.Conn(), r.Namespace, info)
-	if err != nil {
-		return err
-	}
 
 	waiting := map[string]*int64{}
-	consumers := stream.ListConsumers(ctx)
+	consumers := stream.ListConsumers(asking)
 	for c := range consumers.Info() {
 		for _, filter := range append(c.Config.FilterSubjects, c.Config.FilterSubject) {
 			waiting[filter] = new(int64(c.NumPending) + int64(c.NumAckPending))
@@ -100,6 +98,10 @@ func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.
 	}
 	if err := consumers.Err(); err != nil {
 		return broker.Classify("list the consumers", err)
+	}
+	lag, err := MeasureLag(ctx, db, js.Conn(), r.Namespace, info)
+	if err != nil {
+		return err
 	}
 
 	// The stream knows the count. Leases exist only once a consumer has run.
