@@ -128,7 +128,16 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 			p.recreate(p.Namespace.DeadLetterStream(), func(c *jetstream.StreamConfig) { c.DenyDelete = true })
 		},
 		"problem, agreement: stream SETTLE_EVENTS is ahead": func(p *patient) {
-			must.Get(p.JS.Publish(p.t.Context(), p.Namespace.EventSubject("a", "b", "c"), nil))
+			must.Get(p.JS.PublishMsg(p.t.Context(), &nats.Msg{Subject: p.Namespace.EventSubject("a", "b", "c"), Header: nats.Header{
+				wire.HeaderCESource: {p.Namespace.Source()}, wire.HeaderCEType: {"a.b"}, wire.HeaderCESubject: {"c"}, wire.HeaderAggregateVersion: {"1"},
+				wire.HeaderCEID: {"lost"}, wire.HeaderMsgID: {"lost"}, wire.HeaderWatermillUUID: {"lost"},
+			}}))
+		},
+		"warning, losses: NATS lost data of S, as noticed at": func(p *patient) {
+			p.Exec(`INSERT INTO settle.stream_losses (stream, evidence) VALUES ('S', 'it is shorter')`)
+		},
+		`SETTLE_EVENTS: 1, the latest at`: func(p *patient) {
+			p.Exec(`INSERT INTO settle.stray_events VALUES (now(), 2, 'new', '', ''), (now() - interval '8 days', 1, 'old', '', '')`)
 		},
 		"problem, agreement: the command stream has consumers": func(p *patient) {
 			must.Get(p.JS.CreateConsumer(p.t.Context(), p.Namespace.CommandStream(), jetstream.ConsumerConfig{Durable: "p0_e2_ABCD"}))
