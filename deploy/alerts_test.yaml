@@ -204,3 +204,30 @@ tests:
             exp_annotations:
               summary: Pruning has kept failing for an hour.
               runbook: docs/observability.md#settlepruningfails
+  - interval: 1m
+    input_series:
+      - {series: 'settle_subscription_held_oldest_seconds{job="settle",instance="a",name="cashier"}', values: 100x9 400x50}
+      - {series: 'settle_subscription_held_oldest_seconds{job="settle",instance="a",name="mailer"}', values: 0x60}
+    alert_rule_test:
+      - {alertname: SettleSubscriptionHeld, eval_time: 2m}
+      - {alertname: SettleSubscriptionHeld, eval_time: 14m}
+      - alertname: SettleSubscriptionHeld
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {job: settle, severity: warning, name: cashier}
+            exp_annotations:
+              summary: An event has waited over five minutes for a reaction or read model that is failing.
+              runbook: docs/observability.md#settlesubscriptionheld
+  - interval: 1m
+    input_series:
+      - {series: 'settle_stream_loss_age_seconds{job="settle",instance="a",stream="SETTLE_COMMANDS"}', values: Infx9 0+60x70}
+    alert_rule_test:
+      - {alertname: SettleNATSLostData, eval_time: 9m}
+      - alertname: SettleNATSLostData
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: settle, severity: critical, stream: SETTLE_COMMANDS}
+            exp_annotations:
+              summary: NATS has lost data, so producers must resend commands that got no verdict.
+              runbook: docs/observability.md#settlenatslostdata
+      - {alertname: SettleNATSLostData, eval_time: 70m}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
+	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -51,6 +52,7 @@ func (s Store) List(ctx context.Context) ([]Status, error) {
 		statuses  []Status
 		committed int64
 		builds    []string
+		waiting   []obligation.Waiting
 	)
 	b := &pgx.Batch{}
 	b.Queue(`SELECT set_config('jit', 'off', true)`)
@@ -85,12 +87,15 @@ func (s Store) List(ctx context.Context) ([]Status, error) {
 		})
 		return err
 	})
+	obligation.QueueWaiting(b, s.Schema, &waiting)
 	if err := s.Pool.SendBatch(ctx, b).Close(); err != nil {
 		return nil, postgres.Classify("read the subscriptions", err)
 	}
 	for i := range statuses {
 		status := &statuses[i]
-		if status.Kind != engine.Reaction {
+		if status.Kind == engine.Reaction {
+			status.describeDeliveries(waiting)
+		} else {
 			s.describeCopies(status, all, committed, builds)
 		}
 		if s.Registry != nil && s.Registry.Subscriber(status.Name) == nil {
@@ -98,6 +103,20 @@ func (s Store) List(ctx context.Context) ([]Status, error) {
 		}
 	}
 	return statuses, nil
+}
+
+// describeDeliveries adds the events that a reaction has been given, and has not finished
+// with. While one of them is failing all count as held, since the reaction may only be probing.
+func (status *Status) describeDeliveries(waiting []obligation.Waiting) {
+	for _, w := range waiting {
+		if w.Reaction != status.Name {
+			continue
+		}
+		status.Behind += w.Count
+		if w.Reason != "" {
+			status.Held, status.HeldSince, status.Reason = w.Count, w.Since, w.Reason
+		}
+	}
 }
 
 // describeCopies reports on a model's live tables, and on those that this build or a

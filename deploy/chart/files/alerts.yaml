@@ -111,6 +111,21 @@ groups:
         annotations:
           summary: A read model or reaction is behind, and is not catching up.
           runbook: docs/observability.md#settlesubscriptionbehind
+      - alert: SettleSubscriptionHeld
+        expr: >-
+          max by (job, name) (settle_subscription_held_oldest_seconds{job="settle"}) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An event has waited over five minutes for a reaction or read model that is failing.
+          runbook: docs/observability.md#settlesubscriptionheld
+      - alert: SettleNATSLostData
+        expr: >-
+          max by (job, stream) (settle_stream_loss_age_seconds{job="settle"}) < 3600
+        labels: {severity: critical}
+        annotations:
+          summary: NATS has lost data, so producers must resend commands that got no verdict.
+          runbook: docs/observability.md#settlenatslostdata
       - alert: SettlePruningFails
         expr: >-
           sum by (job) (increase(settle_retention_failures_total{job="settle"}[25m])) > 0

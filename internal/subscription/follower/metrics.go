@@ -13,7 +13,12 @@ import (
 	"github.com/settle/settle/internal/subscription"
 )
 
-const watchEvery = 2 * time.Second
+const (
+	watchEvery = 2 * time.Second
+
+	// notableHold is how long events must be held to be logged, so that a passing failure is not.
+	notableHold = 5 * time.Second
+)
 
 type metrics struct {
 	building, behind, held, heldSeconds *prometheus.GaugeVec
@@ -31,9 +36,9 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 	}
 }
 
-// watch keeps the gauges current until ctx ends.
+// watch keeps the gauges current, and logs held events, until ctx ends.
 func (m *metrics) watch(ctx context.Context, store subscription.Store, log *slog.Logger) {
-	sometimes := rate.Sometimes{Interval: logEvery}
+	sometimes, holds := rate.Sometimes{Interval: logEvery}, holdLog{}
 	for ; ctx.Err() == nil && len(store.Registry.Subscribers()) > 0; wait.Sleep(ctx, watchEvery, nil) {
 		asking, cancel := context.WithTimeout(ctx, askTimeout)
 		statuses, err := store.List(asking)
@@ -44,6 +49,7 @@ func (m *metrics) watch(ctx context.Context, store subscription.Store, log *slog
 		for _, status := range statuses {
 			if status.State != subscription.Undeclared {
 				m.set(status)
+				holds.note(log, status)
 			}
 		}
 	}
@@ -61,4 +67,21 @@ func (m *metrics) set(status subscription.Status) {
 	m.behind.WithLabelValues(status.Name).Set(float64(status.Behind))
 	m.held.WithLabelValues(status.Name).Set(float64(status.Held))
 	m.heldSeconds.WithLabelValues(status.Name).Set(age)
+}
+
+// A holdLog has, for each subscription that holds events, when that was last logged.
+type holdLog map[string]time.Time
+
+// note leaves the reason out, since it may quote an event.
+func (h holdLog) note(log *slog.Logger, status subscription.Status) {
+	loggedAt, logged := h[status.Name]
+	switch age := time.Since(status.HeldSince); {
+	case status.Held == 0 && logged:
+		delete(h, status.Name)
+		log.Info("a read model or reaction holds no events any more", "name", status.Name)
+	case status.Held > 0 && age >= notableHold && time.Since(loggedAt) >= logEvery:
+		h[status.Name] = time.Now()
+		log.Warn("events wait for a read model or reaction that is failing; `projections` gives the reason",
+			"name", status.Name, "held", status.Held, "oldest", age.Round(time.Second).String())
+	}
 }
