@@ -16,7 +16,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/base/newerr"
-	"github.com/settle/settle/internal/engine/lossless"
+	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -27,7 +27,8 @@ type Command struct {
 	AggregateID string // up to 256 bytes of UTF-8, not escaped
 
 	// Body is a value that encodes as a JSON object. A []byte or a
-	// [json.RawMessage] is sent as it is, and nil stands for {}.
+	// [json.RawMessage] is sent as it is, and nil stands for {}. A field that
+	// is zero and has a default tag is sent with that default.
 	Body any
 
 	// ID makes the command take effect once on its aggregate. If it is empty the
@@ -152,16 +153,16 @@ func changesInHeader(value string) bool {
 
 // encodeBody copies raw bytes, since a caller of SendAll may reuse them while
 // the command is still being resent.
-func encodeBody(body any) ([]byte, error) {
-	data, err := lossless.Body(body, lossless.Send)
+func encodeBody(value any) ([]byte, error) {
+	data, err := body.Encode(value)
 	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the body", err)
 	}
-	switch body.(type) {
+	switch value.(type) {
 	case []byte, json.RawMessage: // the consumer checks these
 	default:
 		if data[0] != '{' {
-			return nil, newerr.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", body))
+			return nil, newerr.Handler(errors.CodeMalformed, fmt.Errorf("the body, a %T, does not encode as a JSON object; pass JSON text as a []byte", value))
 		}
 	}
 	return data, nil

@@ -16,8 +16,8 @@ import (
 // marshal encodes a state or a read model's cell, which may leave parts out.
 func marshal(value any) ([]byte, error) { return lossless.Marshal(value) }
 
-// Payload returns the body of a command. See [lossless.Body].
-func Payload(value any) ([]byte, error) { return lossless.Body(value, lossless.Send) }
+// Payload returns the body of a command. See [body.Encode].
+func Payload(value any) ([]byte, error) { return body.Encode(value) }
 
 // An unmarshaler reads stored JSON. Unlike the decoder of bodies it is lenient,
 // since history must stay readable when a field is added or dropped.

@@ -7,6 +7,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -52,7 +53,7 @@ func (c *command) try(rule RepairRule, id event.StreamID, body []byte, failure e
 	if fix.Body == nil {
 		return nil, misuse("a repair rule of %s gave a fix with no body", c.Name)
 	}
-	body, err = Payload(fix.Body)
+	body, err = lossless.Body(fix.Body, lossless.Send) // with no defaults: a zero here may be what the producer sent
 	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the fix of a repair rule of "+c.Name, readable(err))
 	}
