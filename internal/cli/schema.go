@@ -6,14 +6,17 @@ import (
 	"strings"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/cli/asyncapi"
 	"github.com/settle/settle/internal/cli/program"
+	"github.com/settle/settle/internal/engine"
 )
 
 type schemaCmd struct {
 	Aggregate string `arg:"" optional:"" help:"List only this aggregate's commands and events."`
 	Name      string `arg:"" optional:"" help:"Print only this command's or event's schema, ready for a code generator."`
 
-	Kind string `env:"-" enum:"any,command,event" default:"any" help:"One of ${enum}."`
+	Kind     string `env:"-" enum:"any,command,event" default:"any" help:"One of ${enum}."`
+	AsyncAPI bool   `env:"-" name:"asyncapi" help:"Print one AsyncAPI 3 document, with subjects, headers and verdicts."`
 }
 
 // A schemaEntry is a line of `schema --json`.
@@ -40,6 +43,8 @@ func (c *schemaCmd) Run(env *Env) error {
 			known = append(known, e.Aggregate+" "+e.Name)
 		}
 		return errors.New("no such schema; this build has: " + strings.Join(known, ", "))
+	case c.AsyncAPI:
+		return printAsyncAPI(env, entries)
 	case c.Name != "" && len(entries) > 1:
 		return program.Usagef("%s is both a command and an event: choose with --kind", c.Name)
 	case c.Name != "" && env.JSON:
@@ -57,6 +62,26 @@ func (c *schemaCmd) Run(env *Env) error {
 		}
 	}
 	return nil
+}
+
+// printAsyncAPI prints the document of the chosen entries.
+func printAsyncAPI(env *Env, chosen []schemaEntry) error {
+	aggregates := env.Registry.Aggregates()
+	for i, a := range aggregates {
+		leftOut := func(kind, name string) bool {
+			return !slices.ContainsFunc(chosen, func(e schemaEntry) bool { return e.Aggregate == a.Name && e.Kind == kind && e.Name == name })
+		}
+		aggregates[i].Commands = slices.DeleteFunc(a.Commands, func(c engine.CommandInfo) bool { return leftOut("command", c.Name) })
+		aggregates[i].Events = slices.DeleteFunc(a.Events, func(e engine.EventInfo) bool { return leftOut("event", e.Name) })
+	}
+	document, err := asyncapi.Describe(env.Namespace(), env.Build(), aggregates, env.Registry.AllowedHeaders())
+	switch {
+	case err != nil:
+		return err
+	case env.JSON:
+		return env.PrintJSON(document)
+	}
+	return env.PrintIndentedJSON(document)
 }
 
 func schemaEntries(env *Env) []schemaEntry {

@@ -5,9 +5,11 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
+	"net/url"
 	"reflect"
 	"slices"
 	"strconv"
+	"strings"
 )
 
 // A node is a JSON Schema, draft 2020-12.
@@ -19,6 +21,7 @@ type node struct {
 	Type        string           `json:"type,omitempty"`
 	AnyOf       []*node          `json:"anyOf,omitempty"`
 	Format      string           `json:"format,omitempty"`
+	Pattern     string           `json:"pattern,omitempty"`
 	Encoding    string           `json:"contentEncoding,omitempty"`
 	Enum        []any            `json:"enum,omitempty"`
 	Default     json.RawMessage  `json:"default,omitempty"`
@@ -40,6 +43,12 @@ type node struct {
 // decoder also takes keys in another letter case, and null for an optional field.
 func (s *Schema) JSONSchema() json.RawMessage { return s.render(renderer{docs: true}) }
 
+// JSONSchemaAt is [Schema.JSONSchema] for a place in a larger document, such as
+// "#/components/schemas/x". It names no dialect, and has no anchors, which draft 7 lacks.
+func (s *Schema) JSONSchemaAt(pointer string) json.RawMessage {
+	return s.render(renderer{docs: true, at: pointer})
+}
+
 // Fingerprint changes when what the schema accepts does, and not when a Go type
 // or a description is renamed.
 func (s *Schema) Fingerprint() string {
@@ -50,7 +59,11 @@ func (s *Schema) Fingerprint() string {
 func (s *Schema) render(r renderer) json.RawMessage {
 	r.open = map[reflect.Type]*node{}
 	root := r.node(s)
-	root.Dialect = "https://json-schema.org/draft/2020-12/schema"
+	if r.at == "" {
+		root.Dialect = "https://json-schema.org/draft/2020-12/schema"
+	} else {
+		root.dropAnchors(r.at, map[string]string{})
+	}
 	out, err := json.Marshal(root)
 	if err != nil {
 		panic("body: a schema holds a default or bound that Of did not check: " + err.Error())
@@ -58,17 +71,43 @@ func (s *Schema) render(r renderer) json.RawMessage {
 	return out
 }
 
+var pointerEscapes = strings.NewReplacer("~", "~0", "/", "~1")
+
+// dropAnchors makes each reference a JSON pointer. An anchor is always above its references.
+func (n *node) dropAnchors(at string, pointers map[string]string) {
+	if n == nil {
+		return
+	}
+	if n.Anchor != "" {
+		pointers["#"+n.Anchor], n.Anchor = at, ""
+	}
+	n.Ref = pointers[n.Ref]
+	n.Items.dropAnchors(at+"/items", pointers)
+	if others, ok := n.Others.(*node); ok {
+		others.dropAnchors(at+"/additionalProperties", pointers)
+	}
+	for i, choice := range n.AnyOf {
+		choice.dropAnchors(at+"/anyOf/"+strconv.Itoa(i), pointers)
+	}
+	for name, property := range n.Properties {
+		property.dropAnchors(at+"/properties/"+url.PathEscape(pointerEscapes.Replace(name)), pointers)
+	}
+}
+
 type renderer struct {
+	at      string // the schema's place in a larger document, if it has one
 	docs    bool
 	open    map[reflect.Type]*node // the named types being rendered, for recursive ones to refer to
 	anchors int
 }
 
 func (r *renderer) value(s *Schema) *node {
-	if s.Nullable && s.Kind != Any {
-		return &node{AnyOf: []*node{r.node(s), {Type: "null"}}}
+	n := r.node(s)
+	takesAll := s.Kind == Any && n.Type == ""
+	if !takesAll && (s.Nullable || s.Kind == Any && rewrite(s.Type, "null") == "null") {
+		return &node{AnyOf: []*node{n, {Type: "null"}}}
 	}
-	return r.node(s)
+	return n
 }
 
 func (r *renderer) node(s *Schema) *node {
@@ -112,6 +151,11 @@ func (r *renderer) node(s *Schema) *node {
 		n.Type = ""
 	case Number, Boolean:
 	}
+	if r.docs && (s.Kind == Any || s.Format == Text) { // a fingerprint must stay what earlier builds made it
+		if known, ok := describeOpaque(s.Type); ok {
+			n.Type, n.Format, n.Pattern = known.Type, known.Format, known.Pattern
+		}
+	}
 	return n
 }
 
@@ -120,6 +164,9 @@ func (r *renderer) fields(n *node, s *Schema) {
 	for _, f := range s.Fields {
 		property := r.value(f.Schema)
 		property.Default = f.Default
+		if property.Pattern == decimalPattern || len(property.AnyOf) > 0 && property.AnyOf[0].Pattern == decimalPattern {
+			property.Default = quoted(f.Default)
+		}
 		if r.docs {
 			property.Description = f.Doc
 		}
