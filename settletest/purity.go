@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/settle/settle/internal/engine"
@@ -50,6 +51,12 @@ func summary(d engine.Decision) string {
 	for _, read := range d.Reads {
 		fmt.Fprintf(&out, "\tread %s\n", read.Before.Stream)
 	}
+	var claims []string // their order is not compared
+	for _, c := range d.Claims {
+		claims = append(claims, fmt.Sprintf("\tkey %x: held by %q, then by %q\n", c.Key[:4], c.Before.ID, c.After.ID))
+	}
+	slices.Sort(claims)
+	out.WriteString(strings.Join(claims, ""))
 	for _, e := range d.Events {
 		fmt.Fprintf(&out, "\tevent %s of %s: %s\n", e.Type, e.Stream, e.Data)
 	}

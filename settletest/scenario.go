@@ -61,9 +61,12 @@ func For(t T, parts ...handlers.Part) *Scenario {
 	return &Scenario{
 		t:        t,
 		registry: registry,
-		env:      memoryEnv{registry: registry, states: map[event.StreamID]*engine.State{}, stubs: map[[2]string]engine.Lookup{}},
-		now:      time.Date(2030, time.January, 1, 0, 0, 0, 0, time.UTC),
-		headers:  map[string]string{},
+		env: memoryEnv{
+			registry: registry, states: map[event.StreamID]*engine.State{},
+			holders: map[engine.ClaimKey]event.StreamID{}, stubs: map[[2]string]engine.Lookup{},
+		},
+		now:     time.Date(2030, time.January, 1, 0, 0, 0, 0, time.UTC),
+		headers: map[string]string{},
 	}
 }
 
@@ -192,6 +195,9 @@ func (s *Scenario) When(aggregate, command, id string, body any) *Result {
 		read.After.MarkCommitted()
 		s.env.states[read.After.Stream] = read.After
 	}
+	for _, c := range r.decision.Claims {
+		s.env.holders[c.Key] = c.After
+	}
 	s.t.Cleanup(func() {
 		if !r.examined {
 			r.mustSucceed()
@@ -212,10 +218,11 @@ func (s *Scenario) bytes(body any, encode func(any) ([]byte, error)) []byte {
 	return data
 }
 
-// memoryEnv is the engine.Env of a scenario: its states and stubbed lookups.
+// memoryEnv is the engine.Env of a scenario: its states, claims and stubbed lookups.
 type memoryEnv struct {
 	registry  *engine.Registry
 	states    map[event.StreamID]*engine.State
+	holders   map[engine.ClaimKey]event.StreamID
 	stubs     map[[2]string]engine.Lookup // by name and key
 	unstubbed error
 }
@@ -229,6 +236,10 @@ func (w *memoryEnv) state(id event.StreamID) *engine.State {
 
 func (w *memoryEnv) State(_ context.Context, id event.StreamID) (*engine.State, error) {
 	return w.state(id), nil
+}
+
+func (w *memoryEnv) Holder(_ context.Context, key engine.ClaimKey) (event.StreamID, error) {
+	return w.holders[key], nil
 }
 
 func (w *memoryEnv) Lookup(_ context.Context, name, key string, _ func(context.Context) engine.Lookup) (engine.Lookup, error) {

@@ -86,12 +86,12 @@ func (c *call) withdraw() { c.end(&result{decision: engine.Decision{Aborted: tru
 
 func (c *call) bytes() int { return c.task.bytes() }
 
-// reads returns the streams that the call's decision depends on, if there is a call and it has one.
-func (c *call) reads() []engine.Read {
+// decision returns the call's decision. It is empty if there is no call, or no result yet.
+func (c *call) decision() engine.Decision {
 	if c == nil || c.result.Load() == nil {
-		return nil
+		return engine.Decision{}
 	}
-	return c.result.Load().decision.Reads
+	return c.result.Load().decision
 }
 
 // A consultation is the task of asking the application's retry function about a failure.

@@ -96,7 +96,7 @@ func (e *env) State(_ context.Context, stream event.StreamID) (*engine.State, er
 	if known {
 		e.own = source{}
 	} else {
-		from, known = e.owner.ask(stream)
+		from, known = ask(e.owner, func(r *round) source { return r.source(stream) })
 	}
 	if !known {
 		from = states.source(stream, eventsql.Latest)
@@ -164,11 +164,8 @@ func (e *env) checkMessages(d *engine.Decision) {
 	namespace := e.replica.Namespace
 	for _, m := range d.Messages {
 		if err := outgoing.Check(namespace, toOutbox(namespace, e.input.Stream, m), e.replica.maxPayload); err != nil {
-			for i, read := range d.Reads {
-				d.Reads[i].After = read.Before
-			}
-			// Replay knows nothing of this server, so it has nothing to compare.
-			d.Events, d.Messages, d.Err, d.Handled = nil, nil, err, false
+			d.Fail(err)
+			d.Handled = false // replay knows nothing of this server, so it has nothing to compare
 			return
 		}
 	}

@@ -2,6 +2,7 @@ package consumer
 
 import (
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/lease"
@@ -112,25 +114,31 @@ func (l *lane) waitForLock() {
 	l.stopped, l.Result.Kind, l.Result.Wait = true, scheduler.Contended, &scheduler.Wait{Delay: contentionDelay}
 }
 
-// setAsideLocked takes out of the spans the commands that need a head which
+// setAsideLocked takes out of the spans the commands that need a head or a key which
 // another transaction has locked. It reports whether there were any.
 func (b *batch) setAsideLocked(ctx context.Context, spans []span) (found bool) {
-	locked := map[event.StreamID]bool{}
+	locked, lockedKeys := map[event.StreamID]bool{}, map[engine.ClaimKey]bool{}
 	for _, s := range spans {
 		for _, c := range s.all() {
-			for _, read := range c.call.reads() {
+			for _, read := range c.call.decision().Reads {
 				locked[read.Before.Stream] = false
+			}
+			for _, claimed := range c.call.decision().Claims {
+				lockedKeys[claimed.Key] = false
 			}
 		}
 	}
 	statements := &pgx.Batch{}
 	eventsql.QueueBusy(statements, b.db.schema, slices.Collect(maps.Keys(locked)), func(stream event.StreamID) { locked[stream] = true })
+	claim.QueueBusy(statements, b.db.schema, slices.Collect(maps.Keys(lockedKeys)), func(key engine.ClaimKey) { lockedKeys[key] = true })
 	if b.db.send(ctx, "find locked streams", statements) != nil {
 		return false
 	}
 	for i, s := range spans {
 		first := slices.IndexFunc(s.all(), func(c *command) bool {
-			return slices.ContainsFunc(c.call.reads(), func(read engine.Read) bool { return locked[read.Before.Stream] })
+			d := c.call.decision()
+			return slices.ContainsFunc(d.Reads, func(read engine.Read) bool { return locked[read.Before.Stream] }) ||
+				slices.ContainsFunc(d.Claims, func(claimed engine.Claim) bool { return lockedKeys[claimed.Key] })
 		})
 		if first == 0 {
 			s.waitForLock()
@@ -183,6 +191,9 @@ func (b *batch) probe(ctx context.Context, l lease.Lease) error {
 	journal.QueueFind(statements, schema, []journal.Key{entry.Key})
 	eventsql.QueueRead(statements, schema, []eventsql.Range{{Stream: stream, Through: eventsql.Latest}}, eventsql.FullPage)
 	eventsql.QueueMoves(statements, schema, []eventsql.Move{{Stream: stream, By: 1}}, func(event.StreamID, int64) {})
+	key := engine.ClaimKey(sha256.Sum256([]byte(stream.ID)))
+	claim.QueueLock(statements, schema, []engine.ClaimKey{key}, claim.Holders{})
+	claim.QueueWrite(statements, schema, claim.Holders{key: {}}, nil)
 	if err := w.queue(statements, schema); err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/consumer/scheduler"
+	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/lease"
@@ -36,6 +37,8 @@ type view struct {
 
 	sources map[event.StreamID]source
 	unread  []event.StreamID // whose first pages queueReads will read
+
+	holders claim.Holders // of the keys that the try's transaction has locked
 }
 
 // load reads, in one round trip, what the journal knows of the commands and
@@ -44,7 +47,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	if err := b.checkRedrives(ctx, spans); err != nil {
 		return nil, err
 	}
-	v := &view{states: b.states, peers: &peers{keeper: b.keeper}, sources: make(map[event.StreamID]source, len(spans))}
+	v := &view{states: b.states, peers: &peers{keeper: b.keeper}, sources: make(map[event.StreamID]source, len(spans)), holders: claim.Holders{}}
 	keys := make([]journal.Key, 0, countCommands(spans))
 	var (
 		stopping []event.StreamID

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/journal"
 )
 
@@ -31,6 +32,7 @@ type round struct {
 	cursors []cursor
 	blocked []*cursor                        // that wait for one of the batch's slots
 	latest  map[event.StreamID]*engine.State // of each stream that a step has read
+	holders claim.Holders                    // of each key that a step has seen
 	steps   []*step
 	bytes   int   // of the states, events and messages that the steps hold
 	failure error // a load failed, so the round is void
@@ -59,7 +61,7 @@ type cursor struct {
 // up its time or its memory. A call that is still running is left to run.
 func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[event.StreamID]head) (*round, error) {
 	r := &round{
-		batch: b, view: v, locked: locked, cursors: make([]cursor, len(spans)),
+		batch: b, view: v, locked: locked, cursors: make([]cursor, len(spans)), holders: claim.Holders{},
 		latest: make(map[event.StreamID]*engine.State, len(spans)), steps: make([]*step, 0, countCommands(spans)),
 	}
 	slice := timeSlice
@@ -80,8 +82,8 @@ func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[ev
 		if !ok {
 			break
 		}
-		if report.answer != nil {
-			report.answer <- r.source(report.stream)
+		if report.question != nil {
+			report.question(r)
 			continue
 		}
 		b.freeSlots++
@@ -277,9 +279,9 @@ func (r *round) start(c *cursor, call *call) {
 	r.workers.submit(job{cursor: c.index, call: call})
 }
 
-// withinLocks reports whether a decision read only the streams that the round may.
+// withinLocks reports whether a decision read only the streams and keys that the round may.
 func (r *round) withinLocks(d *engine.Decision) bool {
-	return len(r.locked) == 0 || !slices.ContainsFunc(d.Reads, func(read engine.Read) bool {
+	return len(r.locked) == 0 || r.claimsLocked(d) && !slices.ContainsFunc(d.Reads, func(read engine.Read) bool {
 		_, locked := r.locked[read.Before.Stream]
 		return !locked
 	})
@@ -287,7 +289,7 @@ func (r *round) withinLocks(d *engine.Decision) bool {
 
 // current reports whether nothing that a decision read has changed since, as far as the round knows.
 func (r *round) current(d *engine.Decision) bool {
-	return !slices.ContainsFunc(d.Reads, func(read engine.Read) bool {
+	return r.claimsCurrent(d) && !slices.ContainsFunc(d.Reads, func(read engine.Read) bool {
 		if latest := r.latest[read.Before.Stream]; latest != nil {
 			return !latest.Same(read.Before)
 		}
@@ -306,6 +308,7 @@ func (r *round) take(c *cursor, s *step) {
 		}
 		r.latest[read.Before.Stream] = read.After
 	}
+	r.takeClaims(&s.decision)
 	for i := range s.decision.Events {
 		r.bytes += len(s.decision.Events[i].Data)
 	}

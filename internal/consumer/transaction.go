@@ -16,6 +16,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
@@ -32,6 +33,7 @@ type transaction struct {
 
 	conn   *pgxpool.Conn
 	heads  map[event.StreamID]head // that it has locked
+	keys   claim.Holders           // that it has locked, with their holders before it
 	models *subscription.Gate      // nil until BEGIN has been queued
 
 	// tag names an advisory lock, by which the transaction can be found and
@@ -84,11 +86,11 @@ func (tx *transaction) send(ctx context.Context, op string, b *pgx.Batch) error 
 }
 
 // lock moves the heads to where a round's decisions leave them, locking those
-// that are new. If any head was not where the view believed, it corrects the view
-// and reports that the decisions are stale.
+// that are new, and then the keys that they claim. If any head or holder was not as
+// they believed, it corrects the view and reports that the decisions are stale.
 func (tx *transaction) lock(ctx context.Context, v *view, w *writes) (stale bool, err error) {
-	moves := tx.plan(w.changes)
-	if len(moves) == 0 {
+	moves, keys := tx.plan(w.changes), w.claims.beyond(v.holders)
+	if len(moves)+len(keys) == 0 {
 		return false, nil
 	}
 	b := tx.statements()
@@ -97,8 +99,10 @@ func (tx *transaction) lock(ctx context.Context, v *view, w *writes) (stale bool
 		tx.heads[stream], stale = head{committed: version, written: h.written - h.committed + version}, true
 		v.correct(stream, version)
 	})
+	tx.keys = v.holders
+	claim.QueueLock(b, tx.db.schema, keys, tx.keys)
 	if err := tx.send(ctx, "lock streams", b); err != nil || len(v.unread) == 0 {
-		return stale, err
+		return stale || w.claims.stale(tx.keys), err
 	}
 	b = tx.statements()
 	defer v.queueReads(b)()
@@ -144,6 +148,7 @@ func (tx *transaction) commit(ctx context.Context, w *writes) error {
 	if err := w.queue(b, tx.db.schema); err != nil {
 		return err
 	}
+	claim.QueueWrite(b, tx.db.schema, tx.keys, w.claims)
 	if w.repeats && len(w.entries) == 0 {
 		lease.Confirm(b, tx.db.schema, tx.leases[0])
 	}

@@ -4,8 +4,6 @@ import (
 	"context"
 	"runtime"
 	"time"
-
-	"github.com/settle/settle/event"
 )
 
 const (
@@ -27,12 +25,11 @@ type job struct {
 	call   *call
 }
 
-// A report comes from a worker: a cursor's call has ended or, if answer is not
-// nil, a handler wants to read a stream.
+// A report comes from a worker: a cursor's call has ended or, if question is not
+// nil, a handler wants the round's owner to run that.
 type report struct {
-	cursor int
-	stream event.StreamID
-	answer chan<- source
+	cursor   int
+	question func(*round)
 }
 
 // A link is all that a worker has of its round. It holds no command and no
@@ -85,7 +82,7 @@ func (w *workers) next(ctx context.Context) (report, bool) {
 	for w.inFlight > 0 {
 		select {
 		case r := <-w.reports:
-			if r.answer == nil {
+			if r.question == nil {
 				w.inFlight--
 				w.done++
 			}
@@ -146,14 +143,14 @@ func (l link) report(r report) {
 	}
 }
 
-// ask returns a stream as the round has it. It reports false if the round has ended.
-func (l link) ask(stream event.StreamID) (source, bool) {
-	answer := make(chan source, 1)
-	l.report(report{stream: stream, answer: answer})
+// ask returns the round's answer to a question. It reports false if the round has ended.
+func ask[T any](l link, question func(*round) T) (none T, _ bool) {
+	answer := make(chan T, 1)
+	l.report(report{question: func(r *round) { answer <- question(r) }})
 	select {
-	case s := <-answer:
-		return s, true
+	case a := <-answer:
+		return a, true
 	case <-l.ended:
-		return source{}, false
+		return none, false
 	}
 }

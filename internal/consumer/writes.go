@@ -23,6 +23,7 @@ type writes struct {
 	// changes has each stream that the decisions depend on, as it was before
 	// them and as they leave it.
 	changes []engine.Read
+	claims  claimChanges
 
 	events    []event.Record
 	snapshots []eventsql.Snapshot
@@ -48,8 +49,8 @@ func (w *writes) empty() bool {
 // collect turns a round's steps into rows.
 func (b *batch) collect(r *round) *writes {
 	w := &writes{
-		changes: changesOf(r.steps),
-		events:  make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
+		changes: changesOf(r.steps), claims: claimChangesOf(r.steps),
+		events: make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
 	}
 	for _, s := range r.steps {
 		c := s.command

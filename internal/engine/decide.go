@@ -17,7 +17,7 @@ const (
 	MaxEvents   = 10_000
 	MaxMessages = 10_000
 	MaxReads    = 1_000
-	MaxLookups  = 1_000
+	MaxLookups  = 1_000 // claims and releases count as lookups
 
 	// MaxOutputBytes bounds the events, messages and lookups together.
 	MaxOutputBytes = 64 << 20
@@ -32,19 +32,15 @@ func (r *Registry) Decide(ctx context.Context, in Input, env Env) Decision {
 	}
 	run := &Run{ctx: ctx, registry: r, env: env, in: in}
 	events, err := run.decide()
-	d := Decision{Reads: run.reads, Lookups: run.lookups, Handled: run.command != nil}
+	d := Decision{Reads: run.reads, Lookups: run.lookups, Claims: run.claims, Handled: run.command != nil}
 	switch {
 	case run.envErr != nil:
-		d.Err = readable(run.envErr)
+		d.Fail(readable(run.envErr))
 		d.Aborted = errors.IsRetryable(d.Err)
 	case err != nil:
-		d.Err = readable(err)
+		d.Fail(readable(err))
 	default:
 		d.Events, d.Messages = events, run.out.messages
-		return d
-	}
-	for i := range d.Reads {
-		d.Reads[i].After = d.Reads[i].Before
 	}
 	return d
 }
@@ -72,6 +68,7 @@ func (run *Run) decide() (_ []event.Record, err error) {
 	if err != nil || run.envErr != nil {
 		return nil, err
 	}
+	run.moveClaims()
 	return run.record()
 }
 

@@ -44,6 +44,9 @@ type Decision struct {
 	Reads   []Read
 	Lookups []Lookup
 
+	// Claims lists the keys that the decision depends on. Only a [ClaimEnv] gives it any.
+	Claims []Claim
+
 	// Events are complete and ready to store, grouped by stream in the order
 	// of Reads. Events and Messages are empty if Err is set.
 	Events   []event.Record
@@ -60,6 +63,17 @@ type Decision struct {
 	// Handled reports whether the command got past the checks of its name and
 	// body, so that running it again is a meaningful comparison.
 	Handled bool
+}
+
+// Fail makes d a failure, which depends on all that d did and changes nothing.
+func (d *Decision) Fail(err error) {
+	d.Events, d.Messages, d.Err = nil, nil, err
+	for i := range d.Reads {
+		d.Reads[i].After = d.Reads[i].Before
+	}
+	for i := range d.Claims {
+		d.Claims[i].After = d.Claims[i].Before
+	}
 }
 
 // A Read is one stream that a decision saw, and perhaps appended to.

@@ -53,7 +53,12 @@ func (run *Run) Lookup(name string, key, result any, fetch func(context.Context)
 	if len(text) > maxLookupKeyBytes {
 		return run.fail(tooLarge("the key of the lookup %s is %d bytes, and the limit is %d", name, len(text), maxLookupKeyBytes))
 	}
-	answer, err := run.answer(name, text, fetch)
+	answer, err := run.answer(name, text, func() (Lookup, error) {
+		return run.env.Lookup(run.ctx, name, text, func(ctx context.Context) Lookup {
+			value, err := fetchJSON(ctx, name, run.registry.MaxEventBytes, fetch)
+			return Lookup{Name: name, Key: text, Value: value, Failure: FailureOf(err)}
+		})
+	})
 	if err != nil {
 		return err
 	}
@@ -69,7 +74,8 @@ func (run *Run) Lookup(name string, key, result any, fetch func(context.Context)
 	return nil
 }
 
-func (run *Run) answer(name, key string, fetch func(context.Context) (any, error)) (Lookup, error) {
+// answer records what the Env says to a question, and asks it only once.
+func (run *Run) answer(name, key string, ask func() (Lookup, error)) (Lookup, error) {
 	if i := slices.IndexFunc(run.lookups, func(l Lookup) bool { return l.Name == name && l.Key == key }); i >= 0 {
 		return run.lookups[i], nil
 	}
@@ -77,13 +83,9 @@ func (run *Run) answer(name, key string, fetch func(context.Context) (any, error
 		return Lookup{}, run.envErr
 	}
 	if len(run.lookups) == MaxLookups {
-		return Lookup{}, run.fail(tooLarge("one command may make at most %d lookups", MaxLookups))
+		return Lookup{}, run.fail(tooLarge("one command may make at most %d lookups, claims and releases", MaxLookups))
 	}
-	limit := run.registry.MaxEventBytes
-	answer, err := run.env.Lookup(run.ctx, name, key, func(ctx context.Context) Lookup {
-		value, err := fetchJSON(ctx, name, limit, fetch)
-		return Lookup{Name: name, Key: key, Value: value, Failure: FailureOf(err)}
-	})
+	answer, err := ask()
 	if err != nil {
 		run.envErr = err
 		return Lookup{}, err

@@ -72,8 +72,8 @@ func handleMessage(msg *message.Message) ([]*message.Message, error) {
 			return nil, err
 		}
 	}
-	if !run.called && (len(run.out.messages) > 0 || len(run.out.appended) > 0) {
-		return nil, run.fail(misuse("only a handler may send messages or append events, not middleware"))
+	if !run.called && (len(run.out.messages) > 0 || len(run.out.appended) > 0 || len(run.out.holders) > 0) {
+		return nil, run.fail(misuse("only a handler may send messages, append events or claim keys, not middleware"))
 	}
 	run.called = true
 	if err := run.handle(); err != nil {

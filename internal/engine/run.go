@@ -26,6 +26,7 @@ type Run struct {
 
 	reads   []Read
 	lookups []Lookup
+	claims  []Claim
 	envErr  error // the Env's first error, which stands whatever the handler makes of it
 	out     output
 }
@@ -34,7 +35,8 @@ type Run struct {
 type output struct {
 	events   []any // returned, and so for the addressed aggregate
 	appended []appended
-	created  []event.StreamID // that were loaded as MustNotExist
+	created  []event.StreamID            // that were loaded as MustNotExist
+	holders  map[ClaimKey]event.StreamID // that the keys are to have
 	messages []Message
 	ids      int64
 	sent     int64

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -84,7 +85,7 @@ type dryRunner struct {
 func (s *Service) newDryRunner() *dryRunner {
 	return &dryRunner{
 		Service: s, cleared: map[event.StreamID]int64{}, reopened: map[event.StreamID]int64{}, applied: map[fingerprint]bool{},
-		session: &session{service: s, states: map[event.StreamID]*engine.State{}, changed: map[event.StreamID]bool{}},
+		session: &session{service: s, states: map[event.StreamID]*engine.State{}, changed: map[event.StreamID]bool{}, holders: claim.Holders{}},
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
@@ -35,6 +36,7 @@ type session struct {
 	mu      sync.Mutex // a handler that has timed out may still ask for state
 	states  map[event.StreamID]*engine.State
 	changed map[event.StreamID]bool
+	holders claim.Holders // of the keys that the kept results have moved
 	weight  int
 }
 
@@ -133,6 +135,16 @@ func (s *session) State(ctx context.Context, id event.StreamID) (*engine.State, 
 	return state, nil
 }
 
+// Holder implements [engine.ClaimEnv], with the effects of the results that were kept.
+func (s *session) Holder(ctx context.Context, key engine.ClaimKey) (event.StreamID, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if holder, moved := s.holders[key]; moved {
+		return holder, nil
+	}
+	return claim.Holder(ctx, s.service.config.Pool, s.service.schema, key)
+}
+
 // keep lets later runs see the effects of a result, which must be the only one
 // kept since it was made.
 func (s *session) keep(r dryRunResult) error {
@@ -142,6 +154,12 @@ func (s *session) keep(r dryRunResult) error {
 		if read.After != read.Before {
 			s.changed[read.After.Stream] = true
 			s.hold(read.After)
+		}
+	}
+	for _, c := range r.Claims {
+		if c.After != c.Before {
+			s.holders[c.Key] = c.After
+			s.weight += len(c.Key) + len(c.After.String())
 		}
 	}
 	if s.weight > maxSessionBytes {

@@ -48,7 +48,7 @@ func (r *Replayer) compare(original, replayed *Verdict) (Status, *Delta) {
 	sameOutcome := original.Error == nil && replayed.Error == nil ||
 		original.Error != nil && replayed.Error != nil && original.Error.Code == replayed.Error.Code && original.Error.Class == replayed.Error.Class
 	sameOutcome = sameOutcome && original.Outcome == replayed.Outcome
-	if sameOutcome && slices.EqualFunc(original.Events, replayed.Events, sameEvent) &&
+	if sameOutcome && original.Claims.equal(replayed.Claims) && slices.EqualFunc(original.Events, replayed.Events, sameEvent) &&
 		slices.EqualFunc(original.Messages, replayed.Messages, func(a, b Message) bool { return reflect.DeepEqual(a, b) }) {
 		return ExactMatch, nil
 	}
@@ -64,6 +64,7 @@ func (r *Replayer) compare(original, replayed *Verdict) (Status, *Delta) {
 		value, _ := json.Marshal(m) //nolint:errchkjson // The message's body and time have been checked.
 		return item{list: rootMessages, name: m.Name(), stream: m.Stream, value: value}
 	})
+	d.claims(original.Claims, replayed.Claims)
 	switch {
 	case d.mismatch:
 		return Mismatch, d.delta

@@ -53,7 +53,10 @@ func (env *recordedEnv) Lookup(ctx context.Context, name, key string, fetch func
 		return answer, nil
 	}
 	answer, recorded := findLookup(env.job.entry.Lookups, name, key)
-	switch {
+	switch verb, scope, isClaim := engine.ClaimOf(name); {
+	case isClaim && !recorded:
+		return answer, env.refuse(ReadNotRecorded, verb,
+			fmt.Sprintf("the handler now %ss a key of %q and the original did not, so its holder at that moment is unknown", verb, scope))
 	case recorded && !slices.Contains(env.options.Refresh, name):
 		return answer, nil
 	case !recorded && !env.options.AllowFetch:

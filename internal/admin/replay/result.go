@@ -94,12 +94,13 @@ const (
 	ComparisonOff CauseKind = "comparison_off"
 )
 
-// A Verdict is the outcome of a decision, with its events and messages.
+// A Verdict is the outcome of a decision, with its events, messages and claims.
 type Verdict struct {
 	Outcome  journal.Outcome `json:"outcome"`
 	Error    *Failure        `json:"error,omitempty"`
 	Events   []Event         `json:"events,omitempty"`
 	Messages []Message       `json:"messages,omitempty"`
+	Claims   Claims          `json:"claims,omitempty"`
 }
 
 // String gives the outcome, and the error's code if that says more.
@@ -188,14 +189,17 @@ func newResult(j *job) *Result {
 	return &Result{
 		Aggregate: e.Stream.Aggregate, AggregateID: e.Stream.ID, Command: e.Command, CommandID: e.CommandID,
 		N: e.N, Seq: e.Seq, DecidedAt: e.Time, Build: e.Build,
-		Original: Verdict{Outcome: e.Outcome, Error: failureOf(e.Failure), Events: j.events, Messages: messagesOf(e.Messages)},
+		Original: Verdict{
+			Outcome: e.Outcome, Error: failureOf(e.Failure), Events: j.events, Messages: messagesOf(e.Messages),
+			Claims: claimsOf(e.Lookups, e.Outcome == journal.Applied),
+		},
 	}
 }
 
 // verdictOf gives a new decision its outcome. Whether a retryable failure is
 // tried again is the consumer's choice and no handler's, so the original outcome stands.
 func verdictOf(d *engine.Decision, original *journal.Entry) *Verdict {
-	v := &Verdict{Error: failureOf(engine.FailureOf(d.Err)), Messages: messagesOf(d.Messages)}
+	v := &Verdict{Error: failureOf(engine.FailureOf(d.Err)), Messages: messagesOf(d.Messages), Claims: claimsOf(d.Lookups, d.Err == nil)}
 	for i := range d.Events {
 		v.Events = append(v.Events, eventOf(&d.Events[i]))
 	}

@@ -16,6 +16,7 @@ import (
 const (
 	rootEvents   = "events"
 	rootMessages = "messages"
+	rootClaims   = "claims"
 )
 
 var (
@@ -102,8 +103,8 @@ func parsePath(text string) (path, error) {
 			p = append(p, index)
 		}
 	}
-	if p[0] != rootEvents && p[0] != rootMessages {
-		return nil, errors.New("a path starts with events or messages, as in events.*.reference")
+	if p[0] != rootEvents && p[0] != rootMessages && p[0] != rootClaims {
+		return nil, errors.New("a path starts with events, messages or claims, as in events.*.reference")
 	}
 	return p, nil
 }
