@@ -67,6 +67,9 @@ type Metadata struct {
 	CausationID   string `json:"causation_id,omitempty"`
 	Traceparent   string `json:"traceparent,omitempty"`
 
+	// Headers are those of the command that the application names in handlers.CarryHeaders.
+	Headers Headers `json:"headers,omitzero"`
+
 	// Imported marks history that was brought from elsewhere. Read models get such
 	// an event, reactions do not, and it is published with the header Settle-Imported.
 	Imported bool `json:"imported,omitempty"`

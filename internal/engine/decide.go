@@ -56,6 +56,10 @@ func (run *Run) decide() (_ []event.Record, err error) {
 	if err != nil {
 		return nil, err
 	}
+	run.carried, err = run.registry.eventHeaders(in.Headers)
+	if err != nil {
+		return nil, err
+	}
 	run.command = c
 	if run.registry.chain == nil {
 		err = run.handle()
@@ -172,6 +176,7 @@ func (run *Run) newRecord(id event.StreamID, version int64, value any) (event.Re
 		CorrelationID: in.Headers[wire.HeaderCorrelationID],
 		CausationID:   in.Headers[wire.HeaderCausationID],
 		Traceparent:   in.Headers[wire.HeaderTraceparent],
+		Headers:       run.carried,
 	}
 	return record, run.spend(len(record.Data))
 }

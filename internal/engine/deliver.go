@@ -84,6 +84,7 @@ func (s *Subscriber) react(ctx context.Context, in Input, e *event.Record) (_ []
 	}
 	in.CommandID = e.ID.String()
 	in.Headers = map[string]string{wire.HeaderCorrelationID: cmp.Or(e.CorrelationID, e.CommandID), wire.HeaderTraceparent: e.Traceparent}
+	s.registry.carry(in.Headers, e.Header)
 	run := &Run{ctx: ctx, registry: s.registry, in: in}
 	err = s.handlers[NameOf(e)].React(run, e, data)
 	if run.out.mistake != nil {

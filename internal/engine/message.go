@@ -35,6 +35,7 @@ func (run *Run) Send(m Message, value any) {
 	if trace := run.in.Headers[wire.HeaderTraceparent]; trace != "" {
 		headers[wire.HeaderTraceparent] = trace
 	}
+	run.registry.carry(headers, func(name string) string { return run.in.Headers[name] })
 	for _, name := range slices.Sorted(maps.Keys(m.Headers)) {
 		canonical, _ := run.registry.headerName(name)
 		headers[cmp.Or(canonical, name)] = m.Headers[name]
@@ -104,7 +105,8 @@ func (r *Registry) checkMessage(m Message) error {
 	if len(m.Body) > r.MaxEventBytes {
 		return tooLarge("%s: the body is %d bytes, and the limit is %d", m.operation(), len(m.Body), r.MaxEventBytes)
 	}
-	err := cmp.Or(checkHeaders(m.Headers), checkSchedule(m))
+	_, err := r.eventHeaders(m.Headers)
+	err = cmp.Or(err, checkHeaders(m.Headers), checkSchedule(m))
 	if m.isCommand() {
 		err = cmp.Or(err, m.Stream.Validate(), r.Check(m.Stream.Aggregate, m.Command, m.Body))
 	} else {
@@ -149,7 +151,7 @@ func checkHeaders(headers map[string]string) error {
 	size := 0
 	for _, name := range slices.Sorted(maps.Keys(headers)) {
 		value := headers[name]
-		if err := checkHeaderName(name); err != nil {
+		if err := wire.CheckHeaderName(name); err != nil {
 			return err
 		}
 		if lower := strings.ToLower(name); strings.HasPrefix(lower, "nats-") || lower == "status" {
@@ -162,14 +164,6 @@ func checkHeaders(headers map[string]string) error {
 	}
 	if size > maxHeaderBytes {
 		return fmt.Errorf("the headers are %d bytes, and the limit is %d", size, maxHeaderBytes)
-	}
-	return nil
-}
-
-func checkHeaderName(name string) error {
-	outsideToken := func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune(`"(),/:;<=>?@[\]{}`, r) }
-	if name == "" || strings.ContainsFunc(name, outsideToken) {
-		return fmt.Errorf("%.80q is not a valid header name", name)
 	}
 	return nil
 }

@@ -20,9 +20,10 @@ type Run struct {
 	registry *Registry
 	env      Env
 	in       Input
-	command  *command // nil until the body has passed its checks
-	value    any      // the decoded body
-	called   bool     // middleware has called the handler
+	command  *command      // nil until the body has passed its checks
+	value    any           // the decoded body
+	carried  event.Headers // that the events get
+	called   bool          // middleware has called the handler
 
 	reads   []Read
 	lookups []Lookup

@@ -75,7 +75,7 @@ func (m Middleware) addTo(w *wiring) {
 
 func (h Headers) addTo(w *wiring) {
 	for _, name := range h {
-		err := checkHeaderName(name)
+		err := wire.CheckHeaderName(name)
 		w.check("allowed headers", err)
 		if _, known := w.registry.headerName(name); err == nil && !known {
 			w.registry.headers = append(w.registry.headers, name)

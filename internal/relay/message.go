@@ -2,6 +2,7 @@ package relay
 
 import (
 	"context"
+	"maps"
 	"strconv"
 	"strings"
 	"time"
@@ -26,6 +27,7 @@ type Publisher func(context.Context, Message) error
 func eventMessage(e *event.Record, source, topic string, h map[string]string) Message {
 	m := Message{ID: e.ID.String(), Topic: topic, Headers: h, Body: e.Data}
 	clear(h)
+	maps.Copy(h, e.Headers.Map())
 	h[wire.HeaderCESpecVersion] = wire.CESpecVersion
 	h[wire.HeaderCEID] = m.ID
 	h[wire.HeaderCESource] = source

@@ -89,7 +89,8 @@ func Positions(ctx context.Context, db postgres.Querier, schema postgres.Schema,
 const (
 	selectColumns = `
 	SELECT l.position, l.stream, l.version, e.id, e.type, e.schema_version, e.recorded_at,
-	       coalesce(e.command_id, ''), coalesce(e.correlation_id, ''), coalesce(e.causation_id, ''), coalesce(e.traceparent, ''), e.imported_at IS NOT NULL, `
+	       coalesce(e.command_id, ''), coalesce(e.correlation_id, ''), coalesce(e.causation_id, ''), coalesce(e.traceparent, ''),
+	       e.headers::text, e.imported_at IS NOT NULL, `
 	joinEvents = ` l (position, stream, version)
 	CROSS JOIN LATERAL (SELECT * FROM settle.events WHERE stream = l.stream AND version = l.version LIMIT 1) e
 	ORDER BY l.position`
@@ -104,7 +105,7 @@ func scanEvents(each func(position int64, e *event.Record) bool) func(pgx.Rows) 
 		)
 		targets := []any{
 			&e.Position, &stream, &e.Version, (*[16]byte)(&e.ID), &e.Type, &e.SchemaVersion, &e.Time,
-			&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Imported, (*[]byte)(&e.Data),
+			&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Headers, &e.Imported, (*[]byte)(&e.Data),
 		}
 		for rows.Next() {
 			if err := rows.Scan(targets...); err != nil {

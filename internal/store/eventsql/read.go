@@ -74,11 +74,12 @@ const selectPages = `
 	CROSS JOIN LATERAL (
 		SELECT coalesce(snapshot.version, 0), '', (cut.version IS NOT NULL OR snapshot.too_large IS TRUE)::integer,
 		       CASE WHEN NOT snapshot.too_large THEN snapshot.state END,
-		       '00000000-0000-0000-0000-000000000000'::uuid, 'epoch'::timestamptz, '', '', '', '', false
+		       '00000000-0000-0000-0000-000000000000'::uuid, 'epoch'::timestamptz, '', '', '', '', NULL::text, false
 		WHERE snapshot.version IS NOT NULL OR cut.version IS NOT NULL
 		UNION ALL (
 			SELECT version, type, schema_version, convert_to(data::text, 'UTF8'), id, recorded_at,
-			       coalesce(command_id, ''), coalesce(correlation_id, ''), coalesce(causation_id, ''), coalesce(traceparent, ''), imported_at IS NOT NULL
+			       coalesce(command_id, ''), coalesce(correlation_id, ''), coalesce(causation_id, ''), coalesce(traceparent, ''),
+			       headers::text, imported_at IS NOT NULL
 			FROM settle.events e
 			WHERE e.stream = want.stream AND snapshot.too_large IS NOT TRUE
 			  AND e.version > coalesce(snapshot.version, want.after) AND e.version <= coalesce(cut.version - 1, want.through)
@@ -105,7 +106,7 @@ func QueueRead(b *pgx.Batch, schema postgres.Schema, ranges []Range, limit Limit
 		)
 		columns := []any{
 			&i, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data), (*[16]byte)(&e.ID), &e.Time,
-			&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Imported,
+			&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Headers, &e.Imported,
 		}
 		_, err := pgx.ForEachRow(rows, columns, func() error {
 			r, page := &ranges[i-1], &pages[i-1]

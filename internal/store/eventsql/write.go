@@ -59,11 +59,11 @@ func QueueEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record) {
 	b.Queue(schema.SQL(`
 		WITH queued AS (INSERT INTO settle.event_outbox (streams, versions) VALUES ($1::text[], $2::bigint[]))
 		INSERT INTO settle.events (stream, version, id, type, schema_version, data, recorded_at,
-		                           command_id, correlation_id, causation_id, traceparent, imported_at)
+		                           command_id, correlation_id, causation_id, traceparent, imported_at, headers)
 		SELECT unnest($1::text[]), unnest($2::bigint[]), unnest($3::uuid[]), unnest($4::text[]), unnest($5::integer[]),
 		       unnest($6::text[])::json, unnest($7::timestamptz[]),
 		       nullif(unnest($8::text[]), ''), nullif(unnest($9::text[]), ''), nullif(unnest($10::text[]), ''), nullif(unnest($11::text[]), ''),
-		       nullif(unnest($12::text[]), '')::timestamptz`),
+		       nullif(unnest($12::text[]), '')::timestamptz, nullif(unnest($13::text[]), '')::json`),
 		postgres.Column(events, func(e *event.Record) string { return e.Stream.String() }),
 		postgres.Column(events, func(e *event.Record) int64 { return e.Version }),
 		postgres.UUIDColumn(events, func(e *event.Record) [16]byte { return e.ID }),
@@ -76,7 +76,18 @@ func QueueEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record) {
 		postgres.Column(events, func(e *event.Record) string { return e.CausationID }),
 		postgres.Column(events, func(e *event.Record) string { return e.Traceparent }),
 		postgres.Column(events, importedAt),
+		headersOf(events),
 	)
+}
+
+// headersOf returns the column headers. If no event has any it is nil, which unnest pads with NULL.
+func headersOf(events []event.Record) []string {
+	for i := range events {
+		if events[i].Headers != (event.Headers{}) {
+			return postgres.Column(events, func(e *event.Record) string { return e.Headers.String() })
+		}
+	}
+	return nil
 }
 
 // importedAt is the text of the column imported_at, which PostgreSQL reads by its own clock.

@@ -20,3 +20,6 @@ BEGIN
         END;
     END LOOP;
 END $$;
+
+-- The headers that an event has from its command, such as its tenant, as a JSON object. NULL if there are none.
+ALTER TABLE settle.events ADD COLUMN headers json;
