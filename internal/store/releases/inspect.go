@@ -5,6 +5,7 @@ package releases
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -68,6 +69,7 @@ func (s Store) admit(ctx context.Context) (Inspection, error) {
 }
 
 // Inspect judges this build against a schema of any version, or none. It only reads.
+// Unless a build with the same declarations has started before, it also samples the events.
 func (s Store) Inspect(ctx context.Context) (found Inspection, err error) {
 	defer func() { err = postgres.Classify("read the shapes of the stored events", err) }()
 	found.Problems = []shape.Problem{}
@@ -87,10 +89,11 @@ func (s Store) Inspect(ctx context.Context) (found Inspection, err error) {
 		return byEvent
 	})
 	found.Samples = func(e shape.Event) []event.Record { return samples()[e] }
-	if len(found.Releases) == 0 {
+	own := s.Registry.Release()
+	if !slices.ContainsFunc(found.Releases, func(r shape.Release) bool { return text(&r) == text(own) }) {
 		found.infer(s.Registry, samples())
 	}
-	found.Problems = found.Judge(s.Registry.Release(), func(record event.Record) error {
+	found.Problems = found.Judge(own, func(record event.Record) error {
 		_, _, err := s.Registry.DecodeEvent(record)
 		return err
 	})

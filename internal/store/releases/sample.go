@@ -72,9 +72,13 @@ func (s Store) sample(ctx context.Context, remembers bool) (map[shape.Event][]ev
 	return samples, s.DB.SendBatch(ctx, b).Close()
 }
 
-// infer adds the shapes of events that were stored before Settle remembered any.
+// infer adds the shapes of the events that have none: those from before
+// Settle remembered any, and those that only package eventstore has appended.
 func (found *Inspection) infer(registry *engine.Registry, samples map[shape.Event][]event.Record) {
 	for _, e := range slices.SortedFunc(maps.Keys(samples), byName) {
+		if slices.ContainsFunc(found.Stored, func(stored shape.Stored) bool { return stored.Event == e }) {
+			continue
+		}
 		first := len(found.inferred)
 		for _, record := range samples[e] {
 			inferred := registry.Infer(&record)
