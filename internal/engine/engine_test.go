@@ -223,9 +223,8 @@ func TestSnapshotsAreWholeOrRefused(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	shape := func(p handlers.Part) string { return must.Get(engine.NewRegistry(p)).Shape("box") }
-	if s := r.Shape("box"); s != shape(handlers.NewAggregate[box]("box")) ||
-		s == shape(handlers.NewAggregate[box]("box").StateVersion(2)) || s == shape(handlers.NewAggregate[put]("box")) {
-		t.Error("the shape does not follow the type and the version alone")
+	if s := shape(handlers.NewAggregate[box]("box").StateVersion(1)); s == r.Shape("box") || s == shape(handlers.NewAggregate[put]("box").StateVersion(1)) {
+		t.Error("the shape does not follow the type and the version")
 	}
 	if big := must.Get(r.Fold(e.state, record(2, "put", `{"Name":"`+strings.Repeat("x", 1e5)+`"}`))); big.Weight() < 1e5 || e.state.Weight() > 1000 {
 		t.Errorf("weights %d and %d", big.Weight(), e.state.Weight())

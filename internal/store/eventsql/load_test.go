@@ -1,0 +1,26 @@
+package eventsql_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/test/must"
+	"github.com/settle/settle/internal/test/testenv"
+)
+
+func TestOnlyLongHistoriesTakeTurns(t *testing.T) {
+	l := deposits(t, 6000, 6000)
+	l.Turns = make(chan struct{}) // so that the test hands out each turn
+	loaded := make(chan *engine.State, 1)
+	go func() {
+		state, _, _ := l.Run(t.Context(), eventsql.Load{From: l.Registry.Empty(stream), Through: eventsql.Latest, MaxBytes: 8000})
+		loaded <- state
+	}()
+	testenv.Receive(t, "the second page to take a turn", l.Turns)
+	require.EqualValues(t, 2, must.Get(l.State(t.Context(), stream, eventsql.Latest)).Version, "a load of one page waits for no turn")
+	l.Turns <- struct{}{}
+	require.EqualValues(t, 2, testenv.Receive(t, "the long load", loaded).Version)
+}
