@@ -12,7 +12,7 @@ import (
 )
 
 // everything turns on each option of the chart.
-const everything = "settleNamespace=bank,autoscaling.enabled=true,serviceMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true," +
+const everything = "settleNamespace=bank,check.enabled=true,autoscaling.enabled=true,serviceMonitor.enabled=true,alerts.enabled=true,dashboard.enabled=true," +
 	"console.tokenSecret=console,tracing.endpoint=http://collector:4318,listenOnPodIP=true,imagePullSecrets[0].name=registry," +
 	"networkPolicy.enabled=true,networkPolicy.metricsFrom[0].podSelector.matchLabels.app=prometheus," +
 	"networkPolicy.consoleFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.egress[0].ports[0].port=5432," +
@@ -36,6 +36,9 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		{"podDisruptionBudget.maxUnavailable=25%", "PodDisruptionBudget/bank-relay", `"maxUnavailable":"25%"`},
 		{"migration.database.secret=owner", migration, `{"key":"DATABASE_URL","name":"owner"}`},
 		{"migration.database.secret=owner", consumer, `{"key":"DATABASE_URL","name":"settle"}`},
+		{"check.enabled=true", "Job/bank-check", `"helm.sh/hook":"pre-upgrade"`},
+		{"check.enabled=true,check.args[0]=--since=1d", "Job/bank-check", `"args":["check","--since=1d"]`},
+		{"check.enabled=true,check.database.secret=reader", "Job/bank-check", `{"key":"DATABASE_URL","name":"reader"}`},
 		{everything, "PrometheusRule/bank", `job=\"money/bank\"`},
 		{everything, "ServiceMonitor/bank", `"replacement":"money/bank"`},
 	} {

@@ -33,6 +33,17 @@ streams:
   replicas: 0 # 0 gives 3 on a NATS cluster, and 1 on a single server
   eventMaxAge: 7d
 
+# A job runs the new image's `check` before each upgrade, ahead of the migration. If the
+# release would break something or change a decision, the upgrade stops with nothing changed.
+check:
+  enabled: false
+  timeoutSeconds: 240 # keep it below Helm's --timeout
+  args: [] # such as --since=1d, or --ignore=events.deposited.channel
+  database: {} # what differs from the settings above, for a role that can only read
+  resources:
+    requests: {cpu: 250m, memory: 128Mi}
+    limits: {memory: 1Gi}
+
 # A job creates or upgrades the schema and the streams before each installation
 # and upgrade. Turn it off if someone else provisions them.
 migration:
