@@ -25,13 +25,13 @@ const (
 	// keepEarlierFrom is the version from which a stream is long enough for fold.earlier to be worth its memory.
 	keepEarlierFrom = 256
 
-	// Limits on the jobs that are handed on together.
-	chunkJobs  = 512
-	chunkBytes = 2 << 20
+	// Limits on the reruns that are handed on together.
+	chunkReruns = 512
+	chunkBytes  = 2 << 20
 )
 
-// A job is a decision with everything that is needed to make it again.
-type job struct {
+// A rerun is a decision with everything that is needed to make it again.
+type rerun struct {
 	entry  *journal.Entry
 	reads  []read
 	events []Event // what the decision appended
@@ -74,10 +74,10 @@ func newHistory(registry *engine.Registry, source Source, cacheBytes int64) *his
 	}
 }
 
-// prepare turns entries into jobs, and hands them on in chunks.
-func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func([]job) error) error {
+// prepare turns entries into reruns, and hands them on in chunks.
+func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func([]rerun) error) error {
 	var (
-		chunk  []job
+		chunk  []rerun
 		weight int
 	)
 	for i, ready := 0, 0; i < len(entries); i++ {
@@ -88,14 +88,14 @@ func (h *history) prepare(ctx context.Context, entries []journal.Entry, use func
 			}
 			ready += n
 		}
-		j, bytes, err := h.newJob(ctx, &entries[i])
+		re, bytes, err := h.newRerun(ctx, &entries[i])
 		if err != nil {
 			return err
 		}
 		if chunk == nil {
-			chunk = make([]job, 0, min(chunkJobs, len(entries)-i))
+			chunk = make([]rerun, 0, min(chunkReruns, len(entries)-i))
 		}
-		chunk, weight = append(chunk, j), weight+bytes
+		chunk, weight = append(chunk, re), weight+bytes
 		if len(chunk) == cap(chunk) || weight >= chunkBytes {
 			if err := use(chunk); err != nil {
 				return err
@@ -163,35 +163,35 @@ func (h *history) plan(r journal.Read) int64 {
 	return a.Through - a.After - before
 }
 
-// newJob loads what an entry read and appended, and returns about how much memory that holds.
-func (h *history) newJob(ctx context.Context, e *journal.Entry) (j job, bytes int, err error) {
-	j.entry = e
+// newRerun loads what an entry read and appended, and returns about how much memory that holds.
+func (h *history) newRerun(ctx context.Context, e *journal.Entry) (re rerun, bytes int, err error) {
+	re.entry = e
 	if !runnable(e) {
-		return j, 0, nil
+		return re, 0, nil
 	}
 	for _, r := range e.Reads() {
 		state, err := h.state(ctx, r.Stream, r.Version)
 		if err != nil && !isUnreadable(err) {
-			return j, 0, err
+			return re, 0, err
 		}
-		j.reads = append(j.reads, read{r.Stream, state, err})
+		re.reads = append(re.reads, read{r.Stream, state, err})
 		if state != nil {
 			bytes += state.Weight()
 		}
 		appended := eventsql.Range{Stream: r.Stream, After: r.Version, Through: r.Version + int64(r.Appended)}
 		err = h.walk(ctx, appended, func(page []event.Record) error {
 			for i := range page {
-				j.events, bytes = append(j.events, eventOf(&page[i])), bytes+len(page[i].Data)
+				re.events, bytes = append(re.events, eventOf(&page[i])), bytes+len(page[i].Data)
 			}
 			return nil
 		})
 		if isUnreadable(err) {
-			j.lost = err
+			re.lost = err
 		} else if err != nil {
-			return j, 0, err
+			return re, 0, err
 		}
 	}
-	return j, bytes, nil
+	return re, bytes, nil
 }
 
 func isUnreadable(err error) bool {

@@ -20,24 +20,24 @@ const (
 )
 
 // judge replays one decision. It calls beforeRun before each run of the handler.
-func (r *Replayer) judge(ctx context.Context, j *job, beforeRun func()) *Result {
-	e, result := j.entry, newResult(j)
+func (r *Replayer) judge(ctx context.Context, re *rerun, beforeRun func()) *Result {
+	e, result := re.entry, newResult(re)
 	switch {
 	case !e.Handled:
 		return result.end(NoComparison, Cause{Kind: NotHandled, Detail: "no command handler decided it"})
 	case e.Body == nil:
 		return result.end(NoComparison, Cause{Kind: BodyErased, Detail: "its body has been erased"})
-	case j.lost != nil:
-		return result.end(ReplayFailed, append(altered(e), Cause{Kind: UnreadableHistory, Detail: j.lost.Error()})...)
+	case re.lost != nil:
+		return result.end(ReplayFailed, append(altered(e), Cause{Kind: UnreadableHistory, Detail: re.lost.Error()})...)
 	}
 
-	registry := r.registryFor(j)
+	registry := r.registryFor(re)
 	decide := func(env *recordedEnv) *Verdict {
 		beforeRun()
 		decision := registry.Decide(ctx, e.Input(), env)
 		return verdictOf(&decision, e)
 	}
-	env, began := &recordedEnv{job: j, options: &r.options}, time.Now()
+	env, began := &recordedEnv{rerun: re, options: &r.options}, time.Now()
 	verdict := decide(env)
 	result.Duration, result.refreshed = time.Since(began), env.refreshed()
 	if obstacle := env.obstacle; obstacle != nil {
@@ -63,11 +63,11 @@ func (r *Replayer) judge(ctx context.Context, j *job, beforeRun func()) *Result 
 
 // registryFor lifts the limit on sizes for a decision that stored something
 // larger. The service's limit came from its settings and from NATS, and is not recorded.
-func (r *Replayer) registryFor(j *job) *engine.Registry {
+func (r *Replayer) registryFor(re *rerun) *engine.Registry {
 	limit := r.registry.MaxEventBytes
-	if slices.ContainsFunc(j.events, func(e Event) bool { return len(e.Data) > limit }) ||
-		slices.ContainsFunc(j.entry.Messages, func(m engine.Message) bool { return len(m.Body) > limit }) ||
-		slices.ContainsFunc(j.entry.Lookups, func(l engine.Lookup) bool { return len(l.Value) > limit }) {
+	if slices.ContainsFunc(re.events, func(e Event) bool { return len(e.Data) > limit }) ||
+		slices.ContainsFunc(re.entry.Messages, func(m engine.Message) bool { return len(m.Body) > limit }) ||
+		slices.ContainsFunc(re.entry.Lookups, func(l engine.Lookup) bool { return len(l.Value) > limit }) {
 		return r.unlimited
 	}
 	return r.registry
@@ -92,13 +92,13 @@ func (r *Replayer) mismatchCauses(result *Result, env *recordedEnv, decide func(
 		status, _ := r.compare(a, b)
 		return status != Mismatch
 	}
-	e := env.job.entry
+	e := env.rerun.entry
 	causes, otherBuild := altered(e), e.Build != r.build
 
 	// Going back to the recorded answers shows whether today's answers are to blame.
 	newAnswers := env.newAnswers()
 	if len(newAnswers) > 0 {
-		recorded := &recordedEnv{job: env.job, options: &Options{}}
+		recorded := &recordedEnv{rerun: env.rerun, options: &Options{}}
 		switch verdict := decide(recorded); {
 		case recorded.obstacle != nil:
 		case agree(&result.Original, verdict):

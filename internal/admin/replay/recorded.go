@@ -14,7 +14,7 @@ import (
 // A recordedEnv gives a handler the states and lookups that the original decision
 // saw. It refuses whatever was not recorded, unless the options allow a fetch.
 type recordedEnv struct {
-	job     *job
+	rerun   *rerun
 	options *Options
 
 	// fetched holds today's answers, so that running the handler again asks the
@@ -34,7 +34,7 @@ func (env *recordedEnv) refuse(kind CauseKind, name, detail string) error {
 
 // State implements [engine.Env].
 func (env *recordedEnv) State(_ context.Context, id event.StreamID) (*engine.State, error) {
-	for _, r := range env.job.reads {
+	for _, r := range env.rerun.reads {
 		switch {
 		case r.stream != id:
 		case r.err != nil:
@@ -52,7 +52,7 @@ func (env *recordedEnv) Lookup(ctx context.Context, name, key string, fetch func
 	if answer, ok := findLookup(env.fetched, name, key); ok {
 		return answer, nil
 	}
-	answer, recorded := findLookup(env.job.entry.Lookups, name, key)
+	answer, recorded := findLookup(env.rerun.entry.Lookups, name, key)
 	switch verb, scope, isClaim := engine.ClaimOf(name); {
 	case isClaim && !recorded:
 		return answer, env.refuse(ReadNotRecorded, verb,
@@ -80,7 +80,7 @@ func findLookup(lookups []engine.Lookup, name, key string) (engine.Lookup, bool)
 func (env *recordedEnv) refreshed() []string {
 	var names []string
 	for _, l := range env.fetched {
-		if _, recorded := findLookup(env.job.entry.Lookups, l.Name, l.Key); recorded {
+		if _, recorded := findLookup(env.rerun.entry.Lookups, l.Name, l.Key); recorded {
 			names = append(names, l.Name)
 		}
 	}
@@ -91,7 +91,7 @@ func (env *recordedEnv) refreshed() []string {
 func (env *recordedEnv) newAnswers() []Cause {
 	var causes []Cause
 	for _, now := range env.fetched {
-		then, recorded := findLookup(env.job.entry.Lookups, now.Name, now.Key)
+		then, recorded := findLookup(env.rerun.entry.Lookups, now.Name, now.Key)
 		switch asked := fmt.Sprintf("%s(%.200s)", now.Name, now.Key); {
 		case !recorded:
 			causes = append(causes, Cause{LookupFetched, now.Name, fmt.Sprintf("%s was not recorded, and today gives %.200s", asked, answerText(now))})

@@ -116,7 +116,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	readers, ctx := errgroup.WithContext(ctx)
-	pages, chunks := make(chan []journal.Entry), make(chan []job, chunksAhead)
+	pages, chunks := make(chan []journal.Entry), make(chan []rerun, chunksAhead)
 	readers.Go(func() error {
 		defer close(pages)
 		return source.decisions(ctx, selection, within, func(page []journal.Entry) error { return send(ctx, pages, page) })
@@ -126,7 +126,7 @@ func (r *Replayer) Run(ctx context.Context, source Source, selection Selection, 
 		defer close(chunks)
 		h := newHistory(r.registry, source, r.options.CacheBytes)
 		for page := range pages {
-			if err := h.prepare(ctx, page, func(chunk []job) error { return send(ctx, chunks, chunk) }); err != nil {
+			if err := h.prepare(ctx, page, func(chunk []rerun) error { return send(ctx, chunks, chunk) }); err != nil {
 				return err
 			}
 		}

@@ -184,13 +184,13 @@ func failureOf(f *engine.Failure) *Failure {
 	return &Failure{f.Code, f.Class, f.Stage, f.Message}
 }
 
-func newResult(j *job) *Result {
-	e := j.entry
+func newResult(re *rerun) *Result {
+	e := re.entry
 	return &Result{
 		Aggregate: e.Stream.Aggregate, AggregateID: e.Stream.ID, Command: e.Command, CommandID: e.CommandID,
 		N: e.N, Seq: e.Seq, DecidedAt: e.Time, Build: e.Build,
 		Original: Verdict{
-			Outcome: e.Outcome, Error: failureOf(e.Failure), Events: j.events, Messages: messagesOf(e.Messages),
+			Outcome: e.Outcome, Error: failureOf(e.Failure), Events: re.events, Messages: messagesOf(e.Messages),
 			Claims: claimsOf(e.Lookups, e.Outcome == journal.Applied),
 		},
 	}

@@ -15,8 +15,8 @@ const (
 	checksPerTimeout = 8
 )
 
-// judgeAll replays every job, and gives use the results in order.
-func (r *Replayer) judgeAll(ctx context.Context, chunks <-chan []job, use func(*Result) error) error {
+// judgeAll replays every rerun, and gives use the results in order.
+func (r *Replayer) judgeAll(ctx context.Context, chunks <-chan []rerun, use func(*Result) error) error {
 	stuck := 0
 	for chunk := range chunks {
 		for len(chunk) > 0 {
@@ -42,29 +42,29 @@ func (r *Replayer) judgeAll(ctx context.Context, chunks <-chan []job, use func(*
 	return nil
 }
 
-// judgeWatched replays jobs until a handler does not return, and then gives
-// the reason. One goroutine and one timer serve all the jobs:
+// judgeWatched replays reruns until a handler does not return, and then gives
+// the reason. One goroutine and one timer serve all the reruns:
 // a pair for each would cost as much as a typical handler.
-func (r *Replayer) judgeWatched(ctx context.Context, jobs []job) (_ []*Result, reason string) {
+func (r *Replayer) judgeWatched(ctx context.Context, reruns []rerun) (_ []*Result, reason string) {
 	ctx, abandon := context.WithCancel(ctx)
 	defer abandon()
 	var (
-		results        = make([]*Result, len(jobs))
+		results        = make([]*Result, len(reruns))
 		finished, runs atomic.Int64
 		ended          = make(chan struct{})
 	)
 	go func() {
 		defer close(ended)
 		beforeRun := func() { runs.Add(1) }
-		for i := 0; i < len(jobs) && ctx.Err() == nil; i++ {
-			results[i] = r.judge(ctx, &jobs[i], beforeRun)
+		for i := 0; i < len(reruns) && ctx.Err() == nil; i++ {
+			results[i] = r.judge(ctx, &reruns[i], beforeRun)
 			finished.Add(1)
 		}
 	}()
 	// An abandoned worker may still write results[n], so the slice ends before that.
 	finishedResults := func(reason string) ([]*Result, string) {
 		n := finished.Load()
-		if n == int64(len(jobs)) {
+		if n == int64(len(reruns)) {
 			reason = ""
 		}
 		return results[:n:n], reason
