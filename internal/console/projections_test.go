@@ -51,5 +51,6 @@ func TestTheStatusSaysWhyCommandsWaitForAModel(t *testing.T) {
 		INSERT INTO settle.model_copies (name, kind, fingerprint, position, pace) VALUES ('users', 'inline', 'f', 1000, 100);
 		INSERT INTO settle.event_log (last_position, streams, versions) VALUES (10000, '{a/b}', '{1}')`)
 	const reason = "the new tables of users have read 1000 of 10000 events, and need about 1m30s more"
+	r.get("/").is(http.StatusOK, "Waiting for read models", reason)
 	r.get("/api/v1/status").is(http.StatusOK, `"standstill":{"since":"2`, reason)
 }
