@@ -126,7 +126,6 @@ func TestAReactionGoesOnAfterTheCommandStreamIsLost(t *testing.T) {
 	}
 
 	r.complete(migration)
-	s.administer(block(t, "read-models.md", "sql", "position = origin"))
 	r.complete(consumer, "resume")
 	r.serve(consumer)
 	r.serve(relay)
