@@ -72,7 +72,9 @@ func findDeliveries(ctx context.Context, db postgres.Querier, schema postgres.Sc
 	count, _ = obligation.CountSentDeliveries(ctx, db, schema)
 	if count > 0 {
 		aggregates, _ = postgres.SelectValue[[]string](ctx, db, "", schema.SQL(`
-			SELECT ARRAY(SELECT DISTINCT split_part(entry, ' ', 2) FROM settle.members, jsonb_object_keys(catalog) entry WHERE starts_with(entry, 'aggregate '))`))
+			SELECT ARRAY(
+				SELECT DISTINCT split_part(entry, ' ', 2) FROM settle.members, jsonb_object_keys(nullif(catalog, 'null')) entry
+				WHERE starts_with(entry, 'aggregate '))`))
 	}
 	return count, aggregates
 }
