@@ -35,7 +35,7 @@ func TestAClusterWithMissingReplicasAndPermissions(t *testing.T) {
 	defer conn.Close()
 	js := must.Get(jetstream.New(conn))
 	p.target.NATS = func() (*nats.Conn, error) { return conn, nil }
-	testenv.Eventually(t, "the streams", func() bool { return broker.Streams{Namespace: p.Namespace}.Ensure(t.Context(), js) == nil })
+	testenv.Eventually(t, "the streams", func() bool { return broker.Streams{Namespace: p.Namespace, Replicas: 1}.Ensure(t.Context(), js) == nil })
 
 	for _, want := range []string{
 		"warning, replicas: stream SETTLE_COMMANDS has 1 of the 3",
