@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/client"
+	"github.com/settle/settle/internal/base/testclock"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
@@ -43,6 +44,7 @@ type Stack struct {
 
 	t      testing.TB
 	schema postgres.Schema
+	clock  testclock.Clock
 }
 
 // Start runs an application on a new [Stack], and returns when it takes commands.
@@ -99,7 +101,7 @@ func (s *Stack) Serve(app *settle.App, adjust ...func(*settle.Options)) (stop fu
 		}
 		close(ready)
 	}
-	ctx, cancel := context.WithCancel(context.Background())
+	ctx, cancel := context.WithCancel(testclock.With(context.Background(), &s.clock))
 	go func() {
 		defer close(done)
 		if err := settle.Run(ctx, app, options); err != nil {
@@ -132,16 +134,6 @@ func (s *Stack) Send(aggregate, command, id string, body any) client.Verdict {
 	return verdict
 }
 
-// FireTimers makes every scheduled message due now. They keep their order.
-func (s *Stack) FireTimers() {
-	s.t.Helper()
-	_, err := s.Pool.Exec(s.t.Context(), s.schema.SQL(`
-		UPDATE settle.outbox_schedule s SET due_at = now() + later.place * interval '1 microsecond'
-		FROM (SELECT id, row_number() OVER (ORDER BY due_at, id) AS place FROM settle.outbox_schedule WHERE due_at > now()) later
-		WHERE s.id = later.id`))
-	s.must(err)
-}
-
 // Wait returns when the service has nothing left to do: each command, follow-up,
 // read model and reaction has run, and only messages that are not yet due remain.
 // It does not wait for a read model or reaction that no running replica declares.
@@ -167,9 +159,15 @@ func (s *Stack) Wait() {
 	}
 }
 
+// deployed holds for an obligation o, unless it is to a reaction that no running replica declares.
+const deployed = `(o.reaction IS NULL OR EXISTS (SELECT FROM settle.members m WHERE m.expires_at > now() AND m.catalog ? ('subscriber ' || o.reaction)))`
+
 // busy describes the work that remains. Work moves from PostgreSQL to NATS and
 // back, so busy checks PostgreSQL both before and after it checks NATS.
 func (s *Stack) busy(ctx context.Context, js jetstream.JetStream) (string, error) {
+	if err := s.release(new(s.Now())); err != nil {
+		return "", err
+	}
 	before, reason, err := s.busyInDatabase(ctx)
 	if err != nil || reason != "" {
 		return reason, err
@@ -178,8 +176,13 @@ func (s *Stack) busy(ctx context.Context, js jetstream.JetStream) (string, error
 	if err != nil {
 		return "", err
 	}
-	if n := stream.CachedInfo().State.Msgs; n > 0 {
-		return fmt.Sprintf("%d commands or deliveries of events have no verdict", n), nil
+	// What is owed to a reaction that no replica declares waits in the stream too.
+	var undeployed uint64
+	if err := s.Pool.QueryRow(ctx, s.schema.SQL(`SELECT count(*) FROM settle.obligations o WHERE sequence IS NOT NULL AND NOT `+deployed)).Scan(&undeployed); err != nil {
+		return "", err
+	}
+	if n := stream.CachedInfo().State.Msgs; n > undeployed {
+		return fmt.Sprintf("%d commands or deliveries of events have no verdict", n-undeployed), nil
 	}
 	after, reason, err := s.busyInDatabase(ctx)
 	if reason == "" && after != before {
@@ -193,7 +196,8 @@ func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason str
 		SELECT (SELECT count(*) FROM settle.journal), coalesce(
 			(SELECT 'the outbox is not empty' WHERE EXISTS (
 				SELECT FROM settle.event_outbox UNION ALL SELECT FROM settle.outbox UNION ALL SELECT FROM settle.dead_letter_outbox
-				UNION ALL SELECT FROM settle.outbox_schedule WHERE due_at <= now() + interval '100ms')),
+				UNION ALL SELECT FROM settle.outbox_schedule WHERE due_at <= greatest(now() + interval '100ms', $1::timestamptz))),
+			(SELECT min(o.topic || ' has no verdict' || coalesce(': ' || o.reason, '')) FROM settle.obligations o WHERE `+deployed+`),
 			(SELECT min(s.name || ' awaits new tables' || coalesce(': ' || c.problem, ''))
 			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
 			 LEFT JOIN settle.model_copies c ON c.name = s.name AND c.fingerprint = m.catalog ->> ('subscriber ' || s.name) AND NOT c.live
@@ -206,7 +210,7 @@ func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason str
 			(SELECT min(s.name || ' has not been given every event')
 			 FROM settle.subscriptions s JOIN settle.members m ON m.expires_at > now() AND m.catalog ? ('subscriber ' || s.name)
 			 WHERE kind = 'reaction' AND position < (SELECT max(last_position) FROM settle.event_log)),
-			'')`)).Scan(&decisions, &reason)
+			'')`), s.Now()).Scan(&decisions, &reason)
 	return decisions, reason, err
 }
 

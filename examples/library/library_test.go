@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/settletest"
@@ -28,8 +29,7 @@ func TestOnlyALateReaderIsReminded(t *testing.T) {
 	}
 	s.Send("book", "return", "emma", nil)
 
-	s.FireTimers()
-	s.Wait()
+	s.Advance(30 * 24 * time.Hour)
 
 	if len(mail) != 1 || <-mail != "ada" {
 		t.Error("want one reminder, to ada")

@@ -41,6 +41,7 @@ type env struct {
 func (r *replica) newHandlerCall(ctx context.Context, in engine.Input, attempt int, e *env) *call {
 	c := &call{attempt: attempt, task: e}
 	ctx, c.cancel = context.WithTimeout(ctx, r.HandlerTimeout)
+	in.Time = r.clock.At(in.Time)
 	e.input = in
 	c.ctx, e.span = r.tracer.Handle(ctx, r.Registry, &e.input)
 	return c

@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/base/testclock"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/consumer/pull"
@@ -53,6 +54,7 @@ type replica struct {
 	states     *states
 	policy     policy.Policy
 	parser     parser
+	clock      *testclock.Clock // nil outside settletest
 
 	partitions int
 	maxPayload int
@@ -112,7 +114,7 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 
 	sessions := partitions + 1 // the last is for stray subjects
 	rep := &replica{
-		Config: config, js: r.js, db: r.db, health: r.health, metrics: r.metrics, tracer: telemetry.Global(),
+		Config: config, js: r.js, db: r.db, health: r.health, metrics: r.metrics, tracer: telemetry.Global(), clock: testclock.From(ctx),
 		states: newStates(ctx, eventsql.Loader{DB: r.db.pool, Schema: r.db.schema, Registry: &registry}, config.CacheBytes, config.Logger),
 		policy: policy.Policy{
 			MaxAttempts: config.MaxAttempts, BackoffInitial: config.BackoffInitial, BackoffMax: config.BackoffMax,

@@ -84,9 +84,12 @@ func recall(registry *engine.Registry, c *command, history []journal.Entry) *ste
 // waitAfter returns the wait that is left after an entry with the outcome Retry.
 func waitAfter(e *journal.Entry) scheduler.Wait {
 	notFound := e.Failure != nil && e.Failure.Code == errors.CodeNotFound
+	delay := time.Until(e.DueAt)
+	if !e.DueAt.Before(e.Time) { // otherwise Time is from a test's clock, which is ahead
+		delay = min(delay, e.DueAt.Sub(e.Time)) // the clock that set DueAt may be another machine's
+	}
 	return scheduler.Wait{
-		// The clock that set DueAt may be another machine's.
-		Delay:    max(min(time.Until(e.DueAt), e.DueAt.Sub(e.Time)), 0),
+		Delay:    max(delay, 0),
 		NotFound: notFound,
 		Missing:  notFound && e.Version == 0 && len(e.Others) == 0,
 	}
