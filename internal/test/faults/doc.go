@@ -1,5 +1,5 @@
-// Package faults runs Settle's real programs against real servers, breaks
-// things while they work, and has package check judge what is left.
+// Package faults runs the application in ./app and the relay against real
+// servers, breaks things while they work, and has package check judge what is left.
 //
 // A run has three consumers, two relays, PostgreSQL and a cluster of three NATS
 // servers, each a process of its own on loopback. The programs run with their

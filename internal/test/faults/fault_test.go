@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/internal/devstack"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/test/faults/check"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -24,32 +25,43 @@ type kind struct {
 	// owner, without which Settle rightly takes a command for their cause.
 	lane    string
 	maxHold time.Duration
+	// A rare kind is dealt once for every rareEvery times that the others are.
+	rare bool
+	// prepare, if there is one, runs before the fault's share of the commands is sent.
+	prepare injector
 	// inject breaks something, calls struck, and returns when it is mended.
-	inject func(ctx context.Context, r *rig, f *fault) error
+	inject injector
 }
 
 const (
 	briefly   = time.Second
 	pastLease = lease.DefaultTTL + 2*time.Second
+
+	rareEvery = 4
 )
 
 var kinds = []*kind{
-	{"consumer: kill -9", lease.RoleConsumer, "owner", briefly, signal(syscall.SIGKILL)},
-	{"consumer: SIGSTOP", lease.RoleConsumer, "owner", briefly, signal(syscall.SIGSTOP)},
-	{"consumer: SIGTERM", lease.RoleConsumer, "rollout", briefly, signal(syscall.SIGTERM)},
-	{"consumer: cut from PostgreSQL", lease.RoleConsumer, "", briefly, cut(database)},
-	{"consumer: cut from NATS", lease.RoleConsumer, "", briefly, cut(natsServer)},
-	{"consumer: stalled to PostgreSQL", lease.RoleConsumer, "owner", pastLease, stall(database)},
-	{"consumer: stalled to NATS", lease.RoleConsumer, "", pastLease, stall(natsServer)},
-	{"relay: kill -9", lease.RoleRelay, "relay", briefly, signal(syscall.SIGKILL)},
-	{"relay: SIGSTOP", lease.RoleRelay, "relay", briefly, signal(syscall.SIGSTOP)},
-	{"relay: SIGTERM", lease.RoleRelay, "relay", briefly, signal(syscall.SIGTERM)},
-	{"relay: cut from a server", lease.RoleRelay, "relay", briefly, func(ctx context.Context, r *rig, f *fault) error { return cut(f.link)(ctx, r, f) }},
-	{"relay: stalled to a server", lease.RoleRelay, "relay", pastLease, func(ctx context.Context, r *rig, f *fault) error { return stall(f.link)(ctx, r, f) }},
-	{"PostgreSQL: crash", "", "server", briefly, crashPostgres},
-	{"NATS: leader steps down", "", "server", briefly, stepDown},
-	{"NATS: leader restarts", "", "server", briefly, endLeader((*devstack.NATS).Stop)},
-	{"NATS: kill -9 of the leader", "", "server", briefly, endLeader((*devstack.NATS).Crash)},
+	{name: "consumer: kill -9", role: lease.RoleConsumer, lane: "owner", maxHold: briefly, inject: signal(syscall.SIGKILL)},
+	{name: "consumer: SIGSTOP", role: lease.RoleConsumer, lane: "owner", maxHold: briefly, inject: signal(syscall.SIGSTOP)},
+	{name: "consumer: SIGTERM", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: signal(syscall.SIGTERM)},
+	{name: "consumer: cut from PostgreSQL", role: lease.RoleConsumer, maxHold: briefly, inject: cut(database)},
+	{name: "consumer: cut from NATS", role: lease.RoleConsumer, maxHold: briefly, inject: cut(natsServer)},
+	{name: "consumer: stalled to PostgreSQL", role: lease.RoleConsumer, lane: "owner", maxHold: pastLease, inject: stall(database)},
+	{name: "consumer: stalled to NATS", role: lease.RoleConsumer, maxHold: pastLease, inject: stall(natsServer)},
+	{name: "relay: kill -9", role: lease.RoleRelay, lane: "relay", maxHold: briefly, inject: signal(syscall.SIGKILL)},
+	{name: "relay: SIGSTOP", role: lease.RoleRelay, lane: "relay", maxHold: briefly, inject: signal(syscall.SIGSTOP)},
+	{name: "relay: SIGTERM", role: lease.RoleRelay, lane: "relay", maxHold: briefly, inject: signal(syscall.SIGTERM)},
+	{name: "relay: cut from a server", role: lease.RoleRelay, lane: "relay", maxHold: briefly, inject: onEitherLink(cut)},
+	{name: "relay: stalled to a server", role: lease.RoleRelay, lane: "relay", maxHold: pastLease, inject: onEitherLink(stall)},
+	{name: "PostgreSQL: crash", lane: "server", maxHold: briefly, inject: crashPostgres},
+	{name: "NATS: leader steps down", lane: "server", maxHold: briefly, inject: stepDown},
+	{name: "NATS: leader restarts", lane: "server", maxHold: briefly, inject: endLeader((*devstack.NATS).Stop)},
+	{name: "NATS: kill -9 of the leader", lane: "server", maxHold: briefly, inject: endLeader((*devstack.NATS).Crash)},
+	{name: "NATS: loses its tail", lane: "server", maxHold: briefly, prepare: copyStores, inject: loseTail},
+	{name: "NATS: loses its store", lane: "server", maxHold: briefly, rare: true, inject: loseStore}, // all history is published again
+	{name: "NATS: stray publishes", maxHold: briefly, inject: publishStrays},
+	{name: "consumers: rollout", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: rollOut},
+	{name: "consumers: rollback", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: rollBack},
 }
 
 // A fault is one use of a kind.
@@ -61,28 +73,44 @@ type fault struct {
 	link     server         // on which it waits for work to pass
 	action   testenv.Action // for the chunk that a cut meets
 	stream   string         // whose leader it strikes
+	release  int            // which of the other releases it deploys
+	reach    int            // how many consumers get that release before a rollback
 
-	victim *program
-	onHit  func()
+	victim  *program
+	claimed *program // the victim, or the consumer that a rollout has come to; guarded by the schedule
+	onHit   func()
+	moveTo  func(context.Context, *program) error // claims another program, once that is free
 
 	// What became of it.
 	at, mended         time.Time
 	atWork             bool
 	takeover, caughtUp time.Duration // 0 unless leases had to move
+
+	// For a loss of NATS's data: where the copy of the stores ends, if there is one,
+	// and how many events and undecided obligations came after that.
+	keptUntil            time.Time
+	keptEvents           uint64
+	lostEvents, lostOwed int64
 }
 
-// plan deals the kinds like cards, so that a run has equally many of each.
-func plan(random *rand.Rand, count int) []*fault {
+// plan deals the kinds like cards, so that a run has equally many of each, the
+// rare ones apart.
+func plan(random *rand.Rand, deck []*kind, count int) []*fault {
 	var faults []*fault
-	for len(faults) < count {
-		for _, i := range random.Perm(len(kinds)) {
+	for deal := 0; len(faults) < count; deal++ {
+		for _, i := range random.Perm(len(deck)) {
+			if deck[i].rare && deal%rareEvery != 0 {
+				continue
+			}
 			faults = append(faults, &fault{
-				kind:     kinds[i],
-				hold:     time.Duration(random.Int64N(int64(kinds[i].maxHold))),
+				kind:     deck[i],
+				hold:     time.Duration(random.Int64N(int64(deck[i].maxHold))),
 				consumer: random.IntN(consumers),
 				link:     pick(random, database, natsServer),
 				action:   pick(random, testenv.CutBefore, testenv.CutAfter),
 				stream:   pick(random, namespace.CommandStream(), namespace.EventStream()),
+				release:  random.IntN(len(check.Releases()) - 1),
+				reach:    min(1+random.IntN(2*consumers), consumers), // mostly all, so that the tables are swapped
 			})
 		}
 	}
@@ -117,19 +145,19 @@ func signal(sig syscall.Signal) injector {
 			p.process.Signal(syscall.SIGCONT)
 			return r.awaitMember(ctx, p)
 		}
-		select {
-		case <-p.process.Done():
-		case <-time.After(testenv.Patience):
-			return fmt.Errorf("%s did not end", p.name)
-		}
-		if err := p.process.Wait(); err != nil && sig == syscall.SIGTERM {
-			return fmt.Errorf("%s did not end cleanly: %w", p.name, err)
+		if err := p.awaitEnd(sig); err != nil {
+			return err
 		}
 		if err := p.start(); err != nil {
 			return err
 		}
 		return r.awaitMember(ctx, p)
 	}
+}
+
+// onEitherLink leaves the choice of a server to the seed.
+func onEitherLink(on func(server) injector) injector {
+	return func(ctx context.Context, r *rig, f *fault) error { return on(f.link)(ctx, r, f) }
 }
 
 // cut breaks a connection around a piece of work, then refuses all for a while.

@@ -7,6 +7,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"regexp"
 	"slices"
 	"testing"
 	"time"
@@ -23,10 +24,11 @@ var (
 	faultCount   = flag.Int("faults", len(kinds), "how many faults to inject")
 	overlap      = flag.Int("overlap", 3, "how many faults may be active at once")
 	seedFlag     = flag.Uint64("seed", 0, "the seed of the commands and the faults; 0 picks one")
+	only         = flag.String("kinds", "", "a regular expression: inject only the kinds of fault whose names it matches")
 	keep         = flag.Bool("keep", false, "keep the logs and the data of a run that passes")
 )
 
-const minCommands = 1000
+const minCommands = 8000 // fewer might lack the work in which breaches are planted
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
@@ -38,16 +40,24 @@ func TestGuaranteesHoldUnderFaults(t *testing.T) {
 	for seed == 0 {
 		seed = uint64(rand.Uint32())
 	}
-	t.Logf("-commands=%d -faults=%d -overlap=%d -seed=%d", *commandCount, *faultCount, *overlap, seed)
-	work, faults := newWorkload(rand.New(rand.NewPCG(seed, 1)), *commandCount), plan(rand.New(rand.NewPCG(seed, 2)), *faultCount)
-	r := newRig(t)
+	t.Logf("-commands=%d -faults=%d -overlap=%d -kinds=%q -seed=%d", *commandCount, *faultCount, *overlap, *only, seed)
+	chosen, err := regexp.Compile(*only)
+	require.NoError(t, err)
+	deck := slices.DeleteFunc(slices.Clone(kinds), func(k *kind) bool { return !chosen.MatchString(k.name) })
+	require.NotEmpty(t, deck, "-kinds matches no kind of fault")
+	work, faults := newWorkload(rand.New(rand.NewPCG(seed, 1)), *commandCount), plan(rand.New(rand.NewPCG(seed, 2)), deck, *faultCount)
+	r := newRig(t, work)
 
 	start := time.Now()
 	log := func(format string, args ...any) { fmt.Fprintf(t.Output(), format+"\n", args...) }
-	err := (&schedule{rig: r, work: work, waiting: slices.Clone(faults), overlap: *overlap, log: log}).run(t.Context())
+	err = (&schedule{rig: r, work: work, waiting: slices.Clone(faults), overlap: *overlap, log: log}).run(t.Context())
 	reportFaults(t.Output(), faults)
-	require.NoError(t, err)
+	if err != nil {
+		r.describe(t)
+		t.Fatal(err)
+	}
 	if err := r.awaitQuiet(t.Context()); err != nil {
+		r.describe(t)
 		t.Error(err) // the checker says what is missing
 	}
 	log("\nall quiet after %s", time.Since(start).Round(time.Second))
@@ -57,9 +67,14 @@ func TestGuaranteesHoldUnderFaults(t *testing.T) {
 		}
 	}
 
-	evidence := r.gather(t, work)
+	evidence := r.gather(t)
+	if len(evidence.Samples) < len(faults)/10 {
+		t.Errorf("the read models could be sampled only %d times", len(evidence.Samples))
+	}
 	findings := evidence.Check()
-	reportFindings(t.Output(), work, evidence, findings)
+	reportWork(t.Output(), r, evidence)
+	reportDamage(t.Output(), r, faults)
+	reportFindings(t.Output(), findings)
 	if len(findings) > 0 {
 		t.Fatalf("%d findings", len(findings))
 	}
@@ -69,11 +84,11 @@ func TestGuaranteesHoldUnderFaults(t *testing.T) {
 // readTimeout bounds the reading of all evidence of a long run.
 const readTimeout = 10 * time.Minute
 
-func (r *rig) gather(t *testing.T, work *workload) *check.Evidence {
+func (r *rig) gather(t *testing.T) *check.Evidence {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), readTimeout)
 	defer cancel()
-	evidence := &check.Evidence{Sent: work.commands}
+	evidence := &check.Evidence{Sent: r.producer.sent(), Release: r.release, Samples: r.samples}
 	require.NoError(t, pgx.BeginTxFunc(ctx, r.pool, pgx.TxOptions{IsoLevel: pgx.RepeatableRead}, func(tx pgx.Tx) error {
 		return evidence.ReadDatabase(ctx, tx)
 	}))

@@ -4,8 +4,12 @@ package faults
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -42,15 +46,17 @@ type program struct {
 	log     *os.File
 	proxies map[server][]*testenv.Proxy
 
-	process *devstack.Process
-	pid     int
+	release  string
+	process  *devstack.Process
+	pid      int
+	logStart int64 // where its process began to write
 }
 
 func (r *rig) addProgram(t *testing.T, role, binary string, flags ...string) {
 	t.Helper()
 	p := &program{
-		name: fmt.Sprintf("%s-%d", role, len(r.programs[role])+1), role: role,
-		command: append([]string{binary, "run", "--ops-addr=127.0.0.1:0", fmt.Sprintf("--replicas=%d", nodes)}, flags...),
+		name: fmt.Sprintf("%s-%d", role, len(r.programs[role])+1), role: role, release: r.release,
+		command: append([]string{binary, "run", "--ops-addr=127.0.0.1:0"}, flags...),
 		proxies: map[server][]*testenv.Proxy{database: {testenv.NewProxy(t, r.postgres.Addr())}},
 	}
 	var urls []string
@@ -80,12 +86,17 @@ func (r *rig) allPrograms() []*program {
 
 func (p *program) start() error {
 	cmd := exec.Command(p.command[0], p.command[1:]...)
-	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = filepath.Dir(p.log.Name()), p.env, p.log, p.log
+	cmd.Dir, cmd.Stdout, cmd.Stderr = filepath.Dir(p.log.Name()), p.log, p.log
+	cmd.Env = append(slices.Clone(p.env), "RELEASE="+p.release)
+	logStart, err := p.log.Seek(0, io.SeekCurrent)
+	if err != nil {
+		return err
+	}
 	process, err := devstack.StartProcess(cmd, syscall.SIGKILL)
 	if err != nil {
 		return err
 	}
-	p.process, p.pid = process, cmd.Process.Pid
+	p.process, p.pid, p.logStart = process, cmd.Process.Pid, logStart
 	return nil
 }
 
@@ -96,6 +107,51 @@ func (p *program) alive() error {
 	}
 	text, _ := os.ReadFile(p.log.Name())
 	return fmt.Errorf("%s ended by itself (%w), and its log ends with:\n%s", p.name, p.process.Wait(), text[max(0, len(text)-2000):])
+}
+
+// awaitEnd waits until a signal has ended the program, which SIGTERM must do cleanly.
+func (p *program) awaitEnd(sig syscall.Signal) error {
+	select {
+	case <-p.process.Done():
+	case <-time.After(testenv.Patience):
+		return errors.Join(fmt.Errorf("%s did not end", p.name), p.process.Stop(os.Kill))
+	}
+	if err := p.process.Wait(); err != nil && sig == syscall.SIGTERM {
+		return fmt.Errorf("%s did not end cleanly: %w", p.name, err)
+	}
+	return nil
+}
+
+var opsAddr = regexp.MustCompile(`"ops_addr":"(127\.0\.0\.1:\d+)"`)
+
+// awaitReady waits until the program's /readyz says that it is.
+func (p *program) awaitReady(ctx context.Context) error {
+	var addr [][]byte
+	err := await(ctx, p.name+" to be ready", func(ctx context.Context) error {
+		if p.process.Exited() {
+			return nil
+		}
+		if addr == nil {
+			text, err := io.ReadAll(io.NewSectionReader(p.log, p.logStart, 1<<20))
+			addr = opsAddr.FindSubmatch(text)
+			return cmp.Or(err, errors.New("it has only just started"))
+		}
+		request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+string(addr[1])+"/readyz", nil)
+		if err != nil {
+			return err
+		}
+		response, err := http.DefaultClient.Do(request)
+		if err != nil {
+			return err
+		}
+		defer response.Body.Close()
+		reason, err := io.ReadAll(response.Body)
+		if response.StatusCode != http.StatusOK {
+			return fmt.Errorf("%s: %s", response.Status, reason)
+		}
+		return err
+	})
+	return cmp.Or(err, p.alive())
 }
 
 var crashReport = regexp.MustCompile(`(?m)^(panic: |fatal error: |WARNING: DATA RACE).*`)

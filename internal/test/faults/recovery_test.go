@@ -14,7 +14,6 @@ import (
 
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/test/faults/check"
-	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -64,14 +63,12 @@ func (r *rig) awaitAnswers(ctx context.Context, partitions []int) error {
 	waiting := map[string]*check.Command{}
 	for _, partition := range partitions {
 		if probe := r.probes[partition]; probe != nil { // the partition of strays has none
-			waiting[strings.TrimSuffix(verdicts.Subject, "*")+probe.Account] = probe
+			waiting[strings.TrimSuffix(verdicts.Subject, "*")+probe.ID] = probe
 		}
 	}
 	return await(ctx, fmt.Sprint("verdicts from partitions ", partitions), func(ctx context.Context) error {
 		for inbox, probe := range waiting {
-			m := message(probe)
-			m.Header.Set(wire.HeaderReplyTo, inbox)
-			if _, err := r.js.PublishMsg(ctx, m); err != nil {
+			if _, err := r.js.PublishMsg(ctx, message(probe, inbox)); err != nil {
 				return err
 			}
 		}
@@ -95,7 +92,7 @@ func (r *rig) chooseProbes(commands []check.Command) error {
 	}
 	r.probes = map[int]*check.Command{}
 	for _, c := range commands {
-		partition, err := strconv.Atoi(strings.Split(transform.TransformSubject(message(&c).Subject), ".")[2])
+		partition, err := strconv.Atoi(strings.Split(transform.TransformSubject(message(&c, "").Subject), ".")[2])
 		if err != nil {
 			return err
 		}
@@ -103,69 +100,6 @@ func (r *rig) chooseProbes(commands []check.Command) error {
 	}
 	if len(r.probes) != broker.DefaultPartitions {
 		return fmt.Errorf("the accounts reach only %d partitions", len(r.probes))
-	}
-	return nil
-}
-
-// awaitPublished waits until the event stream is as long as all histories are now.
-func (r *rig) awaitPublished(ctx context.Context) error {
-	var committed uint64
-	err := await(ctx, "the count of events", func(ctx context.Context) error {
-		return r.pool.QueryRow(ctx, `SELECT coalesce(sum(version), 0)::bigint FROM settle.streams`).Scan(&committed)
-	})
-	if err != nil {
-		return err
-	}
-	return awaitZero(ctx, "events to be published", func(ctx context.Context) (uint64, error) {
-		info, err := r.streamInfo(ctx, namespace.EventStream())
-		if err != nil {
-			return 0, err
-		}
-		return committed - min(committed, info.State.Msgs), nil
-	})
-}
-
-// awaitBacklog waits until at most limit commands lack an ack.
-func (r *rig) awaitBacklog(ctx context.Context, limit uint64) error {
-	return awaitZero(ctx, "commands to be acked", func(ctx context.Context) (uint64, error) {
-		info, err := r.streamInfo(ctx, namespace.CommandStream())
-		if err != nil {
-			return 0, err
-		}
-		return info.State.Msgs - min(info.State.Msgs, limit), nil
-	})
-}
-
-// awaitQuiet waits until there is nothing left to do.
-func (r *rig) awaitQuiet(ctx context.Context) error {
-	if err := r.awaitBacklog(ctx, 0); err != nil {
-		return err
-	}
-	if err := r.awaitPublished(ctx); err != nil {
-		return err
-	}
-	return awaitZero(ctx, "dead letters to be published", func(ctx context.Context) (left uint64, err error) {
-		err = r.pool.QueryRow(ctx, `SELECT count(*) FROM settle.dead_letter_outbox`).Scan(&left)
-		return left, err
-	})
-}
-
-// awaitZero waits for a count to reach 0, and is patient for as long as it falls.
-func awaitZero(ctx context.Context, what string, count func(context.Context) (uint64, error)) error {
-	for lowest := ^uint64(0); lowest > 0; {
-		err := await(ctx, what, func(ctx context.Context) error {
-			left, err := count(ctx)
-			if err == nil && left >= lowest {
-				err = fmt.Errorf("%d are left", left)
-			}
-			if err == nil {
-				lowest = left
-			}
-			return err
-		})
-		if err != nil {
-			return err
-		}
 	}
 	return nil
 }

@@ -37,7 +37,9 @@ func reportFaults(out io.Writer, faults []*fault) {
 				undisturbed = append(undisturbed, f.caughtUp)
 			}
 		}
-		fmt.Fprintf(table, "%s\t%d\t%d\t%s\t%s\t%s\n", k.name, count, atWork, spread(takeover), spread(caughtUp), spread(undisturbed))
+		if count > 0 {
+			fmt.Fprintf(table, "%s\t%d\t%d\t%s\t%s\t%s\n", k.name, count, atWork, spread(takeover), spread(caughtUp), spread(undisturbed))
+		}
 	}
 	fmt.Fprintln(table, "Times are from the signal: median / longest (samples).")
 }
@@ -59,20 +61,51 @@ func spread(times []time.Duration) string {
 
 const examplesPerKind = 10
 
-func reportFindings(out io.Writer, w *workload, e *check.Evidence, findings []check.Finding) {
-	var transfers, overdrafts int
+// reportWork says how much there was to check.
+func reportWork(out io.Writer, r *rig, e *check.Evidence) {
+	sent, events, letters := map[string]int{}, map[string]int{}, map[string]int{}
 	for _, c := range e.Sent {
-		switch {
-		case c.Doomed:
-			overdrafts++
-		case c.Name == "transfer":
-			transfers++
-		}
+		sent[c.Name]++
 	}
-	fmt.Fprintf(out, "\nsent: %d commands to %d accounts, with %d transfers and %d overdrafts; %d resent, %d retries for want of a confirmation\n",
-		len(e.Sent), w.accounts, transfers, overdrafts, w.resent.Load(), w.retried.Load())
+	for _, event := range e.Events {
+		events[event.Type]++
+	}
+	for _, l := range e.DeadLetters {
+		letters[l.Code]++
+	}
+	var handedOn int64
+	for _, row := range e.Final.Holders {
+		handedOn += max(row.Turns-1, 0)
+	}
+	p, timers := r.producer, events["noted"]-2*sent["step"]
+	fmt.Fprintf(out, "\nsent: %d commands, with %d transfers and %d overdrafts\n", len(e.Sent), sent["transfer"], letters["rejected"])
+	fmt.Fprintf(out, "sent again: %d on purpose, %d for want of a confirmation, %d for want of a verdict after a loss\n",
+		p.repeated.Load(), p.retried.Load(), p.recovered.Load())
+	fmt.Fprintf(out, "names: %d claims, %d refused, %d of a name that was held before; %d samples of the tables\n",
+		sent["claim"], sent["claim"]-events["claimed"], handedOn, len(e.Samples))
+	fmt.Fprintf(out, "sagas: %d steps, each with a follow-up and a reaction; %d timers fired; %d redrives\n", sent["step"], timers, events["passed"])
 	fmt.Fprintf(out, "stored: %d decisions, %d events, %d dead letters\n", len(e.Journal), len(e.Events), len(e.DeadLetters))
 	fmt.Fprintf(out, "published: %d events, %d dead letters\n", len(e.PublishedEvents), len(e.PublishedDeadLetters))
+}
+
+// reportDamage says what the rollouts, the losses and the strays came to.
+func reportDamage(out io.Writer, r *rig, faults []*fault) {
+	samples := slices.SortedFunc(slices.Values(r.samples), func(a, b check.Sample) int { return a.At.Compare(b.At) })
+	var names, holders []uint32
+	for _, s := range samples {
+		names, holders = append(names, s.NamesID), append(holders, s.HoldersID)
+	}
+	swaps := func(tables []uint32) int { return max(len(slices.Compact(tables))-1, 0) }
+	fmt.Fprintf(out, "swapped, at least: the inline table %d times, the async table %d times\n", swaps(names), swaps(holders))
+	var events, owed int64
+	for _, f := range faults {
+		events, owed = events+f.lostEvents, owed+f.lostOwed
+	}
+	fmt.Fprintf(out, "lost by NATS, at least: %d events, %d undecided commands that commits owed\n", events, owed)
+	fmt.Fprintf(out, "strays: %d to the event stream, and as many to the reaction and to the async model\n", r.strays.Load())
+}
+
+func reportFindings(out io.Writer, findings []check.Finding) {
 	for _, k := range check.Kinds() {
 		found := slices.DeleteFunc(slices.Clone(findings), func(f check.Finding) bool { return f.Kind != k })
 		fmt.Fprintf(out, "%s: %d\n", k, len(found))

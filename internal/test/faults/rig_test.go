@@ -10,6 +10,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,6 +24,7 @@ import (
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/test/faults/check"
+	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -36,10 +39,14 @@ const (
 	requestTimeout = 3 * time.Second
 )
 
+var streams = []string{namespace.CommandStream(), namespace.EventStream(), namespace.DeadLetterStream()}
+
 // A rig is the servers and the programs of one run, and direct connections to
 // the servers.
 type rig struct {
 	dir      string
+	app      string // the consumers' binary
+	natsURL  string
 	postgres *devstack.Postgres
 	nodes    map[string]*devstack.NATS
 	programs map[string][]*program  // by role
@@ -48,6 +55,14 @@ type rig struct {
 	pool *pgxpool.Pool
 	conn *nats.Conn
 	js   jetstream.JetStream
+
+	producer *producer
+	release  string       // of the consumers, between rollouts
+	losses   atomic.Int64 // how often NATS has lost data
+	strays   atomic.Int64
+
+	mu      sync.Mutex
+	samples []check.Sample
 }
 
 // await calls try until it succeeds, for as long as a test is patient. Faults
@@ -79,7 +94,7 @@ func sleep(ctx context.Context, d time.Duration) error {
 }
 
 // newRig returns once every program is at work.
-func newRig(t *testing.T) *rig {
+func newRig(t *testing.T, work *workload) *rig {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "settle-faults-") //nolint:usetesting // the logs of a failed run must outlive it
 	require.NoError(t, err)
@@ -90,14 +105,16 @@ func newRig(t *testing.T) *rig {
 		}
 		require.NoError(t, os.RemoveAll(dir))
 	})
-	r := &rig{dir: dir, nodes: map[string]*devstack.NATS{}, programs: map[string][]*program{}}
+	r := &rig{dir: dir, release: firstRelease, nodes: map[string]*devstack.NATS{}, programs: map[string][]*program{}}
 	r.startNATS(t)
 	r.startPostgres(t)
+	r.producer = newProducer(t, r.js, work.commands)
 
 	// All start at once on empty servers, and race to set them up.
-	consumer, relay := r.build(t, "../../../cmd/consumer", "consumer"), r.build(t, "../../../cmd/outbox-relay", "outbox-relay")
+	r.app = r.build(t, "./app", "app")
+	relay := r.build(t, "../../../cmd/outbox-relay", "outbox-relay")
 	for range consumers {
-		r.addProgram(t, lease.RoleConsumer, consumer, "--admin-addr=127.0.0.1:0")
+		r.addProgram(t, lease.RoleConsumer, r.app, "--admin-addr=127.0.0.1:0")
 	}
 	for range relays {
 		r.addProgram(t, lease.RoleRelay, relay)
@@ -126,8 +143,7 @@ func (r *rig) startPostgres(t *testing.T) {
 	})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, r.postgres.Crash()) })
-	r.pool, err = postgres.Open(t.Context(), r.postgres.URL(), "harness")
-	require.NoError(t, err)
+	r.pool = must.Get(postgres.Open(t.Context(), r.postgres.URL(), "harness"))
 	t.Cleanup(r.pool.Close)
 }
 
@@ -139,9 +155,7 @@ func (r *rig) startNATS(t *testing.T) {
 	}
 	var routes, urls []string
 	for range nodes {
-		port, err := devstack.FreePort(t.Context())
-		require.NoError(t, err)
-		routes = append(routes, fmt.Sprintf("127.0.0.1:%d", port))
+		routes = append(routes, fmt.Sprintf("127.0.0.1:%d", must.Get(devstack.FreePort(t.Context()))))
 	}
 	for i, route := range routes {
 		// A node that advertised itself would lead the programs past their proxies.
@@ -153,12 +167,10 @@ func (r *rig) startNATS(t *testing.T) {
 		t.Cleanup(func() { require.NoError(t, node.Crash()) })
 		r.nodes[name], urls = node, append(urls, node.URL())
 	}
-	var err error
-	r.conn, err = broker.Connect(strings.Join(urls, ","), "harness", nats.Timeout(testenv.Patience))
-	require.NoError(t, err)
+	r.natsURL = strings.Join(urls, ",")
+	r.conn = must.Get(broker.Connect(r.natsURL, "harness", nats.Timeout(testenv.Patience)))
 	t.Cleanup(r.conn.Close)
-	r.js, err = jetstream.New(r.conn)
-	require.NoError(t, err)
+	r.js = must.Get(jetstream.New(r.conn))
 }
 
 func (r *rig) streamInfo(ctx context.Context, name string) (*jetstream.StreamInfo, error) {
@@ -176,7 +188,7 @@ func (r *rig) streamInfo(ctx context.Context, name string) (*jetstream.StreamInf
 // awaitReplicas waits until each stream is up to date on every node, so that the
 // cluster can again lose one.
 func (r *rig) awaitReplicas(ctx context.Context) error {
-	for _, name := range []string{namespace.CommandStream(), namespace.EventStream(), namespace.DeadLetterStream()} {
+	for _, name := range streams {
 		err := await(ctx, "the replicas of "+name, func(ctx context.Context) error {
 			info, err := r.streamInfo(ctx, name)
 			if err != nil {

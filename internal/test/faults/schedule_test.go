@@ -28,6 +28,8 @@ type schedule struct {
 	overlap int
 	log     func(format string, args ...any)
 
+	operate chan struct{} // asks for a round of the operator's work
+
 	mu     sync.Mutex
 	active []*fault
 }
@@ -39,7 +41,7 @@ func (s *schedule) run(ctx context.Context) error {
 	if err := s.rig.chooseProbes(s.work.commands[:s.work.accounts]); err != nil {
 		return err
 	}
-	if err := s.work.send(ctx, s.rig.js, opens); err != nil {
+	if err := s.rig.producer.send(ctx, opens); err != nil {
 		return err
 	}
 	if err := s.rig.awaitQuiet(ctx); err != nil {
@@ -47,7 +49,10 @@ func (s *schedule) run(ctx context.Context) error {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
+	s.operate = make(chan struct{}, 1)
+	group.Go(func() error { return s.rig.operate(ctx, s.operate) })
 	group.Go(func() error {
+		defer close(s.operate)
 		// The last share shows that all is well after the last fault has struck.
 		for shares := len(s.waiting) + 1; shares > 0; shares-- {
 			size := len(steps) / shares
@@ -62,24 +67,34 @@ func (s *schedule) run(ctx context.Context) error {
 }
 
 // share sends the first third of the steps, and the rest while a fault takes aim.
-func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []step) error {
-	if err := s.rig.awaitBacklog(ctx, uint64(backlogShares*len(steps))); err != nil {
+func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []int) error {
+	if err := s.rig.awaitBacklog(ctx, backlogShares*len(steps)); err != nil {
 		return err
 	}
 	if len(s.waiting) == 0 {
-		return s.work.send(ctx, s.rig.js, steps)
+		return s.rig.producer.send(ctx, steps)
 	}
 	f, err := s.admit(ctx)
 	if err != nil {
 		return err
 	}
-	if err := s.work.send(ctx, s.rig.js, steps[:len(steps)/3]); err != nil {
+	if f.prepare != nil {
+		if err := f.prepare(ctx, s.rig, f); err != nil {
+			return fmt.Errorf("%s: %w", f.name, err)
+		}
+	}
+	select {
+	case s.operate <- struct{}{}:
+	default:
+	}
+	if err := s.rig.producer.send(ctx, steps[:len(steps)/3]); err != nil {
 		return err
 	}
 	hit := make(chan struct{})
 	f.onHit = func() { close(hit) }
+	f.moveTo = func(ctx context.Context, p *program) error { return s.move(ctx, f, p) }
 	group.Go(func() error { return s.inject(ctx, f) })
-	if err := s.work.send(ctx, s.rig.js, steps[len(steps)/3:]); err != nil {
+	if err := s.rig.producer.send(ctx, steps[len(steps)/3:]); err != nil {
 		return err
 	}
 	select {
@@ -91,7 +106,7 @@ func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []ste
 	if f.role == "" {
 		target = "server"
 	}
-	s.log("%s  %-32s %-11s %d sent, %d faults to go", f.at.Format(time.TimeOnly+".000"), f.name, target, s.work.stored.Load(), len(s.waiting))
+	s.log("%s  %-32s %-11s %d sent, %d faults to go", f.at.Format(time.TimeOnly+".000"), f.name, target, s.rig.producer.distinct.Load(), len(s.waiting))
 	return nil
 }
 
@@ -140,6 +155,7 @@ func (s *schedule) claim() *fault {
 			if f.victim = s.freeConsumer(f.consumer); f.victim == nil {
 				continue
 			}
+			f.claimed = f.victim
 		}
 		s.waiting, s.active = slices.Delete(s.waiting, i, i+1), append(s.active, f)
 		return f
@@ -150,11 +166,28 @@ func (s *schedule) claim() *fault {
 func (s *schedule) freeConsumer(preferred int) *program {
 	for i := range consumers {
 		p := s.rig.programs[lease.RoleConsumer][(preferred+i)%consumers]
-		if !slices.ContainsFunc(s.active, func(f *fault) bool { return f.victim == p }) {
+		if !slices.ContainsFunc(s.active, func(f *fault) bool { return f.claimed == p }) {
 			return p
 		}
 	}
 	return nil
+}
+
+// move gives a fault another consumer in place of the one that it had. The claim
+// comes first, so that no new fault takes the consumer during the wait for it.
+func (s *schedule) move(ctx context.Context, f *fault, p *program) error {
+	for {
+		s.mu.Lock()
+		f.claimed = p
+		busy := slices.ContainsFunc(s.active, func(other *fault) bool { return other != f && other.claimed == p })
+		s.mu.Unlock()
+		if !busy {
+			return nil
+		}
+		if err := sleep(ctx, pollInterval); err != nil {
+			return err
+		}
+	}
 }
 
 // chooseRelay makes the relay that holds the lease the victim.
