@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -64,6 +65,8 @@ type streamCheck struct {
 
 	offset offset
 	logEnd int64
+
+	skimmed []uint64 // what skim has found, which spares strayAt its round trips
 }
 
 func newStreamCheck(ctx context.Context, db postgres.Querier, conn *nats.Conn, namespace wire.Namespace, info *jetstream.StreamInfo) (*streamCheck, error) {
@@ -98,22 +101,62 @@ func (c *streamCheck) lastInPlace(ctx context.Context) (int64, error) {
 	return c.start(), nil
 }
 
+// skim returns, in order, the sequences above after and up to through that hold the
+// events which belong there. It asks for many at once, since events wait for it after a takeover.
+func (c *streamCheck) skim(ctx context.Context, after, through int64) (inPlace []uint64, _ error) {
+	reader := eventlog.Reader{DB: c.db, Schema: c.schema()}
+	for end := min(c.offset.positionAt(through), c.logEnd); c.offset.positionAt(after) < end; {
+		events, err := readEvents(ctx, &reader, c.offset.positionAt(after), end, nil)
+		if err != nil {
+			return nil, err
+		}
+		found := make([]uint64, len(events))
+		reads, ctx := errgroup.WithContext(ctx)
+		reads.SetLimit(maxReadsAtOnce)
+		for i := range events {
+			reads.Go(func() error {
+				sequence := after + 1 + int64(i)
+				got, err := c.get(ctx, sequence)
+				if claimed, isEvent := c.claimedEvent(got); isEvent && claimed.id == events[i].ID.String() {
+					found[i] = uint64(sequence)
+				}
+				if errors.Is(err, jetstream.ErrMsgNotFound) {
+					return nil
+				}
+				return err
+			})
+		}
+		if err := reads.Wait(); err != nil {
+			return nil, err
+		}
+		inPlace = append(inPlace, slices.DeleteFunc(found, func(sequence uint64) bool { return sequence == 0 })...)
+		after += int64(len(events))
+	}
+	return inPlace, nil
+}
+
+func (c *streamCheck) get(ctx context.Context, sequence int64) (broker.Stored, error) {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	got, err := broker.GetStored(ctx, c.conn, c.info.Config.Name, uint64(sequence))
+	return got, broker.Classify("read stream "+c.info.Config.Name, err)
+}
+
 // strayAt returns the message at a sequence if it is not the event that belongs there.
 // The message is empty if someone has deleted it and no event belongs there yet.
 func (c *streamCheck) strayAt(ctx context.Context, sequence int64) (*broker.Stored, error) {
-	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
-	defer cancel()
-	name, position := c.info.Config.Name, c.offset.positionAt(sequence)
-	reading, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	got, err := broker.GetStored(reading, c.conn, name, uint64(sequence))
+	if _, inPlace := slices.BinarySearch(c.skimmed, uint64(sequence)); inPlace {
+		return nil, nil
+	}
+	position := c.offset.positionAt(sequence)
+	got, err := c.get(ctx, sequence)
 	switch deleted := errors.Is(err, jetstream.ErrMsgNotFound); {
 	case deleted && position > c.logEnd:
 		return &broker.Stored{}, nil
 	case deleted:
 		return nil, nil
 	case err != nil:
-		return nil, broker.Classify("read stream "+name, err)
+		return nil, err
 	}
 	claimed, isEvent := c.claimedEvent(got)
 	if !isEvent {

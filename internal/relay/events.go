@@ -7,11 +7,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cenkalti/backoff/v4"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/wire"
 )
@@ -27,6 +29,8 @@ type eventPublisher struct {
 
 	offset   offset // holds at the stream's end
 	strayLog rate.Sometimes
+	mendAt   time.Time // when to try removeEarly again; zero unless it has failed
+	mends    *backoff.ExponentialBackOff
 
 	created     time.Time // when the stream was created, to tell it from a recreated one
 	confirmed   time.Time // when the stream last agreed with appender.last; zero after a failure
@@ -40,7 +44,7 @@ func newEventPublisher(t *term) *eventPublisher {
 	return &eventPublisher{
 		term: t, name: t.config.Namespace.EventStream(),
 		reader: eventlog.Reader{DB: t.pool, Schema: t.schema}, appender: appender{conn: t.conn},
-		strayLog: rate.Sometimes{Interval: reminderInterval},
+		strayLog: rate.Sometimes{Interval: reminderInterval}, mends: wait.Backoff(t.config.CheckInterval, lastRecountGap),
 	}
 }
 
@@ -137,7 +141,8 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 		return err
 	}
 	info, last := stream.CachedInfo(), lastSequence(stream)
-	if !e.confirmed.IsZero() && info.Created.Equal(e.created) && last == e.appender.last {
+	mend := !e.mendAt.IsZero() && time.Now().After(e.mendAt)
+	if !e.confirmed.IsZero() && info.Created.Equal(e.created) && last == e.appender.last && !mend {
 		e.confirmed = time.Now()
 		return nil
 	}
@@ -155,7 +160,12 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 	if info.Created.Equal(e.created) && e.appender.last <= last {
 		checked = max(checked, min(e.appender.last, inPlace))
 	}
-	next, err := e.passStrays(ctx, check, stream, max(checked, check.start()))
+	checked = max(checked, check.start())
+	check.skimmed, err = check.skim(ctx, checked, inPlace)
+	if err != nil {
+		return err
+	}
+	next, err := e.passStrays(ctx, check, stream, checked)
 	if err != nil {
 		return err
 	}
@@ -165,6 +175,13 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 		if err := e.reportLoss(ctx, e.name, fmt.Sprintf("the events at positions %d to %d are gone from it", from, through)); err != nil {
 			return err
 		}
+	}
+	e.mendAt = time.Time{}
+	if err := e.removeEarly(ctx, check, stream); err != nil {
+		e.mendAt = time.Now().Add(e.mends.NextBackOff())
+		e.log.Warn("cannot delete the events that were stored ahead of their turn, so the stream has them twice for now", "stream", e.name, "error", err)
+	} else {
+		e.mends.Reset()
 	}
 	e.offset, e.appender.last, e.ahead = next, last, nil
 	e.created, e.confirmed = info.Created, time.Now()
