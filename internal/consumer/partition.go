@@ -29,6 +29,9 @@ const (
 	stableAfter   = 10 * time.Second
 
 	checkEvery = time.Second
+
+	// maxPatience is the longest that one try at replacing a consumer may take.
+	maxPatience = 8 * requestTimeout
 )
 
 // A partition is one term of ownership, served by one session after another.
@@ -39,6 +42,8 @@ type partition struct {
 	opened   bool // a consumer of this epoch may exist
 	restarts int  // sessions in a row that failed before they were stable
 
+	patience time.Duration // for the next try at replacing its consumer
+
 	// While the lease is unclean, inherited is the last sequence that its dead
 	// owners were given.
 	unclean   bool
@@ -46,7 +51,7 @@ type partition struct {
 }
 
 func newPartition(r *replica, l lease.Lease) *partition {
-	return &partition{replica: r, lease: l, unclean: l.Unclean > 0}
+	return &partition{replica: r, lease: l, patience: requestTimeout, unclean: l.Unclean > 0}
 }
 
 // serve consumes the partition until ctx ends. Whenever a session is in doubt it
@@ -121,10 +126,7 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 	if err := relay.CheckNotAhead(opening, p.Pool, p.js, p.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
 		return nil, err
 	}
-	if err := p.removeConsumers(opening, stream); err != nil {
-		return nil, err
-	}
-	consumer, err := pull.CreateConsumer(opening, stream, p.Namespace.PartitionFilter(p.lease.Slot, p.partitions), p.lease.Slot, p.lease.Epoch)
+	consumer, err := p.replaceConsumer(ctx, stream)
 	if err != nil {
 		return nil, err
 	}
@@ -135,6 +137,25 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 			"partition", p.lease.Slot, "deaths", p.lease.Unclean)
 	}
 	return openSession(ctx, p.replica, p.lease, consumer, reconnects, suspectsThrough)
+}
+
+// replaceConsumer gets twice the time after each try that ran out of it. A cluster makes
+// such changes one by one, also for a client that has given up. If all partitions kept
+// asking again sooner than it can answer them, none would ever get a consumer.
+func (p *partition) replaceConsumer(ctx context.Context, stream jetstream.Stream) (consumer jetstream.Consumer, err error) {
+	ctx, cancel := context.WithTimeout(ctx, p.patience)
+	defer cancel()
+	err = p.removeConsumers(ctx, stream)
+	if err == nil {
+		consumer, err = pull.CreateConsumer(ctx, stream, p.Namespace.PartitionFilter(p.lease.Slot, p.partitions), p.lease.Slot, p.lease.Epoch)
+	}
+	switch {
+	case err == nil:
+		p.patience = requestTimeout
+	case ctx.Err() != nil:
+		p.patience = min(2*p.patience, maxPatience)
+	}
+	return consumer, err
 }
 
 func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream) error {

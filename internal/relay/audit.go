@@ -19,6 +19,10 @@ const (
 
 	// auditConsumerLife is how long NATS keeps the consumer of an audit that failed.
 	auditConsumerLife = time.Minute
+
+	// auditTimeout bounds one page. It is long because a cluster that has just restarted is
+	// slow to create and delete consumers, and each new try would give it one more.
+	auditTimeout = 4 * requestTimeout
 )
 
 // An audit reads the headers of the whole dead-letter stream, one page in each step.
@@ -78,7 +82,7 @@ func (a *audit) nextPage(ctx context.Context, stream jetstream.Stream) (page []s
 	if stream.CachedInfo().State.Msgs == 0 {
 		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	ctx, cancel := context.WithTimeout(ctx, auditTimeout)
 	defer cancel()
 	if a.consumer == nil {
 		a.consumer, err = stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
