@@ -31,7 +31,7 @@ func publishStrays(ctx context.Context, r *rig, f *fault) error {
 		} {
 			header := nats.Header{wire.HeaderCommandID: {fmt.Sprintf("%s-%d-%d", check.Stray, n, i)}}
 			err := await(ctx, "JetStream to store a stray", func(ctx context.Context) error {
-				_, err := r.js.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: header, Data: []byte("{}")})
+				_, err := r.js.PublishMsg(ctx, &nats.Msg{Subject: subject, Header: header, Data: []byte(check.StrayBody)})
 				return err
 			})
 			if err != nil {

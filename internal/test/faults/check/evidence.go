@@ -16,6 +16,9 @@ import (
 // the command id of each to the command stream.
 const Stray = "stray"
 
+// StrayBody is the body of each stray. The journal need not keep a stray's command id.
+const StrayBody = `{"stray":true}`
+
 // A Command is a command that JetStream confirmed it had stored.
 type Command struct {
 	ID       string

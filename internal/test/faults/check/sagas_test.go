@@ -34,7 +34,7 @@ func soundSagas() *Evidence {
 	tell("one", "timer")
 	tell("two", "timer")
 
-	s.Journal = append(s.Journal, Decision{Stream: "reporter-on-job/j", CommandID: Stray + "-1", Outcome: "dead_lettered"})
+	s.Journal = append(s.Journal, Decision{Stream: "reporter-on-job/j", CommandID: Stray + "-1", Outcome: "dead_lettered", Body: StrayBody})
 	s.DeadLetters = []DeadLetter{{CommandID: Stray + "-1"}}
 	passes := []string{"pass-1", "pass-2"}
 	for _, id := range passes {
@@ -67,6 +67,7 @@ func TestBreachesInTheSagasAreFound(t *testing.T) {
 			e.Events[e.event(second(65).Format(time.RFC3339))].Data = `{"Due":"2000-01-01T00:00:00Z"}`
 		}},
 		"follow-up decided twice": {Repeated, Journal, func(e *Evidence) { e.Journal = append(e.Journal, e.Journal[1]) }},
+		"stray applied":           {Wrong, Journal, func(e *Evidence) { e.Journal[1].Body = StrayBody }},
 		"follow-up failed":        {Wrong, Journal, func(e *Evidence) { e.Journal[1].Outcome = "dead_lettered" }},
 		"follow-up retried":       {Charged, Journal, func(e *Evidence) { e.Journal[1].Outcome = "retry" }},
 

@@ -11,8 +11,11 @@ func (c *checker) journal() {
 	for _, d := range c.Journal {
 		command := c.sent[d.CommandID]
 		switch {
-		case strings.HasPrefix(d.CommandID, Stray):
-			continue // any effect of it shows elsewhere
+		case d.Body == StrayBody && d.Outcome != "applied":
+			continue
+		case d.Body == StrayBody:
+			c.found(Wrong, Journal, "the stray %+v applied", d)
+			continue
 		case d.Outcome == "retry":
 			c.found(Charged, Journal, "%+v", d)
 			continue
