@@ -165,7 +165,7 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	next, err := e.passStrays(ctx, check, stream, checked)
+	next, err := e.passStrays(ctx, check, checked)
 	if err != nil {
 		return err
 	}

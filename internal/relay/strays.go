@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -14,12 +13,11 @@ import (
 //
 // A stray that lands inside a pipelined batch takes one event's sequence, and the rest of the
 // batch is stored behind it, ahead of that event. So from the first stray on nothing counts
-// as published: the events go again, in order, and their early copies are deleted.
-func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, stream jetstream.Stream, after int64) (offset, error) {
+// as published: the events go again, in order, and removeEarly deletes their early copies.
+func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, after int64) (offset, error) {
 	var (
 		first int64 // the sequence of the first stray
 		count int
-		early []uint64
 	)
 	for sequence := after + 1; sequence <= check.last(); sequence++ {
 		stray, err := check.strayAt(ctx, sequence)
@@ -31,8 +29,6 @@ func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, str
 			return offset{}, err
 		case stray != nil && first == 0:
 			first = sequence
-		case stray == nil && first != 0:
-			early = append(early, uint64(sequence))
 		}
 	}
 	next := check.offset
@@ -56,9 +52,6 @@ func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, str
 		e.log.Warn("another program has published to the event stream; going on past its messages",
 			"stream", e.name, "sequence", first, "see", e.schema.SQL("settle.stray_events"))
 	})
-	if err := removeEach(ctx, early, stream.DeleteMsg); err != nil {
-		e.log.Warn("cannot delete the events that were stored ahead of their turn, so the stream will have them twice", "stream", e.name, "error", err)
-	}
 	return next, nil
 }
 
