@@ -74,7 +74,7 @@ func holders(r release) handlers.Part {
 		if r.asyncColumn {
 			row.Add("claims", 1)
 		}
-		w.Exec(`UPDATE holders SET trail = trail || $1 WHERE name IN ($2, $3)`, " "+e.AggregateID, e.Data.Previous, e.Data.Name)
+		w.Exec(`UPDATE holders SET trail = trail || $1 WHERE name IN (nullif($2, ''), $3)`, " "+e.AggregateID, e.Data.Previous, e.Data.Name)
 	})
 	if r.countsVisits {
 		projection.On(m, func(w *projection.Writer, e event.Of[visited]) { w.Row("holders", e.Data.Name).Add("visits", 1) })
