@@ -25,6 +25,7 @@ type root struct {
 	Migrate     migrateCmd       `cmd:"" help:"Create or upgrade the schema and the streams."`
 	Check       checkCmd         `cmd:"" help:"Say what deploying this build would break or change, and whether it can be rolled back."`
 	Send        sendCmd          `cmd:"" help:"Send a command, or a file of them, and print the verdict."`
+	Import      importCmd        `cmd:"" help:"Store past events from a file, with their original times."`
 	Events      eventsCmd        `cmd:"" help:"Print an aggregate's history and current state."`
 	Schema      schemaCmd        `cmd:"" help:"Print the JSON Schemas of commands and events."`
 	Projections projectionsCmd   `cmd:"" help:"List, rebuild or drop read models and reactions."`

@@ -62,7 +62,8 @@ func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStrea
 		}
 		published := at.positionAt(int64(stream.State.LastSeq))
 		b.Queue(schema.SQL(`
-			SELECT greatest((`+eventlog.SelectEnd+`) - $1::bigint, 0), `+secondsSince(`(SELECT recorded_at FROM (`+eventlog.SelectEvents+`) first)`)),
+			SELECT greatest((`+eventlog.SelectEnd+`) - $1::bigint, 0), `+secondsSince(`(
+				SELECT coalesce(imported_at, recorded_at) FROM (`+string(eventlog.Logged)+`) first JOIN settle.events USING (stream, version))`)),
 			published, published+1,
 		).QueryRow(scanInto(&positioned.Count, &positioned.OldestSeconds))
 	}

@@ -126,7 +126,7 @@ func (p Pruner) horizon(ctx context.Context) (asOf time.Time, heldBy string, err
 			UNION ALL
 			(SELECT created_at, 'the oldest command that a commit owes' FROM settle.obligations ORDER BY id LIMIT 1)
 			UNION ALL
-			SELECT e.recorded_at, 'the next event for ' || s.name FROM settle.subscriptions s
+			SELECT coalesce(e.imported_at, e.recorded_at), 'the next event for ' || s.name FROM settle.subscriptions s
 			CROSS JOIN LATERAL (SELECT * FROM settle.event_log WHERE last_position > s.position ORDER BY last_position LIMIT 1) log
 			JOIN settle.events e ON e.stream = log.streams[1] AND e.version = log.versions[1]
 			WHERE s.kind = 'reaction' AND s.name = ANY ($1::text[])

@@ -75,13 +75,14 @@ func (s Store) Feeds(ctx context.Context) ([]Feed, error) {
 	return feeds, postgres.Classify("read the subscriptions", s.Pool.SendBatch(ctx, b).Close())
 }
 
-// Next returns a feed's events from its position through another, without their data.
+// Next returns a feed's events from its position through another, without their data. Imported ones are left out.
 func (s Store) Next(ctx context.Context, f Feed, through int64) ([]eventlog.Entry, error) {
 	logged, err := eventlog.Positions(ctx, s.Pool, s.Schema, eventlog.Logged, f.Position, through)
 	if err != nil {
 		return nil, err
 	}
-	return eventlog.Pick(ctx, s.Pool, s.Schema, logged, f.Events, 0)
+	events, err := eventlog.Pick(ctx, s.Pool, s.Schema, logged, f.Events, 0)
+	return slices.DeleteFunc(events, func(e eventlog.Entry) bool { return e.Imported }), err
 }
 
 // QueueAdvance moves a feed on to a position, unless it has been moved meanwhile.
