@@ -189,7 +189,13 @@ func (s *Scenario) When(aggregate, command, id string, body any) *Result {
 	if err := in.Stream.Validate(); err != nil {
 		s.t.Fatalf("when: %v", err)
 	}
-	r := &Result{scenario: s, name: fmt.Sprintf("%s %s %q", aggregate, command, id), stream: in.Stream}
+	return s.run(fmt.Sprintf("%s %s %q", aggregate, command, id), in)
+}
+
+// run decides a command, and keeps what it changes.
+func (s *Scenario) run(name string, in engine.Input) *Result {
+	s.t.Helper()
+	r := &Result{scenario: s, name: name, stream: in.Stream}
 	r.decision = s.decide(r.name, in)
 	for _, read := range r.decision.Reads {
 		read.After.MarkCommitted()

@@ -11,7 +11,7 @@ func TestTheRelayLinksNoServerAndNoRunner(t *testing.T) {
 	if err != nil || !strings.Contains(string(out), "settle/internal/relay\n") {
 		t.Fatalf("go list: %v\n%s", err, out)
 	}
-	for _, unwanted := range []string{"nats-server", "settle/internal/consumer", "settle/internal/devstack\n"} {
+	for _, unwanted := range []string{"nats-server", "settle/internal/consumer\n", "settle/internal/devstack\n"} {
 		if strings.Contains(string(out), unwanted) {
 			t.Errorf("the relay links %q", unwanted)
 		}

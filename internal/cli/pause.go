@@ -8,7 +8,7 @@ import (
 )
 
 type pauseCmd struct {
-	Name string    `arg:"" optional:"" help:"A reaction or an async read model. Without one, the whole service."`
+	Name string    `arg:"" optional:"" help:"A reaction, a source or an async read model. Without one, the whole service."`
 	Who  actorFlag `embed:""`
 }
 
@@ -24,7 +24,7 @@ func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
 	case env.JSON:
 		return env.PrintJSON(hold)
 	case hold.Changed && c.Name != "":
-		env.Printf("Paused. %[2]s stops within a second, and its events wait until \"%[1]s resume %[2]s\".\n", env.Name, c.Name)
+		env.Printf("Paused. %[2]s stops within a second, and its work waits until \"%[1]s resume %[2]s\".\n", env.Name, c.Name)
 	case hold.Changed:
 		env.Printf("Paused. Consumers stop within a second, and commands wait in the stream until \"%s resume\".\n", env.Name)
 	default:
@@ -34,7 +34,7 @@ func (c *pauseCmd) Run(ctx context.Context, env *Env) error {
 }
 
 type resumeCmd struct {
-	Name string `arg:"" optional:"" help:"A reaction or an async read model. Without one, the whole service."`
+	Name string `arg:"" optional:"" help:"A reaction, a source or an async read model. Without one, the whole service."`
 }
 
 func (c *resumeCmd) Run(ctx context.Context, env *Env) error {

@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/source"
 )
 
 type statusCmd struct{}
@@ -61,8 +62,11 @@ func printStatus(env *Env, r *status.Report) error {
 	} else {
 		table.Row("Lag", describeQueue("command", relay.Queue{Count: r.Lag.Waiting, OldestSeconds: r.Lag.OldestSeconds}))
 	}
-	if r.Lag != nil && r.Lag.Deliveries > 0 {
-		table.Row("Reactions", fmt.Sprintf("%s waiting; see \"%s projections\"", count(int(r.Lag.Deliveries), "event"), env.Name))
+	if waiting := deliveriesToReactions(r); waiting > 0 {
+		table.Row("Reactions", fmt.Sprintf("%s waiting; see \"%s projections\"", count(int(waiting), "event"), env.Name))
+	}
+	for _, s := range r.Sources {
+		table.Row("Source", describeSource(s))
 	}
 	table.Row("Outbox", strings.Join([]string{
 		describeQueue("event", r.Outbox.Events), describeQueue("dead letter", r.Outbox.DeadLetters), describeQueue("message", r.Outbox.Messages),
@@ -79,6 +83,32 @@ func printStatus(env *Env, r *status.Report) error {
 		env.Notef("%s\n", warning)
 	}
 	return nil
+}
+
+// deliveriesToReactions leaves out those to sources, which have rows of their own.
+func deliveriesToReactions(r *status.Report) int64 {
+	if r.Lag == nil {
+		return 0
+	}
+	waiting := r.Lag.Deliveries
+	for _, s := range r.Sources {
+		waiting -= s.Taken
+	}
+	return waiting
+}
+
+func describeSource(s source.Status) string {
+	text := fmt.Sprintf("%s: %s of %s waiting", s.Name, count(int(s.Waiting()), "message"), s.Stream)
+	if s.Failure != "" {
+		text += "; the first is being retried: " + s.Failure
+	}
+	if s.Problem != "" {
+		text += "; it cannot be read: " + s.Problem
+	}
+	if s.Missed != "" {
+		text += "; " + s.Missed
+	}
+	return text
 }
 
 func describeQueue(noun string, q relay.Queue) string {

@@ -74,7 +74,7 @@ type parser struct {
 
 func (p parser) parse(m message, address wire.Address) *command {
 	m.ref = obligation.RefOf(m.headers)
-	binary, eventProblem := wire.ToBinaryMode(m.headers, m.data, !p.Registry.TakesKey(address.Aggregate, address.Command, wire.CEMarkerKey))
+	binary, eventProblem := p.toBinaryMode(m, address)
 	m.headers = binary.Headers // a dead letter keeps the event's attributes for its redrive
 	envelope := wire.ReadEnvelope(m.headers, p.allowed)
 	id, canonical, addressProblem := address.ID()
@@ -109,6 +109,14 @@ func (p parser) parse(m message, address wire.Address) *command {
 		c.problem = p.planForward(c, address)
 	}
 	return c
+}
+
+// toBinaryMode unwraps a CloudEvent, except for a source, which gets a message as it was published.
+func (p parser) toBinaryMode(m message, address wire.Address) (wire.Message, error) {
+	if p.Registry.Source(address.Aggregate) != nil {
+		return wire.Message{Headers: m.headers, Body: m.data}, nil
+	}
+	return wire.ToBinaryMode(m.headers, m.data, !p.Registry.TakesKey(address.Aggregate, address.Command, wire.CEMarkerKey))
 }
 
 // storable returns a name from a subject in a form that the journal can hold.
@@ -191,6 +199,11 @@ func (c *command) redriveToken() uuid.UUID {
 func (c *command) rename(registry *engine.Registry) {
 	if subscriber, _ := registry.Inbox(c.key.Stream.Aggregate); subscriber != nil && c.redrive == nil {
 		c.key.Stream.ID, c.key.CommandID, c.renamed, c.problem = "", c.id(), true, reaction.Refusal(subscriber.Name)
+		return
+	}
+	if source := registry.Source(c.key.Stream.Aggregate); source != nil && c.redrive == nil {
+		c.problem = errors.Unauthorized("the source %s takes messages from the stream %s alone", source.Name, source.Stream)
+		c.key.Stream.ID, c.key.CommandID, c.renamed = "", c.id(), true
 		return
 	}
 	c.problem = newerr.Handler(errors.CodeIDConflict,

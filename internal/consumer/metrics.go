@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/wire"
 )
 
 type metrics struct {
@@ -79,6 +80,9 @@ func (m *metrics) observe(steps []*step, registry *engine.Registry) {
 		l := labels{aggregate: "unknown", command: "unknown", outcome: string(s.entry.Outcome)}
 		if registry.Knows(s.entry.Stream.Aggregate, s.entry.Command) {
 			l.aggregate, l.command = s.entry.Stream.Aggregate, s.entry.Command
+		}
+		if registry.Source(s.entry.Stream.Aggregate) != nil {
+			l.aggregate, l.command = s.entry.Stream.Aggregate, wire.SourceCommand
 		}
 		if reaction, source := registry.Inbox(s.entry.Stream.Aggregate); reaction != nil {
 			l.aggregate = s.entry.Stream.Aggregate

@@ -1,8 +1,11 @@
 package consumer
 
 import (
+	"cmp"
+
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/store/obligation"
+	"github.com/settle/settle/internal/wire"
 )
 
 // obligationOf returns the open obligation that a command's message stands for, or nil.
@@ -13,6 +16,20 @@ func (r *round) obligationOf(c *command) *obligation.Open {
 		return nil
 	}
 	return open
+}
+
+// restoreBody gives a command the body that was too large to send with it.
+func (r *round) restoreBody(c *command, open *obligation.Open) {
+	if open != nil && open.Withheld != nil {
+		c.body, c.problem = open.Withheld, cmp.Or(c.problem, wire.CheckBodySize(open.Withheld, r.batch.MaxBody))
+	}
+}
+
+// unowed reports whether a step's command is to a source, and no obligation or redrive vouches for it.
+// It is then a repeat of one that has its verdict, or else a stray.
+func (r *round) unowed(s *step) bool {
+	c := s.command
+	return s.obligation == nil && c.redrive == nil && !c.renamed && r.batch.Registry.Source(c.key.Stream.Aggregate) != nil
 }
 
 // outOfTurn reports whether a step's obligation has overtaken an earlier one that is

@@ -142,11 +142,17 @@ func (r *round) begin(c *cursor) (s *step, n int) {
 	if added := c.added[command.key]; added != nil {
 		history = append(slices.Clip(history), *added)
 	}
+	open := r.obligationOf(command)
+	r.restoreBody(command, open)
 	s = recall(r.batch.Registry, command, history)
-	s.lane, s.queued, s.obligation = c.lane, c.Commands[c.at], r.obligationOf(command)
+	s.lane, s.queued, s.obligation = c.lane, c.Commands[c.at], open
 	switch {
 	case c.outOfTurn(s):
 		s.kind = stepOutOfTurn
+	case r.unowed(s) && len(history) > 0:
+		s.kind = stepVoid
+	case r.unowed(s):
+		s.kind = stepConflict
 	case command.redrive == nil && !command.renamed && r.view.deliveries.Stray(command.key):
 		s.kind = stepConflict
 	case command.void, command.key.Stream.ID != "" && r.batch.Registry.IsReadModel(command.key.Stream.Aggregate):

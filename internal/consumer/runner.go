@@ -129,6 +129,10 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 			s.AddGroup(reaction.Name, scheduler.GroupLimits{Concurrency: cmp.Or(reaction.Concurrency, defaultConcurrency), Rate: reaction.Rate, Per: reaction.RatePer})
 			s.SetGroupPaused(reaction.Name, true) // until the first heartbeat says otherwise
 		}
+		for _, source := range registry.Sources() {
+			s.AddGroup(source.Name, scheduler.GroupLimits{Concurrency: 1})
+			s.SetGroupPaused(source.Name, true)
+		}
 	})
 	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
 		Role: lease.RoleConsumer, Slots: sessions, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
@@ -150,10 +154,10 @@ func (r *replica) heartbeat(ctx context.Context, paused bool, err error) {
 	}
 }
 
-// readPauses tells the scheduler which reactions an operator has paused.
+// readPauses tells the scheduler which reactions and sources an operator has paused.
 func (r *replica) readPauses(ctx context.Context) error {
-	reactions := r.Registry.Subscribers()
-	if len(reactions) == 0 {
+	reactions, sources := r.Registry.Subscribers(), r.Registry.Sources()
+	if len(reactions)+len(sources) == 0 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
@@ -166,6 +170,9 @@ func (r *replica) readPauses(ctx context.Context) error {
 	r.dispatcher.input(func(s *schedule, _ scheduler.Time) {
 		for _, reaction := range reactions {
 			s.SetGroupPaused(reaction.Name, slices.Contains(paused, reaction.Name))
+		}
+		for _, source := range sources {
+			s.SetGroupPaused(source.Name, slices.Contains(paused, source.Name))
 		}
 	})
 	return nil

@@ -70,6 +70,8 @@ func (s *session) Delivered(m *nats.Msg, d pull.Delivery) {
 	var group string
 	if reaction, _ := r.Registry.Inbox(address.Aggregate); reaction != nil {
 		group = reaction.Name
+	} else if source := r.Registry.Source(address.Aggregate); source != nil {
+		group = source.Name
 	}
 	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
 		q.Arrived = now

@@ -30,6 +30,9 @@ func (r *Registry) Decide(ctx context.Context, in Input, env Env) Decision {
 	if s, _ := r.Inbox(in.Stream.Aggregate); s != nil {
 		return r.deliver(ctx, s, in, env)
 	}
+	if s := r.Source(in.Stream.Aggregate); s != nil {
+		return r.translate(ctx, s, in)
+	}
 	run := &Run{ctx: ctx, registry: r, env: env, in: in}
 	events, err := run.decide()
 	d := Decision{Reads: run.reads, Lookups: run.lookups, Claims: run.claims, Handled: run.command != nil}

@@ -27,6 +27,7 @@ type Registry struct {
 
 	aggregates  map[string]*aggregate
 	subscribers []*Subscriber
+	sources     []*SourceDef
 	inboxes     map[string]inbox
 	headers     []string
 	carried     []string            // those of the headers that go on to events and messages
@@ -180,6 +181,9 @@ func (r *Registry) Catalog() map[string]string {
 	}
 	for _, s := range r.subscribers {
 		s.addToCatalog(catalog)
+	}
+	for _, s := range r.sources {
+		r.addSourceToCatalog(s, catalog)
 	}
 	return catalog
 }

@@ -20,6 +20,7 @@ type wiring struct {
 	registry    *Registry
 	middleware  Middleware
 	subscribers []*SubscriberDef
+	sources     []*SourceDef
 	mistakes    []error
 }
 
@@ -31,6 +32,9 @@ func NewRegistry(parts ...Part) (*Registry, error) {
 	Group(parts).addTo(&w)
 	for _, def := range w.subscribers {
 		w.addSubscriber(def)
+	}
+	for _, def := range w.sources {
+		w.addSource(def)
 	}
 	if len(w.mistakes) > 0 {
 		return nil, errors.Join(w.mistakes...)

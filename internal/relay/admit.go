@@ -13,7 +13,8 @@ import (
 // An owed is a command on its way into the table obligations.
 type owed struct {
 	Message
-	reaction string    // that it delivers an event to, if any
+	reaction string    // or source that it delivers to, if any
+	withheld []byte    // a body that is too large to send
 	since    time.Time // when it came to be owed
 }
 
@@ -31,10 +32,10 @@ func (t *term) admit(ctx context.Context, op string, commands []owed, queue func
 		queue(b)
 		b.Queue(t.schema.SQL(`
 			WITH added AS (
-				INSERT INTO settle.obligations (created_at, lane, reaction, message_id, topic, headers, body)
-				SELECT since, lane, nullif(reaction, ''), id, topic, headers::json, coalesce(body, '')
-				FROM unnest($1::timestamptz[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::bytea[])
-					WITH ORDINALITY AS c (since, lane, reaction, id, topic, headers, body, n)
+				INSERT INTO settle.obligations (created_at, lane, reaction, message_id, topic, headers, body, withheld)
+				SELECT since, lane, nullif(reaction, ''), id, topic, headers::json, coalesce(body, ''), withheld
+				FROM unnest($1::timestamptz[], $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::bytea[], $8::bytea[])
+					WITH ORDINALITY AS c (since, lane, reaction, id, topic, headers, body, withheld, n)
 				ORDER BY n RETURNING id)
 			SELECT max(id) FROM added`),
 			postgres.Column(commands, func(c *owed) time.Time { return c.since }),
@@ -47,6 +48,7 @@ func (t *term) admit(ctx context.Context, op string, commands []owed, queue func
 				return string(headers)
 			}),
 			postgres.Column(commands, func(c *owed) []byte { return c.Body }),
+			postgres.Column(commands, func(c *owed) []byte { return c.withheld }),
 		).QueryRow(scanInto(&lastID))
 	})
 	if err == nil {

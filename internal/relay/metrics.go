@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/settle/settle/internal/store/source"
 )
 
 // Values of the label "kind".
@@ -25,6 +27,10 @@ var (
 	scheduledDesc = prometheus.NewDesc("settle_outbox_scheduled", "Messages that are scheduled for later.", nil, nil)
 	heldDesc      = prometheus.NewDesc("settle_outbox_held_keys", "Keys whose first message was refused and will be tried again.", nil, nil)
 	setAsideDesc  = prometheus.NewDesc("settle_outbox_set_aside", "Messages that can never be published, and need an operator.", nil, nil)
+
+	sourceWaitingDesc    = prometheus.NewDesc("settle_source_waiting", "Messages that a source has not dealt with yet.", []string{"name"}, nil)
+	sourceUnreadableDesc = prometheus.NewDesc("settle_source_unreadable", "1 while a source's stream cannot be read.", []string{"name"}, nil)
+	sourceMissedDesc     = prometheus.NewDesc("settle_source_missed", "1 for a week after messages have left a source's stream unread.", []string{"name"}, nil)
 )
 
 // metrics is a [prometheus.Collector]. It measures the backlog when it is
@@ -71,7 +77,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	for _, c := range m.counters() {
 		c.Describe(out)
 	}
-	for _, desc := range []*prometheus.Desc{leaderDesc, sizeDesc, ageDesc, scheduledDesc, heldDesc, setAsideDesc} {
+	for _, desc := range []*prometheus.Desc{leaderDesc, sizeDesc, ageDesc, scheduledDesc, heldDesc, setAsideDesc, sourceWaitingDesc, sourceUnreadableDesc, sourceMissedDesc} {
 		out <- desc
 	}
 }
@@ -83,11 +89,8 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	gauge := func(desc *prometheus.Desc, value float64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 	}
-	r, leader := m.relay, 0.0
-	if r.term.Load() != nil {
-		leader = 1
-	}
-	gauge(leaderDesc, leader)
+	r := m.relay
+	gauge(leaderDesc, oneIf(r.term.Load() != nil))
 
 	// In an outage the backlog is left out: the rest of the scrape matters most then.
 	if r.keeper.Err() != nil {
@@ -106,4 +109,18 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	gauge(scheduledDesc, float64(backlog.Scheduled))
 	gauge(heldDesc, float64(backlog.HeldKeys))
 	gauge(setAsideDesc, float64(backlog.SetAside))
+
+	sources, _ := source.List(ctx, r.pool, r.schema) // as with the backlog, a failure leaves them out
+	for _, s := range sources {
+		gauge(sourceWaitingDesc, float64(s.Waiting()), s.Name)
+		gauge(sourceUnreadableDesc, oneIf(s.Problem != ""), s.Name)
+		gauge(sourceMissedDesc, oneIf(s.Missed != ""), s.Name)
+	}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
 }

@@ -10,6 +10,7 @@
 //	dead letters   keeps their stream equal to the unresolved ones
 //	messages       turns commands into obligations, publishes everything else, and holds a key that is refused
 //	feeder         turns events into obligations to reactions
+//	sources        turns the messages of other streams into obligations to sources
 //	sender         publishes obligations, and again if its sweep finds that NATS has lost them
 //	holds          tries held keys again
 //	schedule       moves due messages to the outbox

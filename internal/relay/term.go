@@ -73,7 +73,9 @@ func newTerm(r *Relay, l lease.Lease) *term {
 		t.deadLetters = t.addWorker("dead letters", r.config.CheckInterval, deadLetters.step)
 		t.feeder = t.addWorker("feeder", untilWoken, newFeeder(t).step)
 		t.sender = t.addWorker("sender", r.config.CheckInterval, sender.step)
-		t.closers = append(t.closers, events.appender.close, deadLetters.appender.close, sender.close)
+		sources := newSourceKeeper(t)
+		t.addWorker("sources", 0, sources.step) // it sleeps at the start of its step
+		t.closers = append(t.closers, events.appender.close, deadLetters.appender.close, sender.close, sources.close)
 	}
 	if r.config.EventTopic != nil {
 		f := &forwarder{term: t}

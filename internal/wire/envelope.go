@@ -52,6 +52,9 @@ func ReadEnvelope(headers map[string][]string, allowed []string) Envelope {
 	for _, name := range allowed {
 		e.carry(h, name, "", maxCarriedBytes)
 	}
+	if h.has(HeaderSourceSubject) {
+		e.carrySource(h)
+	}
 	return e
 }
 

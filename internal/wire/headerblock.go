@@ -19,6 +19,7 @@ var readHeaders = []string{
 	HeaderRedrive, HeaderSubject, HeaderMsgID, HeaderWatermillUUID, HeaderContentType,
 	HeaderCESpecVersion, HeaderCEID, HeaderCESource, HeaderCEType, HeaderCESubject, "ce-datacontenttype",
 	HeaderCEExpectedVersion, HeaderCECorrelationID, HeaderCECausationID, HeaderCETraceparent,
+	HeaderSourceSubject, HeaderSourceSequence, HeaderSourceTime, HeaderSourceProblem, "ce-time", "ce-dataschema",
 }
 
 func hasName(names []string, name string) bool {

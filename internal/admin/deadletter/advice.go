@@ -28,7 +28,7 @@ var adviceByCode = map[errors.Code]Advice{
 	errors.CodeCrashed:           {"Its handler killed the process, and will again. Deploy a fix before you redrive.", Redrive},
 }
 
-func advise(d *Detail) Advice {
+func advise(d *Detail, ofSource bool) Advice {
 	switch advice, known := adviceByCode[d.Code]; {
 	case d.Status == Redriving:
 		return Advice{Text: "It has been redriven, and awaits its verdict. If that does not come, check that a relay and a consumer are running."}
@@ -36,6 +36,8 @@ func advise(d *Detail) Advice {
 		return Advice{Text: "Nothing: it has been " + string(d.Status) + "."}
 	case d.EventHandler:
 		return Advice{"An event handler failed on an event. Fix the cause, then redrive it to handle that event again.", Redrive}
+	case ofSource && advice.Verb == Repair:
+		return Advice{"A source refused this message. Fix its function and redrive, redrive with an edited body, or discard it.", Redrive}
 	case d.Code == errors.CodeNotFound && d.State != nil && d.State.Version > 0:
 		return Advice{"An aggregate that it needs did not exist. Its own does now, so a redrive may pass.", Redrive}
 	case known:

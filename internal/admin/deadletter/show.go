@@ -127,7 +127,7 @@ func (s *Service) Show(ctx context.Context, id int64) (Detail, error) {
 	var err error
 	d.State, err = s.state(ctx, stream)
 	d.CanDryRun, d.EventHandler = s.whyNoDryRun(&d.Letter) == "", s.config.Registry.IsEventHandler(d.Aggregate)
-	d.NextStep = advise(&d)
+	d.NextStep = advise(&d, s.config.Registry.Source(d.Aggregate) != nil)
 	return d, err
 }
 

@@ -74,6 +74,7 @@ func Examine(ctx context.Context, target Target) []Finding {
 	e.run(ctx, "service", e.migrated, e.service)
 	e.run(ctx, "read models", e.migrated, e.readModels)
 	e.run(ctx, "reactions", e.migrated, e.reactions)
+	e.run(ctx, "sources", e.migrated, e.sources)
 	return e.findings
 }
 

@@ -15,6 +15,8 @@ func unsafeToTry(subject Subject, registry *engine.Registry) string {
 	switch {
 	case registry.IsEventHandler(subject.Stream.Aggregate):
 		return "This is an event for a read model or a reaction, which has no edit and no dry run. Fix the cause, then redrive it."
+	case registry.Source(subject.Stream.Aggregate) != nil:
+		return "This is a source's message, which has no schema to repair it by. Fix the cause, then redrive it, with an edited body if need be."
 	case subject.Failure != nil && subject.Failure.Code == errors.CodeCrashed:
 		return "This command kept killing the process, so it got no dry run. Fix its handler, then redrive it."
 	default:

@@ -43,7 +43,7 @@ func (h *Hold) scan(row pgx.Row) error {
 }
 
 // Pause stops every consumer from starting work, from its next heartbeat on: all
-// work if name is empty, and otherwise that of one reaction or async read model.
+// work if name is empty, and otherwise that of one reaction, source or async read model.
 // Work waits and spends no attempts, and the relay goes on. Changed is false
 // if there was a pause already, which then stands.
 func Pause(ctx context.Context, db postgres.Querier, namespace wire.Namespace, name, actor string) (HoldChange, error) {
@@ -68,16 +68,17 @@ func Resume(ctx context.Context, db postgres.Querier, namespace wire.Namespace, 
 	return change(ctx, db, namespace, name, `DELETE FROM settle.paused_subscriptions WHERE name = $1::text`, name)
 }
 
-// checkPausable returns a not_found error unless name is a reaction or an async model, or is paused.
+// checkPausable returns a not_found error unless name is a reaction, a source or an async model, or is paused.
 func checkPausable(ctx context.Context, db postgres.Querier, schema postgres.Schema, name string) error {
 	rows, _ := db.Query(ctx, schema.SQL(`
-		SELECT name FROM settle.subscriptions WHERE kind <> 'inline' UNION SELECT name FROM settle.paused_subscriptions ORDER BY name`))
+		SELECT name FROM settle.subscriptions WHERE kind <> 'inline' UNION SELECT name FROM settle.sources
+		UNION SELECT name FROM settle.paused_subscriptions ORDER BY name`))
 	names, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	if err != nil || slices.Contains(names, name) {
 		return postgres.Classify("list the reactions and read models", err)
 	}
 	return newerr.Repository(errors.CodeNotFound, "", fmt.Errorf(
-		"%.80q is no reaction or async read model; the service has %s. An inline model is part of each commit, and pauses only with the service",
+		"%.80q is no reaction, source or async read model; the service has %s. An inline model is part of each commit, and pauses only with the service",
 		name, cmp.Or(strings.Join(names, ", "), "none")))
 }
 

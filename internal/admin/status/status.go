@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/source"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -28,6 +29,8 @@ type Report struct {
 	Members     []Member      `json:"members"` // the live ones
 	Outbox      relay.Backlog `json:"outbox"`
 	DeadLetters DeadLetters   `json:"dead_letters"`
+
+	Sources []source.Status `json:"sources,omitempty"`
 
 	PausedSubscriptions []Hold `json:"paused_subscriptions"`
 }
@@ -92,6 +95,10 @@ func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, name
 		r.Partitions[n-1].Strays = true
 	}
 	var err error
+	r.Sources, err = source.List(ctx, db, schema)
+	if err != nil {
+		return Report{}, err
+	}
 	r.Outbox, err = relay.ReadBacklog(ctx, db, js, namespace)
 	return r, err
 }

@@ -40,6 +40,7 @@ type Open struct {
 	Topic    string
 	Previous int64  // the id of the obligation before it in its lane; 0 if it is the first
 	Reason   string // why it waits; empty if it has not failed
+	Withheld []byte // its body, if that was too large to send
 }
 
 // QueueFind reads those of the obligations that are open into the returned map,
@@ -51,13 +52,13 @@ func QueueFind(b *pgx.Batch, schema postgres.Schema, ids []int64) map[Ref]*Open 
 	found := make(map[Ref]*Open, len(ids))
 	// With "lane = o.lane", the primary key would give the order, and the planner may walk it.
 	b.Queue(schema.SQL(`
-		SELECT id, nonce, topic, coalesce(reason, ''), coalesce((
+		SELECT id, nonce, topic, coalesce(reason, ''), withheld, coalesce((
 			SELECT p.id FROM settle.obligations p WHERE (p.lane, p.id) < (o.lane, o.id) AND p.lane >= o.lane
 			ORDER BY p.lane DESC, p.id DESC LIMIT 1), 0)
 		FROM settle.obligations o WHERE id = ANY ($1::bigint[])`), ids,
 	).Query(func(rows pgx.Rows) error {
 		var o Open
-		_, err := pgx.ForEachRow(rows, []any{&o.ID, &o.Nonce, &o.Topic, &o.Reason, &o.Previous}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&o.ID, &o.Nonce, &o.Topic, &o.Reason, &o.Withheld, &o.Previous}, func() error {
 			found[o.Ref] = new(o)
 			return nil
 		})
