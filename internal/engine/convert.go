@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"fmt"
 	"reflect"
+	"slices"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/wire"
 )
 
 // ConvertEvent checks an event from elsewhere as strictly as a command's body, and
@@ -29,6 +31,10 @@ func (r *Registry) ConvertEvent(record *event.Record) (err error) {
 	case version == 0:
 		version = len(e.forms)
 	}
+	record.Headers, err = r.convertHeaders(record.Headers)
+	if err != nil {
+		return err
+	}
 	form := &e.forms[version-1]
 	value := reflect.New(form.goType).Interface()
 	if err := form.schema.Decode(record.Data, value); err != nil {
@@ -42,6 +48,27 @@ func (r *Registry) ConvertEvent(record *event.Record) (err error) {
 		record.Type, record.SchemaVersion, record.Data = stored.Type, stored.SchemaVersion, stored.Data
 	}
 	return err
+}
+
+// convertHeaders spells an event's headers as the application does, which must carry each.
+func (r *Registry) convertHeaders(given event.Headers) (event.Headers, error) {
+	headers := map[string]string{}
+	for name, value := range given.Map() {
+		canonical, _ := r.headerName(name)
+		if !slices.Contains(r.carried, canonical) {
+			return given, fmt.Errorf("events do not keep the header %.80q; name it in handlers.CarryHeaders", name)
+		}
+		headers[canonical] = value
+	}
+	return r.eventHeaders(headers)
+}
+
+// ClaimKeyOf checks a claim from elsewhere, and returns what is stored of it.
+func ClaimKeyOf(scope, key string) (ClaimKey, error) {
+	if key == "" || len(key) > maxClaimKeyBytes {
+		return ClaimKey{}, fmt.Errorf("the key of a claim must be 1 to %d bytes", maxClaimKeyBytes)
+	}
+	return claimKey(scope, key), wire.CheckID("the scope of a claim", scope)
 }
 
 // SameEvent reports whether a stored event, of any build, says what one that this build has encoded does.

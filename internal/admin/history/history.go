@@ -33,9 +33,18 @@ const (
 
 // A Row is one event, or the reason why a line holds none.
 type Row struct {
-	Line  int
-	Event event.Record // its ID and SchemaVersion may be zero
-	Err   error
+	Line   int
+	Event  event.Record // its ID and SchemaVersion may be zero
+	Claims []Claim
+	Err    error
+}
+
+func (row *Row) size() int {
+	size := len(row.Event.Data) + len(row.Event.Headers.String())
+	for _, c := range row.Claims {
+		size += len(c.Scope) + len(c.Key) + len(c.digest)
+	}
+	return size
 }
 
 // A RowError says why a row cannot be imported.
@@ -99,6 +108,8 @@ type run struct {
 	shapes *releases.Recorder
 	totals Totals
 
+	claimed map[[16]byte]uint64 // in a check, a hash of the holder of each key so far
+
 	writing bool
 	garbled bool // a row could not be read, so a gap in the versions proves nothing
 }
@@ -130,7 +141,7 @@ func (im Importer) each(ctx context.Context, rows iter.Seq[Row], do func(*run, [
 		}
 	})
 
-	r := &run{Importer: im, heads: newHeads(im.CacheBytes), shapes: releases.NewRecorder(im.Registry)}
+	r := &run{Importer: im, heads: newHeads(im.CacheBytes), shapes: releases.NewRecorder(im.Registry), claimed: map[[16]byte]uint64{}}
 	for batch := range batches {
 		if err := do(r, batch); err != nil {
 			return r.totals, err
@@ -148,9 +159,9 @@ func (im Importer) batches(rows iter.Seq[Row]) iter.Seq[[]Row] {
 		batch, size := make([]Row, 0, batchRows), 0
 		for row := range rows {
 			if row.Err == nil {
-				row.Err = im.convert(&row.Event)
+				row.Err = im.convert(&row)
 			}
-			batch, size = append(batch, row), size+len(row.Event.Data)
+			batch, size = append(batch, row), size+row.size()
 			if len(batch) < batchRows && size < batchBytes {
 				continue
 			}
@@ -165,7 +176,14 @@ func (im Importer) batches(rows iter.Seq[Row]) iter.Seq[[]Row] {
 	}
 }
 
-func (im Importer) convert(e *event.Record) error {
+func (im Importer) convert(row *Row) (err error) {
+	for i, c := range row.Claims {
+		row.Claims[i].digest, err = engine.ClaimKeyOf(c.Scope, c.Key)
+		if err != nil {
+			return err
+		}
+	}
+	e := &row.Event
 	e.Time, e.Imported = e.Time.UTC().Truncate(time.Microsecond), true
 	switch {
 	case e.Version < 1:

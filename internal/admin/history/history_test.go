@@ -242,6 +242,31 @@ func TestOldVersionsAreUpcastAndAppliersRun(t *testing.T) {
 	}
 }
 
+func TestRowsTakeKeysAndCarryHeaders(t *testing.T) {
+	t.Parallel()
+	type joined struct{}
+	users := handlers.NewAggregate[joined]("user")
+	handlers.On[joined, joined](users, "joined", nil)
+	handlers.Create(users, "join", func(ctx *handlers.Context, _, _ joined) (handlers.Events, error) {
+		return handlers.Events{joined{}}, ctx.Claim("email", "ann@example.com")
+	})
+	r := newRig(t, users, handlers.CarryHeaders("Tenant"))
+	user := func(id, email, header string) string {
+		return row("user", id, 1, "joined", fmt.Sprintf(`{},"claims":[{"scope":"email","key":%q}],"headers":{%q:"acme"}`, email, header))
+	}
+	r.store(user("ann", "ann@example.com", "tenant"))
+	got := r.problems(slices.Concat(
+		[]string{user("ann", "ann@example.com", "Tenant"), user("twin", "ann@example.com", "Tenant"), user("bob", "bob@example.com", "Tenant"), user("cy", "cy@example.com", "Tennant")},
+		interleaved(1, 2000), []string{user("rob", "bob@example.com", "Tenant")})...)
+	if len(got) != 3 || got[0] != `line 2: its key of "email" is held by user "ann"` || !strings.HasPrefix(got[1], "line 4: events do not keep") || !strings.HasPrefix(got[2], "line 2005: its key") {
+		t.Errorf("the check found %q", got)
+	}
+	start.Consumer(r.Env, consumer.Config{Registry: r.Registry})
+	if verdict := r.Ask("user.join.late", `{}`); verdict.Error == nil || verdict.Error.Code != errors.CodeRejected || r.Count(`settle.events WHERE headers->>'Tenant' = 'acme'`) != 1 {
+		t.Errorf("the imported key or header is missing: %+v", verdict)
+	}
+}
+
 func TestABuildWithOtherInlineModelsMayNotImport(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)

@@ -30,6 +30,7 @@ type plan struct {
 	problems []*RowError // by line
 
 	moves         []eventsql.Move
+	claims        map[engine.ClaimKey]engine.Claim
 	snapshots     []eventsql.Snapshot
 	snapshotBytes int
 }
@@ -63,6 +64,9 @@ func (r *run) plan(ctx context.Context, batch []Row) (*plan, error) {
 		l.place(r.garbled)
 	}
 	if err := r.compare(ctx, entries); err != nil {
+		return nil, err
+	}
+	if err := r.judgeClaims(ctx, entries, p); err != nil {
 		return nil, err
 	}
 	if err := r.apply(ctx, lanes, p); err != nil {
@@ -167,6 +171,8 @@ func (r *run) difference(stored, given *event.Record) string {
 		return "with the time " + stored.Time.Format(time.RFC3339Nano)
 	case given.ID != uuid.Nil && given.ID != stored.ID:
 		return "with the event id " + stored.ID.String()
+	case stored.Headers != given.Headers:
+		return "with other headers"
 	case !r.Registry.SameEvent(*stored, *given):
 		return fmt.Sprintf("which is %q with other data", stored.Type)
 	}

@@ -72,7 +72,7 @@ func (r *run) store(ctx context.Context, batch []Row) error {
 	}
 }
 
-// commit writes a plan as the consumer writes decisions: the gate, the heads, the inline models and the events.
+// commit writes a plan as the consumer writes decisions: the gate, the heads, the keys, the inline models and the events.
 func (r *run) commit(ctx context.Context, p *plan) error {
 	if len(p.events) == 0 {
 		return nil
@@ -83,6 +83,7 @@ func (r *run) commit(ctx context.Context, p *plan) error {
 		b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '30s', true)`) // an import that is suspended lets go
 		gate := subscription.QueueGate(b, r.Schema, r.Registry)
 		eventsql.QueueMoves(b, r.Schema, p.moves, func(event.StreamID, int64) { moved = true })
+		writeClaims := r.queueLockClaims(b, p)
 		if err := tx.SendBatch(ctx, b).Close(); err != nil {
 			return err
 		}
@@ -90,6 +91,9 @@ func (r *run) commit(ctx context.Context, p *plan) error {
 			return errMoved
 		}
 		b = &pgx.Batch{}
+		if err := writeClaims(b); err != nil {
+			return err
+		}
 		if err := gate.QueueWrites(b, p.events); err != nil {
 			return fmt.Errorf("write read models: %w", err)
 		}

@@ -33,6 +33,9 @@ type eventRow struct {
 	EventID       *string         `json:"event_id"`
 	CorrelationID json.RawMessage `json:"correlation_id,omitempty"`
 	CausationID   json.RawMessage `json:"causation_id,omitempty"`
+
+	Headers map[string]string `json:"headers,omitempty"`
+	Claims  []history.Claim   `json:"claims,omitempty"`
 }
 
 var eventRowSchema, _ = schemas.Of(reflect.TypeFor[eventRow]()) // it fails only for a type that JSON cannot hold
@@ -43,7 +46,7 @@ func Events(text io.Reader) iter.Seq[history.Row] {
 		for v := range values(&cursor{line: 1, more: text}) {
 			row := history.Row{Line: v.line, Err: v.err}
 			if v.err == nil {
-				row.Err = parseEvent(v.raw, &row.Event)
+				row.Err = parseEvent(v.raw, &row)
 			}
 			if !yield(row) {
 				return
@@ -52,7 +55,7 @@ func Events(text io.Reader) iter.Seq[history.Row] {
 	}
 }
 
-func parseEvent(raw json.RawMessage, e *event.Record) error {
+func parseEvent(raw json.RawMessage, into *history.Row) error {
 	if raw[0] != '{' {
 		return errors.New("a row must be an object like " + EventShape)
 	}
@@ -60,12 +63,18 @@ func parseEvent(raw json.RawMessage, e *event.Record) error {
 	if err := eventRowSchema.Decode(raw, &row); err != nil {
 		return err
 	}
+	headers, err := event.NewHeaders(row.Headers)
+	if err != nil {
+		return err
+	}
+	e := &into.Event
+	e.Headers, into.Claims = headers, row.Claims
 	e.Stream.Aggregate, e.Type, e.Data = row.Aggregate, row.Event, row.Data
 	if absent(row.Data) {
 		e.Data = json.RawMessage("{}")
 	}
 	var schemaVersion int64
-	err := cmp.Or(
+	err = cmp.Or(
 		setID(&e.Stream.ID, "id", row.ID), setID(&e.CorrelationID, "correlation_id", row.CorrelationID), setID(&e.CausationID, "causation_id", row.CausationID),
 		setNumber(&e.Version, "version", row.Version), setNumber(&schemaVersion, "schema_version", row.SchemaVersion), setTime(&e.Time, row.Time),
 	)

@@ -48,7 +48,9 @@ func TestLaterMessagesWaitForOneThatIsRetried(t *testing.T) {
 	r.publish("a 1", "ping", "a 2")
 	r.publishTo("pay.bank", "a 3", nil)
 	r.publishTo("mail.sent", "a unmatched", nil)
-	r.awaitStatus("the failure to show", func(s source.Status) bool { return s.Taken == 2 && strings.Contains(s.Failure, "the directory is down") })
+	r.awaitStatus("the failure to show", func(s source.Status) bool {
+		return s.Taken == 2 && strings.Contains(s.Failure, "the directory is down")
+	})
 	if verdict := r.Ask("list.write.b", `{"text":"direct"}`); verdict.Outcome != "applied" {
 		t.Fatalf("a command beside the source: %+v", verdict)
 	}
@@ -145,7 +147,7 @@ func TestOnlyAllowedHeadersAreKept(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	r.createStream(jetstream.StreamConfig{})
-	r.consumer(handlers.AllowHeaders("Tenant"), r.source(func(ctx *handlers.SourceContext, m handlers.SourceMessage) error {
+	r.consumer(handlers.CarryHeaders("Tenant"), r.source(func(ctx *handlers.SourceContext, m handlers.SourceMessage) error {
 		if string(m.Body) == "pry" {
 			m.Header("Authorization")
 		}
@@ -157,8 +159,8 @@ func TestOnlyAllowedHeadersAreKept(t *testing.T) {
 	r.publishTo("pay.card", "pry", header)
 	r.publishTo("pay.card", "", header)
 	r.expect("a", "acme paid")
-	if r.Count(`settle.events WHERE correlation_id = 'order-7'`) != 1 || r.Count(`settle.dead_letters WHERE message LIKE '%AllowHeaders%'`) != 1 {
-		t.Error("the correlation id was dropped, or asking for a credential went unnoticed")
+	if r.Count(`settle.events WHERE correlation_id = 'order-7' AND headers->>'Tenant' = 'acme'`) != 1 || r.Count(`settle.dead_letters WHERE message LIKE '%AllowHeaders%'`) != 1 {
+		t.Error("the correlation id or the tenant was dropped, or asking for a credential went unnoticed")
 	}
 	if r.Count(`settle.dead_letters WHERE position('hunter2' IN headers) > 0`)+r.Count(`settle.journal WHERE detail::text LIKE '%hunter2%'`) > 0 {
 		t.Error("a credential was stored")
