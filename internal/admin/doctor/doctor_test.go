@@ -187,6 +187,7 @@ func TestRulesFollowNATS(t *testing.T) {
 func TestEachDocumentedPermissionIsChecked(t *testing.T) {
 	_, service, _ := strings.Cut(string(must.Get(os.ReadFile("../../../deploy/nats-permissions.conf"))), "SETTLE_SERVICE = {")
 	service, _, _ = strings.Cut(service, "subscribe:")
+	service = regexp.MustCompile(`#.*`).ReplaceAllString(service, "")
 	var allowed []string
 	for _, match := range regexp.MustCompile(`"(.+?)"`).FindAllStringSubmatch(service, -1) {
 		allowed = append(allowed, match[1])
