@@ -2,7 +2,7 @@ package ledger
 
 // Open creates an account.
 type Open struct {
-	Owner    string `json:"owner" min:"1"`
+	Owner    string `json:"owner" min:"1" personal:"true"`
 	Currency string `json:"currency,omitempty" enum:"USD,EUR,GBP" default:"USD"`
 }
 
@@ -31,7 +31,7 @@ type Close struct{}
 
 // Opened is the first event of every account.
 type Opened struct {
-	Owner    string `json:"owner"`
+	Owner    string `json:"owner" personal:"true"`
 	Currency string `json:"currency"`
 }
 

@@ -134,7 +134,7 @@ func (r *Registry) Check(aggregate, command string, data []byte) (err error) {
 
 // decode returns a pointer to a stored event, in its current version.
 func (a *aggregate) decode(record *event.Record) (*eventType, any, error) {
-	e, version := a.events[record.Type], max(record.SchemaVersion, 1)
+	e, version := a.event(record.Type), max(record.SchemaVersion, 1)
 	if e == nil || version > len(e.forms) {
 		return nil, nil, &Unknown{Name: eventKey(a.Name, record.Type, version)}
 	}

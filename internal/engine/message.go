@@ -108,7 +108,7 @@ func (r *Registry) checkMessage(m Message) error {
 	_, err := r.eventHeaders(m.Headers)
 	err = cmp.Or(err, checkHeaders(m.Headers), checkSchedule(m))
 	if m.isCommand() {
-		err = cmp.Or(err, m.Stream.Validate(), r.Check(m.Stream.Aggregate, m.Command, m.Body))
+		err = cmp.Or(err, m.Stream.Validate(), r.checkSent(m))
 	} else {
 		err = cmp.Or(err, checkTopic(m.Topic))
 	}

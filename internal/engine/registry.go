@@ -29,6 +29,7 @@ type Registry struct {
 	subscribers []*Subscriber
 	sources     []*SourceDef
 	inboxes     map[string]inbox
+	personal    []personalType
 	headers     []string
 	carried     []string            // those of the headers that go on to events and messages
 	chain       message.HandlerFunc // nil if there is no middleware

@@ -20,6 +20,7 @@ type StoredCommand struct {
 	Value   any      // a pointer to the command
 	Upcast  bool     // the body was read as an earlier form
 	Dropped []string // the fields of the body that the command no longer has
+	Blanked bool     // an erasure has blanked it, so its Validate method does not apply
 }
 
 // ReadStored is [Registry.Check] for a command that Settle has checked before.
@@ -30,13 +31,31 @@ func (r *Registry) ReadStored(aggregate, name string, data []byte) (_ StoredComm
 		return StoredCommand{}, r.unknownCommand(aggregate, name)
 	}
 	value, err := c.check(aggregate, name, data)
-	if !misfits(err) {
-		return StoredCommand{Value: value}, err
+	if stored := c.excuse(data, err); stored.Value != nil {
+		return stored, stored.validate()
 	}
-	if stored := c.decodeStored(data); stored.Value != nil {
-		return stored, validate(stored.Value)
+	if misfits(err) {
+		return StoredCommand{}, err
 	}
-	return StoredCommand{}, err
+	return StoredCommand{Value: value}, err
+}
+
+// excuse reads a body that has failed [command.check] as a stored one. The result has no Value if that is no help.
+func (c *command) excuse(data []byte, err error) StoredCommand {
+	if err == nil {
+		return StoredCommand{}
+	}
+	if stored := c.decodeStored(data); misfits(err) || stored.Blanked {
+		return stored
+	}
+	return StoredCommand{}
+}
+
+func (s StoredCommand) validate() error {
+	if s.Blanked {
+		return nil
+	}
+	return validate(s.Value)
 }
 
 // misfits reports whether an error of [command.check] says that the body does not fit the schema.
@@ -52,7 +71,7 @@ func (c *command) decodeStored(data []byte) (nearest StoredCommand) {
 		value := reflect.New(schema.Type).Interface()
 		drift, err := schema.DecodeStored(data, value)
 		if err == nil && (nearest.Value == nil || drift.Size() < least.Size()) {
-			nearest, least = StoredCommand{c.upcast(i, value), i > 0, drift.Dropped}, drift
+			nearest, least = StoredCommand{c.upcast(i, value), i > 0, drift.Dropped, drift.Blanked()}, drift
 		}
 	}
 	return nearest
@@ -70,12 +89,9 @@ func (c *command) upcast(i int, value any) any {
 func (run *Run) readBody(c *command) (any, error) {
 	in := &run.in
 	value, err := c.check(in.Stream.Aggregate, in.Command, in.Body)
-	if !misfits(err) {
-		return value, err
-	}
-	stored := c.decodeStored(in.Body)
+	stored := c.excuse(in.Body, err)
 	if stored.Value == nil {
-		return nil, err
+		return value, err
 	}
 	if env, ok := run.env.(StoredEnv); ok && !in.Stored {
 		in.Stored, run.envErr = env.Stored(run.ctx, *in)
@@ -83,5 +99,5 @@ func (run *Run) readBody(c *command) (any, error) {
 	if !in.Stored {
 		return nil, err
 	}
-	return stored.Value, validate(stored.Value)
+	return stored.Value, stored.validate()
 }

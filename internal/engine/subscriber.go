@@ -163,6 +163,9 @@ func (w *wiring) subscribe(s *Subscriber, h *HandlerDef, where string) (found bo
 	r := w.registry
 	for _, source := range slices.Sorted(maps.Keys(r.aggregates)) {
 		e := r.aggregates[source].eventOf[h.Type]
+		if h.Type == erasedEvent.Type && r.erasable(source) {
+			e = erasedEvent
+		}
 		if e == nil || e.Type != h.Type {
 			continue
 		}

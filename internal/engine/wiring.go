@@ -30,6 +30,7 @@ func NewRegistry(parts ...Part) (*Registry, error) {
 	w := wiring{registry: &Registry{MaxEventBytes: wire.DefaultMaxBody, aggregates: map[string]*aggregate{}, inboxes: map[string]inbox{}}}
 	w.registry.Build = func() string { return "" }
 	Group(parts).addTo(&w)
+	w.addPersonal()
 	for _, def := range w.subscribers {
 		w.addSubscriber(def)
 	}

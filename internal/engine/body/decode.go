@@ -122,7 +122,7 @@ func (d *decoder) fields(s *Schema, v reflect.Value) *Error {
 		}
 		f := &s.Fields[i]
 		seen[i] = presence{named: true, set: f.Required || !d.word("null")}
-		if !seen[i].set {
+		if !seen[i].set || d.drift != nil && f.Personal != nil && d.blanked(f, v) {
 			return nil
 		}
 		return d.value(f.Schema, f.in(v))

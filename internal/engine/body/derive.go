@@ -36,6 +36,7 @@ func Of(t reflect.Type) (*Schema, error) {
 	if len(d.mistakes) == 0 {
 		for _, f := range d.fields {
 			d.note(f.where, f.checkDefault())
+			d.note(f.where, f.checkPersonal())
 		}
 	}
 	if len(d.mistakes) > 0 {
@@ -75,6 +76,9 @@ func (d *deriver) schema(t reflect.Type, where string) Schema {
 func (d *deriver) derive(t reflect.Type, where string) Schema {
 	s := Schema{Type: t}
 	zero := reflect.Zero(t)
+	if t.Kind() == reflect.Struct || decodesItself(t) {
+		d.note(where, checkTagsAreRead(t, decodesItself(t), map[reflect.Type]bool{}))
+	}
 	switch kind := t.Kind(); {
 	case t == timeType:
 		s.Kind, s.Format = String, DateTime
@@ -110,8 +114,10 @@ func (d *deriver) derive(t reflect.Type, where string) Schema {
 		d.known[t] = s
 		for i, m := range members {
 			at := where + "." + m.Path
-			s.Fields[i] = Field{Name: m.Key, Schema: new(d.schema(m.Type, at)), index: m.Index}
-			d.fields = append(d.fields, taggedField{&s.Fields[i], m.StructField, at})
+			subject, err := subjectOf(m, members)
+			d.note(at, err)
+			s.Fields[i] = Field{Name: m.Key, Schema: new(d.schema(m.Type, at)), Personal: subject, index: m.Index}
+			d.fields = append(d.fields, taggedField{&s.Fields[i], m.StructField, at, s.Fields})
 		}
 	default:
 		s.Kind = Any

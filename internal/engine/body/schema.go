@@ -8,6 +8,7 @@
 //	enum:"USD,EUR"   the allowed strings or integers, also for a list of them
 //	min:"1" max:"9"  bounds of a number, or of the length of a string, list or map
 //	doc:"…"          a description for the JSON Schema
+//	personal:"true"  a [Blanker] may blank it; see [Subject]
 package body
 
 import (
@@ -74,6 +75,7 @@ type Field struct {
 	Required bool
 	Default  json.RawMessage // nil if none
 	Doc      string
+	Personal *Subject // nil unless the field is tagged personal
 
 	index []int
 }

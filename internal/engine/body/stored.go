@@ -10,13 +10,19 @@ import (
 type Drift struct {
 	Dropped []string // the keys that the schema has no field for
 	Added   int      // the required fields that the body lacks
+
+	placeholders, zeros, intact bool // some personal field has a placeholder; is blank in any way; is not blank
 }
+
+// Blanked reports whether the body's personal fields are as a [Blanker] leaves them.
+func (d Drift) Blanked() bool { return d.placeholders || d.zeros && !d.intact }
 
 // Size counts the fields that differ.
 func (d Drift) Size() int { return len(d.Dropped) + d.Added }
 
 // DecodeStored is [Schema.Decode] for a body that fitted an earlier schema. It skips dropped fields,
 // or leaves added ones zero if their tags allow that. It never does both, which may be a rename.
+// A personal field may be blank, whatever its other tags say.
 func (s *Schema) DecodeStored(data []byte, dst any) (Drift, error) {
 	var drift Drift
 	err := s.decode(data, dst, &drift)

@@ -15,8 +15,9 @@ import (
 // A taggedField is a Field whose struct tags have yet to be applied.
 type taggedField struct {
 	*Field
-	source reflect.StructField
-	where  string
+	source   reflect.StructField
+	where    string
+	siblings []Field
 }
 
 func (f taggedField) constrain() error {

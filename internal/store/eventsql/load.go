@@ -55,12 +55,22 @@ func (l Loader) State(ctx context.Context, stream event.StreamID, version int64)
 // A failure of PostgreSQL is always retryable, so that no command is blamed for it.
 func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int, err error) {
 	state, rest, page := load.From, l.Range(load), load.First
+	afresh, erased := load.From.Version == 0, int64(0)
 	for more := true; more; page = nil {
 		if page == nil || page.Empty() && page.More {
 			page, err = l.read(ctx, rest, load.MaxBytes, folded > 0)
 			if err != nil {
 				return nil, 0, err
 			}
+		}
+		// An erasure changes the events before its own. A state that was read before it must go.
+		last := lastErasure(page.Events)
+		stale := last > erased && !afresh
+		afresh, erased = stale, max(erased, last)
+		if stale {
+			load.From = l.Registry.Empty(state.Stream)
+			state, rest = load.From, l.Range(load)
+			continue
 		}
 		rest.Shape = ""
 		if snapshot := page.Snapshot; snapshot != nil {
@@ -84,6 +94,16 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 			fmt.Errorf("stream %q is at version %d, but its events end at %d", state.Stream, load.Through, state.Version))
 	}
 	return state, folded, nil
+}
+
+// lastErasure returns the version of the last [event.Erased] among events, or 0.
+func lastErasure(events []event.Record) int64 {
+	for i := len(events) - 1; i >= 0; i-- {
+		if events[i].Type == event.ErasedType {
+			return events[i].Version
+		}
+	}
+	return 0
 }
 
 func (l Loader) read(ctx context.Context, r Range, maxBytes int, inTurn bool) (*Page, error) {

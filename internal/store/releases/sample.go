@@ -34,7 +34,7 @@ const selectSample = `
 		SELECT *, row_number() OVER (PARTITION BY split_part(stream, '/', 1), type COLLATE "C", schema_version, bytes ORDER BY hashtid(ctid)) AS turn FROM seen),
 	ranked AS (
 		SELECT ctid, bytes, row_number() OVER (PARTITION BY split_part(stream, '/', 1), type COLLATE "C", schema_version ORDER BY turn, hashtid(ctid)) AS place
-		FROM by_size WHERE turn <= 200)
+		FROM by_size WHERE turn <= 200 AND type <> '` + event.ErasedType + `')
 	SELECT stream, version, type, schema_version, data::text FROM settle.events e
 	WHERE ctid = ANY (ARRAY(SELECT ctid FROM ranked WHERE place <= CASE WHEN bytes < 8192 THEN 200 ELSE 5 END))
 	  AND (split_part(stream, '/', 1) = ANY ($2::text[])
