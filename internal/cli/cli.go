@@ -31,6 +31,7 @@ type root struct {
 	Projections projectionsCmd   `cmd:"" help:"List, rebuild or drop read models and reactions."`
 	Replay      replayCmd        `cmd:"" help:"Decide past commands again with this build, and explain every difference."`
 	Prune       pruneCmd         `cmd:"" help:"Delete old commands and closed dead letters, or erase old bodies."`
+	Forget      forgetCmd        `cmd:"" help:"Blank a person's data wherever Settle keeps it."`
 	Doctor      doctorCmd        `cmd:"" help:"Check the servers, their settings and the running service, and say what to fix."`
 	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
 	Status      statusCmd        `cmd:"" help:"Print lag, partition owners, the outbox backlog and open dead letters."`

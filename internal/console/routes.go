@@ -59,6 +59,8 @@ func (c *Console) privateRoutes() *http.ServeMux {
 		"GET /api/v1/aggregates/{aggregate}":               endpoint(c, c.getAggregates, "prefix", "limit", "cursor"),
 		"GET /api/v1/aggregates/{aggregate}/{id}":          endpoint(c, c.getState, "version"),
 		"GET /api/v1/aggregates/{aggregate}/{id}/timeline": endpoint(c, c.getTimeline, "limit", "cursor"),
+		"POST /api/v1/aggregates/{aggregate}/{id}/forget":  endpoint(c, c.postForget),
+		"GET /api/v1/erasures":                             endpoint(c, c.getErasures),
 		"POST /api/v1/replay":                              endpoint(c, c.postReplay),
 
 		"GET /{$}":                    c.page(c.overviewPage),

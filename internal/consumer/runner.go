@@ -147,7 +147,7 @@ func (r *replica) heartbeat(ctx context.Context, paused bool, err error) {
 	r.health.note(sourceStartUp, nil)
 	if err == nil {
 		r.dispatcher.input(func(s *schedule, now scheduler.Time) { s.SetPaused(now, paused) })
-		r.health.report(sourcePauses, r.readPauses(ctx))
+		r.health.report(sourcePauses, cmp.Or(r.readPauses(ctx), r.states.dropErased(ctx)))
 	}
 	if !r.dispatcher.status().Outage {
 		r.health.report(sourceBatches, nil)

@@ -46,6 +46,8 @@ type states struct {
 	overdue  *otter.Cache[event.StreamID, struct{}] // for a snapshot: loading them folded too many events
 	warned   sync.Map                               // names of the aggregates that could not be snapshotted
 	unknown  sync.Map                               // names of the stored events that this build was found to lack
+
+	lastErased *int64 // the row of erased_streams that dropErased has reached; nil before its first run
 }
 
 type poison struct {

@@ -75,6 +75,7 @@ func Examine(ctx context.Context, target Target) []Finding {
 	e.run(ctx, "read models", e.migrated, e.readModels)
 	e.run(ctx, "reactions", e.migrated, e.reactions)
 	e.run(ctx, "sources", e.migrated, e.sources)
+	e.run(ctx, "erasures", e.migrated, e.erasures)
 	return e.findings
 }
 

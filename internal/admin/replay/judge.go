@@ -23,6 +23,8 @@ const (
 func (r *Replayer) judge(ctx context.Context, re *rerun, beforeRun func()) *Result {
 	e, result := re.entry, newResult(re)
 	switch {
+	case e.Erased:
+		return result.end(NoComparison, Cause{Kind: Erased, Detail: "a person whose data it had has been forgotten"})
 	case !e.Handled:
 		return result.end(NoComparison, Cause{Kind: NotHandled, Detail: "no command handler decided it"})
 	case e.Body == nil:

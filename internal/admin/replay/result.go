@@ -91,6 +91,7 @@ const (
 const (
 	NotHandled    CauseKind = "not_handled"
 	BodyErased    CauseKind = "body_erased"
+	Erased        CauseKind = "erased"
 	ComparisonOff CauseKind = "comparison_off"
 )
 

@@ -68,10 +68,11 @@ type Detail struct {
 	Failure  *engine.Failure   `json:"failure,omitempty"`
 	DueAt    time.Time         `json:"due_at,omitzero"`  // of the next attempt, after a Retry
 	Redrive  uuid.UUID         `json:"redrive,omitzero"` // the action that this decision ran under
+	Erased   bool              `json:"erased,omitempty"` // a person's data has been blanked in it, or in what it read
 }
 
 func (d *Detail) empty() bool {
-	return len(d.Headers)+len(d.Others)+len(d.Lookups)+len(d.Messages) == 0 && d.Failure == nil && d.Redrive == uuid.Nil
+	return len(d.Headers)+len(d.Others)+len(d.Lookups)+len(d.Messages) == 0 && d.Failure == nil && d.Redrive == uuid.Nil && !d.Erased
 }
 
 // A Read is a stream that a decision saw at Version, and added Appended events to.
@@ -121,8 +122,12 @@ func (e *Entry) Reads() []Read {
 }
 
 // Matches reports whether a command is the one that e decided: the same name and
-// the same value. Once the body is erased, only the same bytes match.
+// the same value. Once the body is erased, only the same bytes match. Once a person has
+// been forgotten, whatever has been blanked counts as the same.
 func (e *Entry) Matches(registry *engine.Registry, command string, data []byte) bool {
+	if e.Erased && e.Command == command && (e.Body == nil || registry.SameButPersonal(e.Stream.Aggregate, command, e.Body, data)) {
+		return true
+	}
 	if e.Body == nil {
 		sum := sha256.Sum256(data)
 		return e.Command == command && bytes.Equal(sum[:], e.BodyDigest)

@@ -1,0 +1,161 @@
+package erasure
+
+import (
+	"bytes"
+	"context"
+	"slices"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/postgres"
+)
+
+// A letter is a dead letter with every body that it has had.
+type letter struct {
+	key     journal.Key
+	message string
+	headers []byte
+
+	original, edited attempt
+	actions          []action
+}
+
+// An attempt is a body as it was addressed. A nil body is none.
+type attempt struct {
+	stream  event.StreamID
+	command string
+	body    []byte
+}
+
+type action struct {
+	attempt
+	token      string
+	note       string
+	hasChanges bool
+	from       journal.Key
+}
+
+func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
+	streams := x.streams(found)
+	for key := range found.commands {
+		streams = append(streams, key.Stream)
+	}
+	return x.scan(ctx, "the dead letters", `
+		SELECT id FROM settle.dead_letters d
+		WHERE `+sharesID("stream")+` OR `+mayMention("body")+` OR `+mayMention("edited_body")+` OR `+mayBeRaw+` OR EXISTS (
+			SELECT FROM settle.dead_letter_actions a
+			WHERE a.dead_letter = d.id AND (`+sharesID("a.stream")+` OR `+sharesID("a.from_stream")+` OR `+mayMention("a.body")+`))`,
+		[]any{idsOf(streams), x.declared},
+		func(row pgx.Rows) error {
+			var id int64
+			if err := row.Scan(&id); err != nil {
+				return err
+			}
+			return x.blankLetter(ctx, id, found)
+		})
+}
+
+// blankLetter looks at a letter without a lock, and again with one if it has to change.
+func (x *erasure) blankLetter(ctx context.Context, id int64, found *findings) error {
+	l, err := x.readLetter(ctx, x.Pool, id, "")
+	if err != nil || l == nil || !x.blankInMemory(l, found) {
+		return postgres.Classify("read a dead letter", err)
+	}
+	x.report.DeadLetters++
+	return x.write(ctx, "a dead letter", func(tx pgx.Tx) error {
+		l, err := x.readLetter(ctx, tx, id, "FOR UPDATE")
+		if err != nil || l == nil {
+			return err
+		}
+		x.blankInMemory(l, found)
+		b := &pgx.Batch{}
+		b.Queue(x.sql(`UPDATE settle.dead_letters SET body = $2::bytea, edited_body = $3::bytea, headers = $4::bytea, message = $5::text WHERE id = $1::bigint`),
+			id, l.original.body, l.edited.body, l.headers, l.message)
+		for _, a := range l.actions {
+			b.Queue(x.sql(`UPDATE settle.dead_letter_actions SET body = $2::bytea, note = $3::text, changes = NULL WHERE token = $1::text::uuid`), a.token, a.body, a.note)
+		}
+		// The relay then replaces the letter's copy in the stream.
+		b.Queue(x.sql(`INSERT INTO settle.dead_letter_outbox (letter) VALUES ($1::bigint)`), id)
+		return tx.SendBatch(ctx, b).Close()
+	})
+}
+
+// blankInMemory reports whether it has changed the letter. If one of the letter's bodies is the
+// person's, so are the others, and the decisions that were made on them.
+func (x *erasure) blankInMemory(l *letter, found *findings) (changed bool) {
+	attempts := []*attempt{&l.original, &l.edited}
+	for i := range l.actions {
+		attempts = append(attempts, &l.actions[i].attempt)
+	}
+	attempts = slices.DeleteFunc(attempts, func(a *attempt) bool { return a.body == nil })
+	_, concerned := found.commands[l.key]
+	theirs := slices.ContainsFunc(attempts, func(a *attempt) bool {
+		_, about := x.person.Command(a.stream, a.command, a.body, false)
+		return about || x.isRaw(a.stream) && x.identifies(a.body, found)
+	}) || found.commands[l.key]
+	if !theirs && !concerned {
+		return false
+	}
+	for _, a := range attempts {
+		blanked, _ := x.person.Command(a.stream, a.command, a.body, theirs)
+		changed, a.body = found.note(a.body, blanked) || changed, blanked
+	}
+	if changed {
+		found.commands[l.key] = true
+	}
+	for _, a := range l.actions {
+		if changed && a.from.CommandID != "" {
+			found.commands[a.from] = true
+		}
+	}
+	for i := range l.actions {
+		a := &l.actions[i]
+		note := x.person.Text(a.note)
+		changed, a.note = changed || a.hasChanges || note != a.note, note
+	}
+	headers := []byte(x.person.Text(string(l.headers)))
+	changed = changed || l.message != engine.Erased || !bytes.Equal(headers, l.headers)
+	l.message, l.headers = engine.Erased, headers
+	return changed
+}
+
+// readLetter returns nil if the letter has been deleted.
+func (x *erasure) readLetter(ctx context.Context, db postgres.Querier, id int64, lock string) (l *letter, err error) {
+	b := &pgx.Batch{}
+	b.Queue(x.sql(`SELECT stream, journal_id, command, message, headers, subject, body, edited_body FROM settle.dead_letters WHERE id = $1::bigint `+lock), id).
+		Query(func(rows pgx.Rows) error {
+			if !rows.Next() {
+				return nil
+			}
+			var (
+				stream  string
+				subject []byte
+			)
+			l = &letter{}
+			err := rows.Scan(&stream, &l.key.CommandID, &l.edited.command, &l.message, &l.headers, &subject, &l.original.body, &l.edited.body)
+			l.key.Stream = event.ParseStreamID(stream)
+			l.edited.stream = l.key.Stream
+			l.original.stream, l.original.command = x.addressed(string(subject))
+			return err
+		})
+	b.Queue(x.sql(`
+		SELECT token::text, note, changes IS NOT NULL, coalesce(stream, ''), coalesce(command, ''), body, coalesce(from_stream, ''), coalesce(from_journal_id, '')
+		FROM settle.dead_letter_actions WHERE dead_letter = $1::bigint`), id,
+	).Query(func(rows pgx.Rows) error {
+		actions, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (a action, err error) {
+			var stream, from string
+			err = row.Scan(&a.token, &a.note, &a.hasChanges, &stream, &a.command, &a.body, &from, &a.from.CommandID)
+			a.stream, a.from.Stream = event.ParseStreamID(stream), event.ParseStreamID(from)
+			return a, err
+		})
+		if l != nil {
+			l.actions = actions
+		}
+		return err
+	})
+	err = db.SendBatch(ctx, b).Close()
+	return l, err
+}

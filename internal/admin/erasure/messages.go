@@ -1,0 +1,93 @@
+package erasure
+
+import (
+	"context"
+	"maps"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire"
+)
+
+// blankMessages blanks what is still to be sent, which is then sent as it is. It takes
+// the tables in the order in which a message moves through them.
+func (x *erasure) blankMessages(ctx context.Context, found *findings) error {
+	streams := x.streams(found)
+	for _, table := range []struct {
+		name, key string
+		keys      []string
+	}{{"outbox_schedule", "key", names(streams)}, {"outbox", "key", names(streams)}, {"obligations", "lane", postgres.Column(streams, laneOf)}} {
+		err := x.scan(ctx, "the outbox", `
+			SELECT id, topic, headers, body, related
+			FROM settle.`+table.name+`, LATERAL (SELECT (`+table.key+` = ANY ($2::text[]) OR message_id = ANY ($3::text[])) IS TRUE) r (related)
+			WHERE related OR `+mayMention("body")+` OR split_part(topic, '.', 2) = 'cmd' AND split_part(topic, '.', 3) <> ALL ($4::text[]) AND body <> ''`,
+			[]any{table.keys, found.messages, x.declared},
+			func(row pgx.Rows) error { return x.blankMessage(ctx, table.name, row, found) })
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (x *erasure) blankMessage(ctx context.Context, table string, row pgx.Row, found *findings) error {
+	var (
+		id      int64
+		topic   string
+		headers map[string]string
+		body    []byte
+		about   bool
+	)
+	if err := row.Scan(&id, &topic, &headers, &body, &about); err != nil {
+		return err
+	}
+	blanked := body
+	switch {
+	case strings.HasPrefix(topic, string(x.Namespace)+".cmd."):
+		stream, command := x.addressed(topic)
+		if x.isRaw(stream) { // to blank it would lose what it says
+			if table == "obligations" && x.identifies(body, found) {
+				found.raw = append(found.raw, id)
+			}
+			return nil
+		}
+		var named bool
+		blanked, named = x.person.Command(stream, command, body, false)
+		about = about || named
+	case about || x.person.Mentions(body):
+		blanked, about = x.person.Message(body), true
+	}
+	blankedHeaders := x.blankHeaders(headers)
+	if !about || !found.note(body, blanked) && maps.Equal(blankedHeaders, headers) {
+		return nil
+	}
+	x.report.Messages++
+	return x.exec(ctx, "a message", `UPDATE settle.`+table+` SET body = $2::bytea, headers = $3::json WHERE id = $1::bigint`, id, blanked, blankedHeaders)
+}
+
+// addressed returns what a command's subject names, as far as it names anything.
+func (x *erasure) addressed(subject string) (stream event.StreamID, command string) {
+	address := x.Namespace.ParseAddress(subject)
+	return event.StreamID{Aggregate: address.Aggregate, ID: wire.UnescapeID(address.Spelling)}, address.Command
+}
+
+// blankNotes blanks the texts that say why something of the person's waits, or was left out.
+func (x *erasure) blankNotes(ctx context.Context, found *findings) error {
+	streams := x.streams(found)
+	lanes := postgres.Column(streams, laneOf)
+	for key := range found.commands {
+		lanes = append(lanes, laneOf(&key.Stream))
+	}
+	return x.write(ctx, "error texts", func(tx pgx.Tx) error {
+		b := &pgx.Batch{}
+		b.Queue(x.sql(`UPDATE settle.obligations SET reason = $2::text WHERE lane = ANY ($1::text[]) AND reason <> $2::text`), lanes, engine.Erased)
+		b.Queue(x.sql(`UPDATE settle.held_events SET reason = $2::text WHERE stream = ANY ($1::text[]) AND reason <> $2::text`), names(streams), engine.Erased)
+		b.Queue(x.sql(`UPDATE settle.skipped_events SET note = $2::text WHERE stream = ANY ($1::text[]) AND note NOT IN ('', $2::text)`), names(streams), engine.Erased)
+		b.Queue(x.sql(`UPDATE settle.model_copies SET problem = $2::text WHERE problem <> $2::text AND events && $1::text[]`), x.person.Events(), engine.Erased)
+		return tx.SendBatch(ctx, b).Close()
+	})
+}
