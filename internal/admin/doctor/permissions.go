@@ -41,12 +41,16 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	const fix = "Give it SETTLE_SERVICE from deploy/nats-permissions.conf."
 	granted := info.Data.Permissions
 	toRecover := publishedToRecover(e.Namespace)
-	toWork := slices.DeleteFunc(published(e.Namespace), func(subject string) bool { return slices.Contains(toRecover, subject) })
+	toForget := publishedToForget(e.Namespace)
+	toWork := slices.DeleteFunc(published(e.Namespace), func(subject string) bool { return subject == toForget || slices.Contains(toRecover, subject) })
 	if missing := granted.Publish.refuse(toWork); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not publish to %s", some(missing))
 	}
 	if missing := granted.Publish.refuse(toRecover); len(missing) > 0 {
 		e.found(Warning, fix, "this user may not publish to %s, so it cannot bring a lost stream back or mend the event stream after a stray", some(missing))
+	}
+	if missing := granted.Publish.refuse([]string{toForget}); len(missing) > 0 {
+		e.found(Warning, fix, "this user may not publish to %s, so it cannot finish forgetting a person", some(missing))
 	}
 	if missing := granted.Subscribe.refuse([]string{broker.ServiceInbox(e.Namespace) + ".*", broker.ServiceInbox(e.Namespace) + ".*.*"}); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not subscribe to %s, where commands are delivered", some(missing))
@@ -60,12 +64,15 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	return "this user may do what consumers and relays do", nil
 }
 
+// publishedToForget returns the subject that only an erasure needs.
+func publishedToForget(ns wire.Namespace) string { return "$JS.API.CONSUMER.LIST." + ns.EventStream() }
+
 // published returns a sample of each kind of subject that the service publishes to.
 func published(ns wire.Namespace) []string {
 	commands, events, letters := ns.CommandStream(), ns.EventStream(), ns.DeadLetterStream()
 	subjects := []string{
 		"$JS.ACK." + commands + ".*.*.*.*.*.*", outgoing.WakeSubject(ns), wire.DefaultInboxPrefix + "*.*",
-		string(ns) + ".evt.*.*.*", string(ns) + ".dlq.*.*", string(ns) + ".cmd.*.*.*",
+		string(ns) + ".evt.*.*.*", string(ns) + ".dlq.*.*", string(ns) + ".cmd.*.*.*", publishedToForget(ns),
 	}
 	for _, request := range []string{
 		"STREAM.INFO." + commands, "STREAM.INFO." + events, "STREAM.INFO." + letters,
