@@ -360,7 +360,7 @@ func TestWhoCannotBeForgotten(t *testing.T) {
 	require.Zero(t, r.Count("settle.erasures"))
 
 	// Someone who never came to exist may still have left a dead letter.
-	r.Ask("customer.register.b2", `{"nmae":"`+bob+`"}`)
+	r.Ask("customer.register.b2", `{"naem":"`+bob+`"}`)
 	r.forget("b2")
 	require.Empty(t, r.places(bob))
 	require.Zero(t, r.Count("settle.events WHERE stream = 'customer/b2'"))
