@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/store/source"
 )
 
@@ -37,10 +38,17 @@ func (statusCmd) Run(ctx context.Context, env *Env) error {
 	if natsErr != nil {
 		report.NATSError = natsErr.Error()
 	}
+	standstill, err := subscription.ReadStandstill(ctx, pool, env.Schema())
+	if err != nil {
+		return err
+	}
 	if env.JSON {
-		err = env.PrintJSON(report)
+		err = env.PrintJSON(struct {
+			status.Report
+			Standstill *subscription.Standstill `json:"standstill,omitempty"`
+		}{report, standstill})
 	} else {
-		err = printStatus(env, &report)
+		err = printStatus(env, &report, standstill)
 	}
 	if err == nil && report.NATSError != "" {
 		return program.ErrFinding
@@ -48,7 +56,7 @@ func (statusCmd) Run(ctx context.Context, env *Env) error {
 	return err
 }
 
-func printStatus(env *Env, r *status.Report) error {
+func printStatus(env *Env, r *status.Report, standstill *subscription.Standstill) error {
 	table := env.Table()
 	table.Row("Namespace", r.Namespace)
 	if r.Paused {
@@ -56,6 +64,12 @@ func printStatus(env *Env, r *status.Report) error {
 	}
 	for _, hold := range r.PausedSubscriptions {
 		table.Row("Paused", hold.Name+", by "+hold.PausedBy+" at "+stamp(hold.PausedAt))
+	}
+	if standstill != nil {
+		table.Row("Waiting", fmt.Sprintf("for %s, until the consumers' inline read models are live", max(r.Time.Sub(standstill.Since), 0).Round(time.Second)))
+		for _, reason := range standstill.Reasons {
+			table.Row("", reason)
+		}
 	}
 	if r.Lag == nil {
 		table.Row("Lag", "unknown: "+r.NATSError)
