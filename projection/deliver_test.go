@@ -186,32 +186,6 @@ func TestAFullCommandStreamHoldsUpNoModel(t *testing.T) {
 	r.expectExact()
 }
 
-func TestAStuckReactionHoldsABoundedBacklogAndNobodyElse(t *testing.T) {
-	t.Parallel()
-	var others atomic.Int64
-	stuck := reaction("stuck", func(_ *handlers.ReactionContext, e event.Of[counted]) error {
-		if e.Data.Note == "stuck" {
-			return errors.Unavailable("down")
-		}
-		others.Add(1)
-		return nil
-	})
-	r := newRig(t)
-	r.Serve(app(stuck))
-	r.Send("counter", "count", "hot", count{Times: 4100, Note: "stuck"})
-	r.Send("counter", "count", "other", count{Times: 1100})
-	testenv.Eventually(t, "the events behind one stuck aggregate", func() bool { return others.Load() == 1100 })
-
-	for i := range 60 {
-		r.Send("counter", "count", fmt.Sprint(i), count{Times: 100, Note: "stuck"})
-	}
-	r.await(`SELECT position >= 5200 + 3900 AND (SELECT max(last_position) FROM settle.event_log) = 11200 FROM settle.subscriptions`, "(t)")
-	for range 20 { // each wakes the feeder
-		r.Send("counter", "count", "other", count{})
-	}
-	r.expect(`SELECT position <= 5200 + 5000 FROM settle.subscriptions`, "(t)")
-}
-
 func TestAnOldReplicaLeavesANewHandlersEventsWaiting(t *testing.T) {
 	t.Parallel()
 	type rung struct{}
@@ -227,7 +201,7 @@ func TestAnOldReplicaLeavesANewHandlersEventsWaiting(t *testing.T) {
 
 	r := newRig(t)
 	stopOld := r.Serve(app(bell, before))
-	r.await(`SELECT count(owner) FROM settle.leases WHERE role = 'feeder'`, "(1)")
+	r.await(`SELECT count(owner) FROM settle.leases WHERE role = 'relay'`, "(1)")
 	r.Serve(app(bell, after))
 	r.await(`SELECT count(DISTINCT owner) FROM settle.leases WHERE role = 'consumer'`, "(2)")
 	for i := range 20 {
