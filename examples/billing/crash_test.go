@@ -142,7 +142,8 @@ func TestTwoReplicasThroughAKillAnOutageAndAnErasure(t *testing.T) {
 
 	// The renewals fall due, and the provider's webhooks arrive: one twice, and one that is broken.
 	s.FireTimers()
-	for _, body := range []string{`{"type": "dispute", "invoice": "acme-7"}`, `<html>`, `{"type": "dispute", "invoice": "acme-7"}`, `{"type": "dispute", "invoice": "zenith-1"}`} {
+	const hook = `{"type": "dispute", "tenant": "acme", "invoice": "acme-7"}`
+	for _, body := range []string{hook, `<html>`, hook, strings.ReplaceAll(hook, "acme", "zenith")} {
 		_, err := js.Publish(t.Context(), "webhooks.payments.x", []byte(body))
 		require.NoError(t, err)
 	}

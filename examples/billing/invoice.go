@@ -9,7 +9,10 @@ import (
 )
 
 // An Invoice has an id such as "acme-7".
-type Invoice struct{ Disputed bool }
+type Invoice struct {
+	Tenant         string
+	Paid, Disputed bool
+}
 
 // A Sequence has its tenant as its id, and numbers that tenant's invoices.
 type Sequence struct{ Last int64 }
@@ -23,6 +26,7 @@ type (
 // The events of an invoice, and of a sequence.
 type (
 	Issued struct {
+		Tenant   string `json:"tenant"`
 		Number   int64  `json:"number"`
 		Customer string `json:"customer"`
 		BillTo   string `json:"bill_to" personal:"customer:Customer"` // is forgotten with that customer
@@ -38,19 +42,27 @@ func (b *billing) declareInvoices() {
 	handlers.On(b.sequences, "numbered", func(s *Sequence, _ Numbered) { s.Last++ })
 
 	b.invoices = handlers.NewAggregate[Invoice]("invoice")
-	handlers.On[Invoice, Issued](b.invoices, "issued", nil)
-	handlers.On[Invoice, Paid](b.invoices, "paid", nil)
+	handlers.On(b.invoices, "issued", func(i *Invoice, e Issued) { i.Tenant = e.Tenant })
+	handlers.On(b.invoices, "paid", func(i *Invoice, _ Paid) { i.Paid = true })
 	handlers.On(b.invoices, "disputed", func(i *Invoice, _ Disputed) { i.Disputed = true })
 
-	b.pay = handlers.Handle(b.invoices, "pay", func(*handlers.Context, Invoice, Pay) (handlers.Events, error) {
-		return handlers.Events{Paid{}}, nil
-	})
-	b.dispute = handlers.Handle(b.invoices, "dispute", func(_ *handlers.Context, i Invoice, _ Dispute) (handlers.Events, error) {
-		if i.Disputed {
-			return nil, nil
-		}
-		return handlers.Events{Disputed{}}, nil
-	})
+	b.pay = handlers.Handle(b.invoices, "pay", pay)
+	b.dispute = handlers.Handle(b.invoices, "dispute", dispute)
+}
+
+// pay has the tenant's header, since the reaction that sent it carries its event's.
+func pay(ctx *handlers.Context, i Invoice, _ Pay) (handlers.Events, error) {
+	if err := checkTenant(ctx, i.Tenant); err != nil || i.Paid {
+		return nil, err
+	}
+	return handlers.Events{Paid{}}, nil
+}
+
+func dispute(ctx *handlers.Context, i Invoice, _ Dispute) (handlers.Events, error) {
+	if err := checkTenant(ctx, i.Tenant); err != nil || i.Disputed {
+		return nil, err
+	}
+	return handlers.Events{Disputed{}}, nil
 }
 
 // issue takes a number and makes the invoice in the command's own commit, so numbers have no gaps.
@@ -69,7 +81,7 @@ func (b *billing) issue(ctx *handlers.Context, customerID string, cents int64) e
 		return err
 	}
 	sequence.Append(Numbered{})
-	invoice.Append(Issued{Number: number, Customer: customerID, BillTo: customer.State.Name, Cents: cents})
+	invoice.Append(Issued{Tenant: ctx.Header(tenant), Number: number, Customer: customerID, BillTo: customer.State.Name, Cents: cents})
 	return nil
 }
 

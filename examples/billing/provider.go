@@ -56,12 +56,12 @@ func (b *billing) cashier(provider Provider) *handlers.Reaction {
 // webhooks reads the stream in which another team's gateway puts the provider's webhooks.
 func (b *billing) webhooks() *handlers.Source {
 	return handlers.NewSource("webhooks", "WEBHOOKS", "webhooks.payments.>", func(ctx *handlers.SourceContext, m handlers.SourceMessage) error {
-		var hook struct{ Type, Invoice string }
+		var hook struct{ Type, Tenant, Invoice string }
 		if err := json.Unmarshal(m.Body, &hook); err != nil {
 			return errors.Invalid("not a webhook: %w", err)
 		}
 		if hook.Type == "dispute" {
-			b.dispute.Send(ctx, hook.Invoice, Dispute{})
+			b.dispute.Send(ctx, hook.Invoice, Dispute{}, handlers.WithHeader(tenant, hook.Tenant))
 		}
 		return nil
 	})
