@@ -230,7 +230,7 @@ func TestOperatorsPauseHoldsWork(t *testing.T) {
 func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 	for name, restore := range map[string]string{
 		"consumers": `UPDATE settle.leases SET epoch = epoch - 1 WHERE role = 'consumer'`,
-		"events":    `DELETE FROM settle.event_log`,
+		"events":    `WITH log AS (DELETE FROM settle.event_log RETURNING *) INSERT INTO settle.event_outbox (streams, versions) SELECT streams, versions FROM log`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
