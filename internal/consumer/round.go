@@ -45,7 +45,8 @@ type cursor struct {
 	at      int // the command that is next; those before it will be acked
 	reached int // the end of the commands that the round has looked at
 
-	running   *call // of the command at
+	begun     *step // of the command at, until the round takes it
+	running   *call // of that command
 	redone    bool  // that command had a call before this one
 	exclusive bool  // contention could starve that command, so it needs a batch of its own
 	needs     int   // see scheduler.Result.Needs
@@ -122,8 +123,11 @@ func (r *round) source(stream event.StreamID) source {
 func (r *round) advance(c *cursor) {
 	for c.at < c.to && r.bytes < maxRoundBytes {
 		c.reached = c.at + 1
-		s, n := r.begin(c)
-		if s.kind == stepDecide && !r.rule(c, s, n) {
+		if c.begun == nil {
+			c.begun = r.begin(c)
+		}
+		s := c.begun
+		if s.kind == stepDecide && !r.rule(c, s) {
 			return
 		}
 		r.take(c, s)
@@ -134,9 +138,8 @@ func (r *round) advance(c *cursor) {
 	}
 }
 
-// begin answers the cursor's command from the journal, if it can. Otherwise the
-// step is stepDecide, and will be the command's nth entry.
-func (r *round) begin(c *cursor) (s *step, n int) {
+// begin answers the cursor's command from the journal, if it can. Otherwise the step is stepDecide.
+func (r *round) begin(c *cursor) *step {
 	command := c.commands[c.at]
 	history := r.view.journal[command.key]
 	if added := c.added[command.key]; added != nil {
@@ -144,7 +147,7 @@ func (r *round) begin(c *cursor) (s *step, n int) {
 	}
 	open := r.obligationOf(command)
 	r.restoreBody(command, open)
-	s = recall(r.batch.Registry, command, history)
+	s := recall(r.batch.Registry, command, history)
 	s.lane, s.queued, s.obligation = c.lane, c.Commands[c.at], open
 	switch {
 	case c.outOfTurn(s):
@@ -162,10 +165,10 @@ func (r *round) begin(c *cursor) (s *step, n int) {
 	case s.kind == stepDecide && r.early(&s.entry):
 		s.kind = stepEarly
 	}
-	if len(history) == 0 {
-		return s, 1
+	if len(history) > 0 {
+		s.lastN = history[len(history)-1].N
 	}
-	return s, history[len(history)-1].N + 1
+	return s
 }
 
 // early reports whether the attempt after previous is not yet due. A command
@@ -179,7 +182,7 @@ func (r *round) early(previous *journal.Entry) bool {
 
 // rule completes a step with a current decision and the policy's ruling on it.
 // If it reports false there is no such decision yet: the lane waits for a worker, or stops.
-func (r *round) rule(c *cursor, s *step, n int) bool {
+func (r *round) rule(c *cursor, s *step) bool {
 	b, command := r.batch, s.command
 	attempt := policy.Attempt{Number: s.entry.Attempt + 1, FreeWaits: c.FreeWaits}
 	result := r.result(c, command, attempt.Number)
@@ -196,7 +199,7 @@ func (r *round) rule(c *cursor, s *step, n int) bool {
 	}
 	s.decision, s.ruling = result.decision, b.policy.Rule(attempt)
 	s.entry = journal.NewEntry(&result.input, &s.decision)
-	s.entry.N, s.entry.Attempt, s.entry.Outcome = n, attempt.Number, s.ruling.Outcome
+	s.entry.N, s.entry.Attempt, s.entry.Outcome = s.lastN+1, attempt.Number, s.ruling.Outcome
 	s.entry.Build, s.entry.Redrive = b.Build, command.redriveToken()
 	if s.ruling.Action == policy.Retry {
 		s.entry.DueAt = time.Now().Add(s.ruling.Delay).UTC()
@@ -321,7 +324,7 @@ func (r *round) take(c *cursor, s *step) {
 	for i := range s.decision.Messages {
 		r.bytes += len(s.decision.Messages[i].Body)
 	}
-	r.steps, c.redone = append(r.steps, s), false
+	r.steps, c.begun, c.redone = append(r.steps, s), nil, false
 	if s.acks() {
 		c.at++
 	}

@@ -34,6 +34,7 @@ type step struct {
 	command *command
 
 	obligation *obligation.Open // nil unless the command is one
+	lastN      int              // the N of the command's latest journal entry, or 0
 
 	// entry is the new decision, the verdict of a duplicate, or the latest
 	// attempt of a command that is early.

@@ -72,19 +72,19 @@ func QueueEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record) {
 		postgres.Column(events, func(e *event.Record) string { return string(e.Data) }),
 		postgres.Column(events, func(e *event.Record) time.Time { return e.Time }),
 		postgres.Column(events, func(e *event.Record) string { return e.CommandID }),
-		postgres.Column(events, func(e *event.Record) string { return e.CorrelationID }),
-		postgres.Column(events, func(e *event.Record) string { return e.CausationID }),
-		postgres.Column(events, func(e *event.Record) string { return e.Traceparent }),
-		postgres.Column(events, importedAt),
-		headersOf(events),
+		optional(events, func(e *event.Record) string { return e.CorrelationID }),
+		optional(events, func(e *event.Record) string { return e.CausationID }),
+		optional(events, func(e *event.Record) string { return e.Traceparent }),
+		optional(events, importedAt),
+		optional(events, func(e *event.Record) string { return e.Headers.String() }),
 	)
 }
 
-// headersOf returns the column headers. If no event has any it is nil, which unnest pads with NULL.
-func headersOf(events []event.Record) []string {
+// optional returns a column that is often empty. If it is empty for every event it is nil, which unnest pads with NULL.
+func optional(events []event.Record, value func(*event.Record) string) []string {
 	for i := range events {
-		if events[i].Headers != (event.Headers{}) {
-			return postgres.Column(events, func(e *event.Record) string { return e.Headers.String() })
+		if value(&events[i]) != "" {
+			return postgres.Column(events, value)
 		}
 	}
 	return nil
