@@ -5,7 +5,8 @@ CREATE TABLE settle.erasures (
     actor        text NOT NULL,
     requested_at timestamptz NOT NULL DEFAULT now(),
     finished_at  timestamptz,
-    salt         bytea CHECK ((salt IS NULL) = (finished_at IS NOT NULL)) -- of its placeholders, until it has finished
+    salt         bytea CHECK ((salt IS NULL) = (finished_at IS NOT NULL)), -- of its placeholders, until it has finished
+    strings      bytea[] CHECK (strings IS NULL OR finished_at IS NULL)      -- that it has blanked, and must find elsewhere if it is resumed
 );
 CREATE INDEX erasures_by_subject ON settle.erasures (subject);
 

@@ -22,6 +22,7 @@ type forgetCmd struct {
 	List   bool          `env:"-" help:"List the erasures on record. With --json, this is the file that --from reads."`
 	Resume bool          `env:"-" help:"Finish every erasure that is unfinished."`
 	From   string        `env:"-" placeholder:"FILE" help:"Forget everyone in a saved list again, as after a restore. - is standard input."`
+	Letter []int64       `env:"-" placeholder:"ID" help:"A suspected dead letter that is the person's, and is to be blanked too."`
 	DryRun bool          `env:"-" help:"Count what would be blanked, and change nothing."`
 	Yes    bool          `env:"-" help:"Go ahead. An erasure cannot be undone."`
 	Wait   time.Duration `env:"-" default:"1m" help:"How long to wait for each command, relay or subscriber that still has the data."`
@@ -38,6 +39,8 @@ func (c *forgetCmd) checkUsage() error {
 	switch {
 	case ways != 1 || c.Aggregate != "" && c.ID == "":
 		return program.Usagef("give one of: an aggregate and an id, --list, --resume or --from")
+	case len(c.Letter) > 0 && c.Aggregate == "":
+		return program.Usagef("--letter needs an aggregate and an id")
 	case c.Wait <= 0:
 		return program.Usagef("--wait must be positive")
 	case !c.Yes && !c.DryRun && !c.List && !c.Resume:
@@ -80,7 +83,7 @@ func (c *forgetCmd) Run(ctx context.Context, env *Env) error {
 			last = step
 		},
 	}
-	reports, err := eraser.Forget(ctx, erasure.Request{Subjects: subjects, Actor: c.Who.name(), DryRun: c.DryRun, Again: c.From != ""})
+	reports, err := eraser.Forget(ctx, erasure.Request{Subjects: subjects, Actor: c.Who.name(), DryRun: c.DryRun, Again: c.From != "", Letters: c.Letter})
 	for _, report := range reports {
 		err = cmp.Or(err, printErasure(env, report))
 	}
@@ -162,5 +165,22 @@ func printErasure(env *Env, r erasure.Report) error {
 	if len(r.Undeclared) > 0 {
 		env.Printf("Left, since this build has no such fields: %s. If one is personal, declare it with its tag and forget again.\n", strings.Join(r.Undeclared, ", "))
 	}
+	printSuspected(env, r.Suspected)
 	return nil
+}
+
+func printSuspected(env *Env, s erasure.Suspected) {
+	const left = "Left, since only their text resembles this person's:"
+	if len(s.DeadLetters) > 0 {
+		env.Printf("%s the dead letters %v. If one is theirs, forget again with --letter ID.\n", left, s.DeadLetters)
+	}
+	if len(s.Messages) > 0 {
+		env.Printf("%s the unsent messages %q.\n", left, s.Messages)
+	}
+	if len(s.Strays) > 0 {
+		env.Printf("%s the stray messages %v of the event stream.\n", left, s.Strays)
+	}
+	if s.Decisions > 0 {
+		env.Printf("%s %d messages of sources in the journal.\n", left, s.Decisions)
+	}
 }

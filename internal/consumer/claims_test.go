@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
@@ -59,7 +60,11 @@ func (w *world) wantOutcomes(id string, want ...string) {
 // freeAll frees a list's claims, behind the back of any replica.
 func (w *world) freeAll(id string) int64 {
 	b := &pgx.Batch{}
-	freed := claim.QueueFreeAll(b, w.Schema, event.StreamID{Aggregate: "list", ID: id})
+	var keys []engine.ClaimKey
+	for _, key := range testenv.Query[[]byte](w.Env, `SELECT key FROM settle.claims`) {
+		keys = append(keys, engine.ClaimKey(key))
+	}
+	freed := claim.QueueFree(b, w.Schema, event.StreamID{Aggregate: "list", ID: id}, keys)
 	w.Check(w.Pool.SendBatch(w.t.Context(), b).Close())
 	return *freed
 }

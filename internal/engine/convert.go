@@ -72,9 +72,11 @@ func ClaimKeyOf(scope, key string) (ClaimKey, error) {
 }
 
 // SameEvent reports whether a stored event, of any build, says what one that this build has encoded does.
-func (r *Registry) SameEvent(stored, encoded event.Record) bool {
+// The fields of forgotten people do not count.
+func (r *Registry) SameEvent(stored, encoded event.Record, forgotten func(event.StreamID) bool) bool {
 	same := func(e event.Record) bool {
-		return e.Type == encoded.Type && e.SchemaVersion == encoded.SchemaVersion && bytes.Equal(e.Data, encoded.Data)
+		return e.Type == encoded.Type && e.SchemaVersion == encoded.SchemaVersion &&
+			(bytes.Equal(e.Data, encoded.Data) || bytes.Equal(r.BlankEvent(&e, forgotten, nil), r.BlankEvent(&encoded, forgotten, nil)))
 	}
 	if same(stored) {
 		return true

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -14,6 +15,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/wire"
 )
 
 // Erased replaces a text that goes whole. It is not JSON, so no command can run with it as its body.
@@ -33,7 +35,8 @@ type Person struct {
 	registry *Registry
 	salt     []byte
 	values   map[string]bool // the strings that have been blanked
-	longest  []string        // the same, longest first; made when needed
+	longest  []string        // those to look for in texts, longest first; made when needed
+	sorted   int             // how many values there were then
 }
 
 // Person fails if no field of the application can hold data of such an aggregate.
@@ -62,6 +65,15 @@ func (p *Person) types(commands bool) (names []string) {
 	return names
 }
 
+// Strings lists the strings that have been blanked.
+func (p *Person) Strings() []string { return slices.Collect(maps.Keys(p.values)) }
+
+// StringCount is the length of [Person.Strings].
+func (p *Person) StringCount() int { return len(p.values) }
+
+// Recall adds a string that an earlier run has blanked.
+func (p *Person) Recall(value string) { p.values[value] = true }
+
 func (p *Person) digest(value string) []byte {
 	p.values[value] = true
 	mac := hmac.New(sha256.New, p.salt)
@@ -84,17 +96,13 @@ func (p *Person) Event(e *event.Record) ([]byte, error) {
 	if e.Type == event.ErasedType {
 		return e.Data, nil
 	}
-	var known *eventType
-	if a := p.registry.aggregates[e.Stream.Aggregate]; a != nil {
-		known = a.events[e.Type]
-	}
-	version := max(e.SchemaVersion, 1)
-	if known == nil || version > len(known.forms) {
+	schema, version := p.registry.schemaOf(e), max(e.SchemaVersion, 1)
+	if schema == nil {
 		return nil, errors.Invalid("this build does not know the %s, which is event %d of %s", eventKey(e.Stream.Aggregate, e.Type, version), e.Version, label(e.Stream))
 	}
 	named := e.Stream == p.ID
 	b := body.Blanker{Whose: p.whose(e.Stream, &named), Digest: p.digest}
-	data, ok := b.Blank(known.forms[version-1].schema, e.Data)
+	data, ok := b.Blank(schema, e.Data)
 	if !ok {
 		return nil, errors.Invalid("event %d of %s is not strict JSON, or is nested too deeply", e.Version, label(e.Stream))
 	}
@@ -106,36 +114,39 @@ func (p *Person) Event(e *event.Record) ([]byte, error) {
 	return data, nil
 }
 
-// Command returns a command's body without the person's data, and reports whether it is
-// about the person. A body that cannot be parsed goes whole, and so does the value of a key
-// that the command does not have. If theirs is set, the body is known to be about the person.
+// Command returns a command's body without the person's data, and reports whether it is about the
+// person: it is addressed to them, a tag names them, or theirs says so. If it is, a body that cannot
+// be parsed goes whole, and so does the value of a key that the command does not have.
 func (p *Person) Command(stream event.StreamID, name string, data []byte, theirs bool) (blanked []byte, about bool) {
-	c := p.registry.command(stream.Aggregate, name)
-	mayName := c != nil && slices.ContainsFunc(p.registry.personal, func(t personalType) bool {
-		return t.isCommand && t.aggregate == stream.Aggregate && t.name == name && t.names(p.ID.Aggregate)
-	})
-	schema := c.nearestSchema(data)
+	named := theirs || stream == p.ID
+	schema := p.registry.command(stream.Aggregate, name).nearestSchema(data)
 	if schema == nil {
-		about = theirs || stream == p.ID || p.Mentions(data) && (mayName || p.Text(string(data)) != string(data))
-		if about && !body.Equal(data, nil) {
+		if named && !body.Equal(data, nil) {
 			return []byte(Erased), true
 		}
-		return data, about
+		return data, named
 	}
-	named := stream == p.ID
 	whose := p.whose(stream, &named)
 	b := body.Blanker{Whose: whose, Digest: p.digest}
-	blanked, _ = b.Blank(schema, data)
-	// The id may be under a misspelt key, or the whole command inside a wrapper.
-	astray := theirs || mayName && slices.ContainsFunc(b.Undeclared, func(key string) bool { return p.Mentions(body.Member(data, key)) })
-	if !named && !astray {
+	if blanked, _ = b.Blank(schema, data); !named {
 		return blanked, false
 	}
 	b.Misfits, b.Whose = true, func(s body.Subject, id string) bool {
-		return whose(s, id) || astray && id == "" && s.Aggregate == p.ID.Aggregate
+		return whose(s, id) || theirs && id == "" && s.Aggregate == p.ID.Aggregate // the id may be under a misspelt key
 	}
 	blanked, _ = b.Blank(schema, data)
 	return blanked, true
+}
+
+// Readable reports whether tags alone say whose data a command's body has.
+func (r *Registry) Readable(aggregate, name string, data []byte) bool {
+	schema := r.command(aggregate, name).nearestSchema(data)
+	if schema == nil {
+		return false
+	}
+	b := body.Blanker{Whose: func(body.Subject, string) bool { return false }, Misfits: true}
+	blanked, _ := b.Blank(schema, data)
+	return string(blanked) == string(data)
 }
 
 // nearestSchema returns the form of a command that has fields for most of a body's keys.
@@ -167,6 +178,44 @@ func (r *Registry) SameButPersonal(aggregate, name string, blanked, data []byte)
 	return ok && body.Equal(first, second)
 }
 
+// BlankEvent returns an event's data without the fields of the people for whom forgotten is true.
+// Digest is that of [body.Blanker]. An event that this build cannot read stays as it is.
+func (r *Registry) BlankEvent(e *event.Record, forgotten func(event.StreamID) bool, digest func(string) []byte) []byte {
+	schema := r.schemaOf(e)
+	if schema == nil {
+		return e.Data
+	}
+	b := body.Blanker{Digest: digest, Whose: func(s body.Subject, id string) bool {
+		if s.Aggregate == "" {
+			return forgotten(e.Stream)
+		}
+		return forgotten(event.StreamID{Aggregate: s.Aggregate, ID: id})
+	}}
+	if data, ok := b.Blank(schema, e.Data); ok {
+		return data
+	}
+	return e.Data
+}
+
+// schemaOf returns the form in which an event is stored, or nil if this build has none.
+func (r *Registry) schemaOf(e *event.Record) *body.Schema {
+	a, version := r.aggregates[e.Stream.Aggregate], max(e.SchemaVersion, 1)
+	if a == nil || a.events[e.Type] == nil || version > len(a.events[e.Type].forms) {
+		return nil
+	}
+	return a.events[e.Type].forms[version-1].schema
+}
+
+// IsAnothers reports whether an event has fields of others of the person's kind, and none of the person's.
+func (p *Person) IsAnothers(e *event.Record) bool {
+	var theirs, anothers bool
+	p.registry.BlankEvent(e, func(subject event.StreamID) bool {
+		theirs, anothers = theirs || subject == p.ID, anothers || subject.Aggregate == p.ID.Aggregate && subject.ID != ""
+		return false
+	}, nil)
+	return anothers && !theirs
+}
+
 // Message returns a body of no known type, with the strings that have been blanked elsewhere replaced in it.
 func (p *Person) Message(data []byte) []byte {
 	if mapped, ok := body.MapStrings(data, p.Text); ok {
@@ -175,12 +224,28 @@ func (p *Person) Message(data []byte) []byte {
 	return []byte(p.Text(string(data)))
 }
 
+// Header is [Person.Text] for a header's value. Carried headers and Settle's own stay, since commands
+// depend on them, but for those in which another team describes its message.
+func (p *Person) Header(name, value string) string {
+	is := func(other string) bool { return strings.EqualFold(name, other) }
+	describes := is(wire.HeaderCESubject) || is(wire.HeaderSourceSubject) || is(wire.HeaderSourceProblem)
+	if !describes && (wire.CheckCarriedName(name) != nil || slices.ContainsFunc(p.registry.carried, is)) {
+		return value
+	}
+	return p.Text(value)
+}
+
+// amountPattern matches a string that could be a sum of money. Longer rows of digits are phone and card numbers.
+var amountPattern = regexp.MustCompile(`^-?(\d{1,8}|\d+\.\d+)$`)
+
 // Text replaces each string that has been blanked elsewhere, wherever it stands as whole words.
-// A string that is too short to tell anyone from anything else is replaced only if it is the whole text.
+// A string that is too short to tell anyone from anything else is replaced only if it is the whole text,
+// and one that could be an amount never is.
 func (p *Person) Text(text string) string {
 	const telling = 3
-	if len(p.longest) != len(p.values) {
+	if p.sorted != len(p.values) {
 		p.longest = slices.SortedFunc(maps.Keys(p.values), func(a, b string) int { return cmp.Or(len(b)-len(a), strings.Compare(a, b)) })
+		p.longest, p.sorted = slices.DeleteFunc(p.longest, amountPattern.MatchString), len(p.values)
 	}
 	for _, value := range p.longest {
 		if value == p.ID.ID || value == Erased || len(value) < telling && value != text {

@@ -5,7 +5,7 @@
 // Every step can be repeated, so running it again is how it is resumed.
 //
 //	record.go    the table of erasures, and the turn that they take
-//	sweep.go     one pass over events.go, journal.go, messages.go and letters.go
+//	sweep.go     one pass over events.go, journal.go, messages.go, letters.go and claims.go
 //	raw.go       bodies that have no type
 //	underway.go  what may still write the person's data
 //	published.go the event stream
@@ -61,6 +61,9 @@ type Request struct {
 
 	// Again puts a person on record even if there is no trace of them, as after a restore.
 	Again bool
+
+	// Letters are dead letters that an operator has found to be the person's. The request must then name one person.
+	Letters []int64
 }
 
 // A Report counts what one run has blanked of a person's data, or what a dry run would.
@@ -80,6 +83,16 @@ type Report struct {
 
 	// Undeclared lists fields that the person's events have and this build does not. They were left.
 	Undeclared []string `json:"undeclared,omitempty"`
+
+	Suspected Suspected `json:"suspected,omitzero"`
+}
+
+// Suspected is what has the person's id or strings in its text, and no other link to them. It may be another's, so it was left.
+type Suspected struct {
+	DeadLetters []int64  `json:"dead_letters,omitempty"`
+	Messages    []string `json:"messages,omitempty"`  // the ids of those that are still to be sent
+	Strays      []int64  `json:"strays,omitempty"`    // sequences of the event stream
+	Decisions   int      `json:"decisions,omitempty"` // on sources' messages that have been dealt with
 }
 
 // An erasure is one person's.
@@ -95,6 +108,11 @@ type erasure struct {
 	// erased has the version of the latest event settle-erased in each stream that has held the person's data.
 	erased map[event.StreamID]int64
 	events map[string]bool // the "aggregate.type" that this erasure has blanked
+
+	confirmed  []int64         // see [Request.Letters]
+	horizon    int64           // the last obligation that may be a source's message to wait for
+	subscribed bool            // the event stream has consumers
+	timedOut   map[string]bool // what the request has waited for in vain
 
 	unfinished error // why it cannot be finished now
 }
@@ -116,12 +134,19 @@ func (e *Eraser) Forget(ctx context.Context, request Request) ([]Report, error) 
 		}
 		defer release()
 	}
+	if request.Again && !request.DryRun {
+		if err := e.putAllOnRecord(ctx, request); err != nil {
+			return nil, err
+		}
+	}
 	var erasures []*erasure
+	timedOut := map[string]bool{}
 	for _, subject := range request.Subjects {
 		x, err := e.open(ctx, js, subject, request)
 		if err != nil {
 			return reportsOf(erasures), err
 		}
+		x.timedOut = timedOut
 		err = x.run(ctx, request.Again)
 		if err == nil || x.record.id != 0 {
 			erasures = append(erasures, x)
@@ -177,8 +202,8 @@ func (e *Eraser) check(ctx context.Context, request Request) error {
 	if e.Pool.Config().MaxConns < connections {
 		return errors.Invalid("an erasure needs a pool of at least %d connections", connections)
 	}
-	if request.DryRun {
-		return nil
+	if err := e.checkLetters(ctx, request); err != nil || request.DryRun {
+		return err
 	}
 	if err := wire.CheckID("the actor", request.Actor); err != nil {
 		return err
@@ -219,24 +244,40 @@ func (x *erasure) run(ctx context.Context, again bool) error {
 	if err := x.putOnRecord(ctx); err != nil {
 		return err
 	}
-	if err := x.sweepUntilClean(ctx, found); err != nil {
+	if err := x.sweepAndUnpublish(ctx, found); err != nil {
 		return err
+	}
+	// A consumer may be one of the service's own sources, which has taken in the events since the last sweep.
+	if x.unfinished == nil && x.subscribed && x.report.Published > 0 {
+		if found, err = x.search(ctx); err != nil {
+			return err
+		}
+		if err := x.sweepAndUnpublish(ctx, found); err != nil {
+			return err
+		}
 	}
 	x.report.Undeclared = slices.Sorted(maps.Keys(x.person.Undeclared))
-	if x.report.Models, err = x.models().Handling(ctx, slices.Collect(maps.Keys(x.events))); err != nil {
-		return err
-	}
-	if x.unfinished == nil {
-		x.unfinished = x.unpublish(ctx)
-	}
-	if x.report.DryRun {
+	x.report.Models, err = x.models().Handling(ctx, slices.Collect(maps.Keys(x.events)))
+	if err == nil && x.report.DryRun {
 		return x.unfinished
 	}
-	return nil
+	return err
+}
+
+func (x *erasure) sweepAndUnpublish(ctx context.Context, found *findings) error {
+	err := x.sweepUntilClean(ctx, found)
+	if err == nil && x.unfinished == nil {
+		x.unfinished = x.unpublish(ctx)
+	}
+	return err
 }
 
 // sweepUntilClean ends with a sweep that finds nothing, made after everything that was under way has ended.
-func (x *erasure) sweepUntilClean(ctx context.Context, found *findings) error {
+func (x *erasure) sweepUntilClean(ctx context.Context, found *findings) (err error) {
+	x.horizon, err = postgres.SelectValue[int64](ctx, x.Pool, "read the obligations", x.sql(`SELECT coalesce(max(id), 0) FROM settle.obligations`))
+	if err != nil {
+		return err
+	}
 	for sweeps := 1; ; sweeps++ {
 		dirty, err := x.sweep(ctx, found)
 		switch {

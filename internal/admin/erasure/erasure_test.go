@@ -78,17 +78,19 @@ func TestNothingOfAPersonIsLeft(t *testing.T) {
 	planned := must.Get(r.eraser().ForgetOne(t.Context(), person("a1"), "test", true))
 	require.Equal(t, everywhere, r.places(ann), "after a dry run")
 	require.Zero(t, r.Count("settle.erasures"))
-	report := r.forget("a1")
+	misspelt := r.letters(`"custmer":"a1"`)
+	require.Equal(t, erasure.Suspected{DeadLetters: misspelt}, planned.Suspected)
+	report := r.forget("a1", misspelt...)
 
 	require.Empty(t, r.places(ann))
 	planned.DryRun, planned.Finished = false, true
 	require.Equal(t, planned.Events, report.Events)
 	require.Equal(t, 135, report.Events)
-	require.Equal(t, []int{planned.DeadLetters, planned.Messages, planned.Published}, []int{report.DeadLetters, report.Messages, report.Published})
+	require.Equal(t, []int{planned.DeadLetters + 1, planned.Messages, planned.Published}, []int{report.DeadLetters, report.Messages, report.Published})
 	require.Equal(t, []string{"owed", "users"}, report.Models)
 	require.Equal(t, []int{1, 1}, []int{planned.Claims, report.Claims})
 	require.Equal(t, []string{"customer/b2"}, r.texts(`SELECT holder FROM settle.claims`))
-	require.Zero(t, r.Count(`settle.journal WHERE stream = 'customer/a1' AND detail::text LIKE '%claim%' AND command = 'register'`))
+	require.Zero(t, r.Count(`settle.journal WHERE stream = 'customer/a1' AND detail ->> 'lookups' LIKE '%"key"%' AND command = 'register'`))
 	require.Equal(t, booksBefore, r.texts(books))
 	require.Equal(t, othersBefore, r.texts(others))
 	require.Contains(t, r.places(bob), "EVENTS")
@@ -110,7 +112,7 @@ func TestNothingOfAPersonIsLeft(t *testing.T) {
 	require.Equal(t, map[string]int{"a1": 133, "of-a1": 1, "unlucky-a1": 1}, told)
 
 	// A second person's address must not clash with the first's, and a new relay must find the stream in order.
-	r.forget("b2")
+	r.forget("b2", r.letters(`"custmer":"b2"`)...)
 	stop()
 	r.serve()
 	r.apply("customer.note.a1", `{}`)
@@ -327,7 +329,7 @@ func TestAnErasureWaitsForTheRelayAndForSubscribers(t *testing.T) {
 	report, err := hasty.ForgetOne(t.Context(), person("a1"), "test", false)
 	require.ErrorContains(t, err, "for the relay")
 	require.False(t, report.Finished)
-	require.Equal(t, []string{"EVENTS"}, r.places(ann))
+	require.Equal(t, []string{"EVENTS", "erasures"}, r.places(ann))
 
 	r.serve()
 	r.quiet()

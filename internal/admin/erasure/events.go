@@ -41,6 +41,27 @@ func (x *erasure) searchEvents(ctx context.Context, found *findings) error {
 				found.events[e.Stream] = append(found.events[e.Stream], e.Version)
 				x.events[engine.NameOf(&e).String()] = true
 			}
+			if err == nil && e.Stream == x.person.ID && e.Type != event.ErasedType {
+				eachString(blanked, func(text string) { found.untagged[text] = true })
+			}
+			return err
+		})
+}
+
+// searchShared finds which of the streams that have the person's data are other people's too.
+func (x *erasure) searchShared(ctx context.Context, found *findings) error {
+	return x.scan(ctx, "the events", `
+		SELECT stream, type, schema_version, data::text FROM settle.events
+		WHERE stream = ANY ($2::text[]) AND stream <> $3::text AND split_part(stream, '/', 1) || '.' || type = ANY ($4::text[]) AND $1::text <> ''`,
+		[]any{names(x.streams(found)), x.person.ID.String(), x.person.Events()},
+		func(row pgx.Rows) error {
+			var (
+				e      event.Record
+				stream string
+			)
+			err := row.Scan(&stream, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data))
+			e.Stream = event.ParseStreamID(stream)
+			found.shared[e.Stream] = found.shared[e.Stream] || x.person.IsAnothers(&e)
 			return err
 		})
 }

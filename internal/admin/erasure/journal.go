@@ -45,11 +45,11 @@ func (x *erasure) searchJournal(ctx context.Context, found *findings) error {
 			if err != nil {
 				return err
 			}
-			blanked, about := x.blankEntry(e, found)
-			if about {
-				for _, m := range e.Messages {
-					found.messages = append(found.messages, m.ID)
-				}
+			blanked, linked := x.blankEntry(e, found)
+			if linked {
+				found.link(&e)
+			} else if x.isRaw(e.Stream) && e.Outcome == journal.Applied && x.quotes(blanked.Body) {
+				found.suspects++
 			}
 			if !reflect.DeepEqual(blanked, e) {
 				found.commands[e.Key] = found.commands[e.Key] || x.isRaw(e.Stream) && !bytes.Equal(blanked.Body, e.Body)
@@ -58,10 +58,23 @@ func (x *erasure) searchJournal(ctx context.Context, found *findings) error {
 		})
 }
 
+// link notes what a decision of the person's has sent and claimed.
+func (f *findings) link(e *journal.Entry) {
+	for _, m := range e.Messages {
+		f.messages = append(f.messages, m.ID)
+	}
+	for _, l := range e.Lookups {
+		if _, scope, isClaim := engine.ClaimOf(l.Name); isClaim {
+			f.scopes[scope] = true
+		}
+	}
+}
+
 // concerns reports whether a decision was the person's own, or was made on a state or an event that had their data.
-func (x *erasure) concerns(e *journal.Entry, found *findings) bool {
+// A stream that other people share counts only if evenShared is set.
+func (x *erasure) concerns(e *journal.Entry, found *findings, evenShared bool) bool {
 	had := func(stream event.StreamID, version int64) bool {
-		return found.events[stream] != nil || version < x.erased[stream]
+		return (evenShared || !found.shared[stream]) && (found.events[stream] != nil || version < x.erased[stream])
 	}
 	if e.Stream == x.person.ID || slices.ContainsFunc(e.Reads(), func(r journal.Read) bool { return had(r.Stream, r.Version) }) {
 		return true
@@ -77,13 +90,12 @@ func (x *erasure) concerns(e *journal.Entry, found *findings) bool {
 	return false
 }
 
-// blankEntry returns a decision without the person's data, and reports whether it is about them. What
-// has no tags goes whole: lookups, error texts, and the messages that are not commands.
-func (x *erasure) blankEntry(e journal.Entry, found *findings) (_ journal.Entry, about bool) {
-	// A raw message that has been dealt with is of no more use, so it goes on less evidence than one that has failed.
+// blankEntry returns a decision without the person's data, and reports whether it is linked to them by more than
+// a shared aggregate. What has no tags goes whole: lookups, error texts, and the messages that are not commands.
+func (x *erasure) blankEntry(e journal.Entry, found *findings) (_ journal.Entry, linked bool) {
 	raw := x.isRaw(e.Stream)
-	theirs := found.commands[e.Key] || raw && (e.Outcome == journal.Applied && x.quotes(e.Body) || x.identifies(e.Body, found))
-	about = theirs || x.concerns(&e, found)
+	theirs := found.commands[e.Key] || raw && x.isTheirRaw(&e, found)
+	about := x.concerns(&e, found, true)
 	messages := slices.Clone(e.Messages)
 	for i, m := range e.Messages {
 		if m.Command == "" {
@@ -91,16 +103,19 @@ func (x *erasure) blankEntry(e journal.Entry, found *findings) (_ journal.Entry,
 		}
 		blanked, sentAbout := x.person.Command(m.Stream, m.Command, m.Body, false)
 		messages[i].Body, about = blanked, found.note(m.Body, blanked) || about
-		theirs = theirs || raw && (sentAbout || x.erased[m.Stream] > 0 || found.events[m.Stream] != nil)
+		theirs = theirs || raw && (sentAbout || x.owns(m.Stream, found))
 	}
-	body := e.Body
+	body, named := e.Body, false
 	if body != nil {
-		var named bool
 		body, named = x.person.Command(e.Stream, e.Command, e.Body, theirs)
 		about = found.note(e.Body, body) || about || named
 	}
 	if !about && !theirs {
 		return e, false
+	}
+	linked = theirs || named || x.concerns(&e, found, false)
+	if named && e.Outcome == journal.DeadLettered {
+		found.named[e.Key] = true
 	}
 
 	for i := range messages {
@@ -109,7 +124,7 @@ func (x *erasure) blankEntry(e journal.Entry, found *findings) (_ journal.Entry,
 			m.Body = nil
 		}
 	}
-	e.Erased, e.Body, e.Messages, e.Headers, e.Lookups = true, body, messages, x.blankHeaders(e.Headers), nil
+	e.Erased, e.Body, e.Messages, e.Headers, e.Lookups = true, body, messages, x.blankHeaders(e.Headers), scopesOnly(e.Lookups)
 	if e.BodyDigest != nil {
 		e.BodyDigest = make([]byte, sha256.Size) // a guess could be tested against the true one
 	}
@@ -117,13 +132,13 @@ func (x *erasure) blankEntry(e journal.Entry, found *findings) (_ journal.Entry,
 		e.Failure = &engine.Failure{Code: f.Code, Class: f.Class, Stage: f.Stage, RetryAfter: f.RetryAfter, Message: engine.Erased}
 	}
 	e.Digest = e.InputDigest()
-	return e, true
+	return e, linked
 }
 
 func (x *erasure) blankHeaders(headers map[string]string) map[string]string {
 	headers = maps.Clone(headers)
 	for name, value := range headers {
-		headers[name] = x.person.Text(value)
+		headers[name] = x.person.Header(name, value)
 	}
 	return headers
 }

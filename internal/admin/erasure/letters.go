@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"slices"
+	"strings"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
@@ -15,6 +17,7 @@ import (
 
 // A letter is a dead letter with every body that it has had.
 type letter struct {
+	id      int64
 	key     journal.Key
 	message string
 	headers []byte
@@ -38,6 +41,22 @@ type action struct {
 	from       journal.Key
 }
 
+// checkLetters refuses letters that an operator cannot have meant.
+func (e *Eraser) checkLetters(ctx context.Context, request Request) error {
+	if len(request.Letters) == 0 {
+		return nil
+	}
+	if len(request.Subjects) != 1 {
+		return errors.Invalid("dead letters can be named for one person only")
+	}
+	missing, err := postgres.SelectValue[*int64](ctx, e.Pool, "read the dead letters",
+		e.sql(`SELECT min(named) FROM unnest($1::bigint[]) named WHERE NOT EXISTS (SELECT FROM settle.dead_letters WHERE id = named)`), request.Letters)
+	if err == nil && missing != nil {
+		return errors.Invalid("there is no dead letter %d", *missing)
+	}
+	return err
+}
+
 func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 	streams := x.streams(found)
 	for key := range found.commands {
@@ -45,10 +64,11 @@ func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 	}
 	return x.scan(ctx, "the dead letters", `
 		SELECT id FROM settle.dead_letters d
-		WHERE `+sharesID("stream")+` OR `+mayMention("body")+` OR `+mayMention("edited_body")+` OR `+mayBeRaw+` OR EXISTS (
+		WHERE id = ANY ($4::bigint[]) OR `+sharesID("stream")+` OR `+mayMention("body")+` OR `+mayMention("edited_body")+` OR `+mayBeRaw+` OR EXISTS (
 			SELECT FROM settle.dead_letter_actions a
-			WHERE a.dead_letter = d.id AND (`+sharesID("a.stream")+` OR `+sharesID("a.from_stream")+` OR `+mayMention("a.body")+`))`,
-		[]any{idsOf(streams), x.declared},
+			WHERE a.dead_letter = d.id AND (`+sharesID("a.stream")+` OR `+sharesID("a.from_stream")+` OR `+mayMention("a.body")+`))
+		ORDER BY id`,
+		[]any{idsOf(streams), x.declared, x.confirmed},
 		func(row pgx.Rows) error {
 			var id int64
 			if err := row.Scan(&id); err != nil {
@@ -61,8 +81,15 @@ func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 // blankLetter looks at a letter without a lock, and again with one if it has to change.
 func (x *erasure) blankLetter(ctx context.Context, id int64, found *findings) error {
 	l, err := x.readLetter(ctx, x.Pool, id, "")
-	if err != nil || l == nil || !x.blankInMemory(l, found) {
+	if err != nil || l == nil {
 		return postgres.Classify("read a dead letter", err)
+	}
+	changed, suspect := x.blankInMemory(l, found)
+	if suspect {
+		x.report.Suspected.DeadLetters = append(x.report.Suspected.DeadLetters, id)
+	}
+	if !changed {
+		return nil
 	}
 	x.report.DeadLetters++
 	return x.write(ctx, "a dead letter", func(tx pgx.Tx) error {
@@ -83,9 +110,9 @@ func (x *erasure) blankLetter(ctx context.Context, id int64, found *findings) er
 	})
 }
 
-// blankInMemory reports whether it has changed the letter. If one of the letter's bodies is the
-// person's, so are the others, and the decisions that were made on them.
-func (x *erasure) blankInMemory(l *letter, found *findings) (changed bool) {
+// blankInMemory reports whether it has changed the letter, and whether it has left a body that resembles the
+// person's. If one of the letter's bodies is the person's, so are the others, and the decisions that were made on them.
+func (x *erasure) blankInMemory(l *letter, found *findings) (changed, suspect bool) {
 	attempts := []*attempt{&l.original, &l.edited}
 	for i := range l.actions {
 		attempts = append(attempts, &l.actions[i].attempt)
@@ -94,16 +121,19 @@ func (x *erasure) blankInMemory(l *letter, found *findings) (changed bool) {
 	_, concerned := found.commands[l.key]
 	theirs := slices.ContainsFunc(attempts, func(a *attempt) bool {
 		_, about := x.person.Command(a.stream, a.command, a.body, false)
-		return about || x.isRaw(a.stream) && x.identifies(a.body, found)
-	}) || found.commands[l.key]
+		return about
+	}) || found.commands[l.key] || found.named[l.key] || slices.Contains(x.confirmed, l.id)
+	suspect = !theirs && slices.ContainsFunc(attempts, func(a *attempt) bool {
+		return !x.Registry.Readable(a.stream.Aggregate, a.command, a.body) && x.resembles(a.body, found)
+	})
 	if !theirs && !concerned {
-		return false
+		return false, suspect
 	}
 	for _, a := range attempts {
 		blanked, _ := x.person.Command(a.stream, a.command, a.body, theirs)
 		changed, a.body = found.note(a.body, blanked) || changed, blanked
 	}
-	if changed {
+	if changed || slices.Contains(x.confirmed, l.id) {
 		found.commands[l.key] = true
 	}
 	for _, a := range l.actions {
@@ -116,10 +146,20 @@ func (x *erasure) blankInMemory(l *letter, found *findings) (changed bool) {
 		note := x.person.Text(a.note)
 		changed, a.note = changed || a.hasChanges || note != a.note, note
 	}
-	headers := []byte(x.person.Text(string(l.headers)))
+	headers := x.blankHeaderBlock(l.headers)
 	changed = changed || l.message != engine.Erased || !bytes.Equal(headers, l.headers)
 	l.message, l.headers = engine.Erased, headers
-	return changed
+	return changed, suspect
+}
+
+func (x *erasure) blankHeaderBlock(block []byte) []byte {
+	blanked := []byte{}
+	for line := range strings.Lines(string(block)) {
+		name, rest, _ := strings.Cut(line, ": ")
+		value := strings.TrimRight(rest, "\r\n")
+		blanked = append(blanked, line[:len(line)-len(rest)]+x.person.Header(name, value)+rest[len(value):]...)
+	}
+	return blanked
 }
 
 // readLetter returns nil if the letter has been deleted.
@@ -134,7 +174,7 @@ func (x *erasure) readLetter(ctx context.Context, db postgres.Querier, id int64,
 				stream  string
 				subject []byte
 			)
-			l = &letter{}
+			l = &letter{id: id}
 			err := rows.Scan(&stream, &l.key.CommandID, &l.edited.command, &l.message, &l.headers, &subject, &l.original.body, &l.edited.body)
 			l.key.Stream = event.ParseStreamID(stream)
 			l.edited.stream = l.key.Stream

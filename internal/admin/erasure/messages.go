@@ -3,6 +3,7 @@ package erasure
 import (
 	"context"
 	"maps"
+	"slices"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -17,15 +18,19 @@ import (
 // the tables in the order in which a message moves through them.
 func (x *erasure) blankMessages(ctx context.Context, found *findings) error {
 	streams := x.streams(found)
+	own := slices.DeleteFunc(slices.Clone(streams), func(s event.StreamID) bool { return !x.owns(s, found) })
+	lanes := func(streams []event.StreamID) []string { return postgres.Column(streams, laneOf) }
 	for _, table := range []struct {
-		name, key string
-		keys      []string
-	}{{"outbox_schedule", "key", names(streams)}, {"outbox", "key", names(streams)}, {"obligations", "lane", postgres.Column(streams, laneOf)}} {
+		name, key, body string
+		keysOf          func([]event.StreamID) []string
+	}{{"outbox_schedule", "key", "body", names}, {"outbox", "key", "body", names}, {"obligations", "lane", "coalesce(withheld, body)", lanes}} {
 		err := x.scan(ctx, "the outbox", `
-			SELECT id, topic, headers, body, related
-			FROM settle.`+table.name+`, LATERAL (SELECT (`+table.key+` = ANY ($2::text[]) OR message_id = ANY ($3::text[])) IS TRUE) r (related)
-			WHERE related OR `+mayMention("body")+` OR split_part(topic, '.', 2) = 'cmd' AND split_part(topic, '.', 3) <> ALL ($4::text[]) AND body <> ''`,
-			[]any{table.keys, found.messages, x.declared},
+			SELECT id, message_id, topic, headers, whole, linked
+			FROM settle.`+table.name+`,
+			LATERAL (SELECT `+table.body+`, (`+table.key+` = ANY ($2::text[]) OR message_id = ANY ($3::text[])) IS TRUE) r (whole, linked)
+			WHERE linked OR `+table.key+` = ANY ($5::text[]) OR `+mayMention("whole")+`
+			   OR split_part(topic, '.', 2) = 'cmd' AND split_part(topic, '.', 3) <> ALL ($4::text[]) AND whole <> ''`,
+			[]any{table.keysOf(own), found.messages, x.declared, table.keysOf(streams)},
 			func(row pgx.Rows) error { return x.blankMessage(ctx, table.name, row, found) })
 		if err != nil {
 			return err
@@ -36,13 +41,13 @@ func (x *erasure) blankMessages(ctx context.Context, found *findings) error {
 
 func (x *erasure) blankMessage(ctx context.Context, table string, row pgx.Row, found *findings) error {
 	var (
-		id      int64
-		topic   string
-		headers map[string]string
-		body    []byte
-		about   bool
+		id               int64
+		messageID, topic string
+		headers          map[string]string
+		body             []byte
+		about            bool
 	)
-	if err := row.Scan(&id, &topic, &headers, &body, &about); err != nil {
+	if err := row.Scan(&id, &messageID, &topic, &headers, &body, &about); err != nil {
 		return err
 	}
 	blanked := body
@@ -50,7 +55,7 @@ func (x *erasure) blankMessage(ctx context.Context, table string, row pgx.Row, f
 	case strings.HasPrefix(topic, string(x.Namespace)+".cmd."):
 		stream, command := x.addressed(topic)
 		if x.isRaw(stream) { // to blank it would lose what it says
-			if table == "obligations" && x.identifies(body, found) {
+			if table == "obligations" && command == wire.SourceCommand && id <= x.horizon && x.resembles(body, found) {
 				found.raw = append(found.raw, id)
 			}
 			return nil
@@ -58,8 +63,10 @@ func (x *erasure) blankMessage(ctx context.Context, table string, row pgx.Row, f
 		var named bool
 		blanked, named = x.person.Command(stream, command, body, false)
 		about = about || named
-	case about || x.person.Mentions(body):
-		blanked, about = x.person.Message(body), true
+	case about:
+		blanked = x.person.Message(body)
+	case x.quotes(body):
+		x.report.Suspected.Messages = append(x.report.Suspected.Messages, messageID)
 	}
 	blankedHeaders := x.blankHeaders(headers)
 	if !about || !found.note(body, blanked) && maps.Equal(blankedHeaders, headers) {

@@ -45,6 +45,7 @@ func (x *erasure) unpublish(ctx context.Context) error {
 		if subscribers, err = listSubscribers(ctx, stream); err != nil {
 			return err
 		}
+		x.subscribed = len(subscribers) > 0
 	}
 	return eachMessage(ctx, stream, filters, func(m *jetstream.RawStreamMsg) error {
 		e := eventOn(m.Subject)
@@ -58,7 +59,7 @@ func (x *erasure) unpublish(ctx context.Context) error {
 			return nil
 		}
 		if behind := yetToAcknowledge(subscribers, m); behind != "" { // it would never get the event
-			what := fmt.Sprintf("the consumer %q of the event stream to acknowledge sequence %d: let it catch up, or delete it", behind, m.Sequence)
+			what := fmt.Sprintf("the consumer %q of the event stream to acknowledge the person's events: let it catch up, or delete it", behind)
 			err := x.await(ctx, what, func() (done bool, err error) {
 				subscribers, err = listSubscribers(ctx, stream)
 				return err == nil && yetToAcknowledge(subscribers, m) == "", err
@@ -132,7 +133,6 @@ func withPermissions(op string, err error) error {
 
 // deleteStrays deletes the messages about the person that others have published to the event stream, and Settle's copies of them.
 func (x *erasure) deleteStrays(ctx context.Context, found *findings) error {
-	streams := x.streams(found)
 	return x.scan(ctx, "the stray events", `SELECT stored_at, sequence, subject, body FROM settle.stray_events WHERE $1::text <> ''`, nil, func(row pgx.Rows) error {
 		var (
 			storedAt      time.Time
@@ -143,7 +143,11 @@ func (x *erasure) deleteStrays(ctx context.Context, found *findings) error {
 			return err
 		}
 		of := eventOn(string(subject)).Stream
-		if of != x.person.ID && (!slices.Contains(streams, of) && !x.person.Mentions(body) || !x.quotes(body)) {
+		if of != x.person.ID && !x.quotes(body) {
+			return nil
+		}
+		if !x.owns(of, found) {
+			x.report.Suspected.Strays = append(x.report.Suspected.Strays, sequence)
 			return nil
 		}
 		stream, err := x.js.Stream(ctx, x.Namespace.EventStream())

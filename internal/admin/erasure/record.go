@@ -38,6 +38,7 @@ type record struct {
 	id    int64 // 0 until the row exists
 	actor string
 	salt  []byte
+	saved int  // how many of the person's strings the row has
 	known bool // the person has been on record before this run
 }
 
@@ -68,15 +69,16 @@ func (e *Eraser) takeTurn(ctx context.Context) (release func(), err error) {
 // open goes on with a person's unfinished erasure, or prepares a new one.
 func (e *Eraser) open(ctx context.Context, js jetstream.JetStream, subject event.StreamID, request Request) (*erasure, error) {
 	x := &erasure{
-		Eraser: e, js: js, erased: map[event.StreamID]int64{}, events: map[string]bool{},
+		Eraser: e, js: js, erased: map[event.StreamID]int64{}, events: map[string]bool{}, confirmed: request.Letters,
 		declared: postgres.Column(e.Registry.Aggregates(), func(a *engine.AggregateInfo) string { return a.Name }),
 		record:   record{actor: request.Actor, salt: []byte(rand.Text())},
 		report:   Report{Subject: subject, DryRun: request.DryRun, Models: []string{}},
 	}
+	var blanked [][]byte
 	b := &pgx.Batch{}
-	b.Queue(e.sql(`SELECT id, salt FROM settle.erasures WHERE subject = $1::text ORDER BY id DESC LIMIT 1`), subject.String()).QueryRow(func(row pgx.Row) error {
+	b.Queue(e.sql(`SELECT id, salt, strings FROM settle.erasures WHERE subject = $1::text ORDER BY id DESC LIMIT 1`), subject.String()).QueryRow(func(row pgx.Row) error {
 		var last record
-		err := row.Scan(&last.id, &last.salt)
+		err := row.Scan(&last.id, &last.salt, &blanked)
 		if errors.Is(err, pgx.ErrNoRows) {
 			return nil
 		}
@@ -104,11 +106,41 @@ func (e *Eraser) open(ctx context.Context, js jetstream.JetStream, subject event
 		})
 		return err
 	})
-	err := postgres.Classify("read the erasures", e.Pool.SendBatch(ctx, b).Close())
-	if err == nil {
-		x.person, err = e.Registry.Person(subject, x.record.salt)
+	if err := e.Pool.SendBatch(ctx, b).Close(); err != nil {
+		return nil, postgres.Classify("read the erasures", err)
 	}
-	return x, err
+	person, err := e.Registry.Person(subject, x.record.salt)
+	if err != nil {
+		return nil, err
+	}
+	for _, value := range blanked {
+		person.Recall(string(value))
+	}
+	x.person, x.record.saved = person, len(blanked)
+	return x, nil
+}
+
+// putAllOnRecord records those of a request's people who have no unfinished erasure, so that a resumed run finds them all.
+func (e *Eraser) putAllOnRecord(ctx context.Context, request Request) error {
+	_, err := e.Pool.Exec(ctx, e.sql(`
+		INSERT INTO settle.erasures (subject, actor, salt)
+		SELECT DISTINCT ON (subject) subject, $3::text, salt FROM unnest($1::text[], $2::bytea[]) AS person (subject, salt)
+		WHERE NOT EXISTS (SELECT FROM settle.erasures e WHERE e.subject = person.subject COLLATE "C" AND finished_at IS NULL)`),
+		names(request.Subjects), postgres.Column(request.Subjects, func(*event.StreamID) []byte { return []byte(rand.Text()) }), request.Actor)
+	return postgres.Classify("record the erasures", err)
+}
+
+// saveStrings keeps the person's strings with the unfinished erasure. Once they are blanked, nothing else says what to look for.
+func (x *erasure) saveStrings(ctx context.Context) error {
+	if x.record.saved == x.person.StringCount() {
+		return nil
+	}
+	all := postgres.Column(x.person.Strings(), func(s *string) []byte { return []byte(*s) })
+	_, err := x.Pool.Exec(ctx, x.sql(`UPDATE settle.erasures SET strings = $2::bytea[] WHERE id = $1::bigint`), x.record.id, all)
+	if err == nil {
+		x.record.saved = len(all)
+	}
+	return postgres.Classify("record the erasure", err)
 }
 
 func (x *erasure) putOnRecord(ctx context.Context) error {
@@ -121,6 +153,6 @@ func (x *erasure) putOnRecord(ctx context.Context) error {
 }
 
 func (x *erasure) close(ctx context.Context) error {
-	_, err := x.Pool.Exec(ctx, x.sql(`UPDATE settle.erasures SET finished_at = now(), salt = NULL WHERE id = $1::bigint`), x.record.id)
+	_, err := x.Pool.Exec(ctx, x.sql(`UPDATE settle.erasures SET finished_at = now(), salt = NULL, strings = NULL WHERE id = $1::bigint`), x.record.id)
 	return postgres.Classify("record the erasure", err)
 }

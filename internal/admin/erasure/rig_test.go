@@ -1,17 +1,16 @@
 package erasure_test
 
 import (
-	"bytes"
 	"context"
 	"encoding/base64"
 	"encoding/hex"
 	"fmt"
-	"os/exec"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
@@ -204,12 +203,12 @@ func (r *rig) eraser() *erasure.Eraser {
 
 func person(id string) event.StreamID { return event.StreamID{Aggregate: "customer", ID: id} }
 
-func (r *rig) forget(id string) erasure.Report {
+func (r *rig) forget(id string, letters ...int64) erasure.Report {
 	r.t.Helper()
-	report, err := r.eraser().ForgetOne(r.t.Context(), person(id), "test", false)
+	reports, err := r.eraser().Forget(r.t.Context(), erasure.Request{Subjects: []event.StreamID{person(id)}, Actor: "test", Letters: letters})
 	require.NoError(r.t, err)
-	require.True(r.t, report.Finished)
-	return report
+	require.True(r.t, reports[0].Finished)
+	return reports[0]
 }
 
 func registration(name string) string {
@@ -245,15 +244,21 @@ func (r *rig) quiet() {
 
 func (r *rig) stream(name string) jetstream.Stream { return must.Get(r.JS.Stream(r.t.Context(), name)) }
 
-// dump returns what pg_dump makes of all the namespace's schemas.
-func (r *rig) dump() string {
+// tables returns every row of every table in the namespace's schemas as text, by the table's name.
+func (r *rig) tables() map[string]string {
 	r.t.Helper()
-	var complaint bytes.Buffer
-	command := exec.CommandContext(r.t.Context(), "pg_dump", "--schema", string(r.Namespace), "--schema", string(r.Namespace)+"[_\" \"]*", r.DatabaseURL)
-	command.Stderr = &complaint
-	dump, err := command.Output()
-	require.NoError(r.t, err, "pg_dump: %s", &complaint)
-	return string(dump)
+	all := map[string]string{}
+	rows, _ := r.Pool.Query(r.t.Context(), `
+		SELECT schemaname, tablename FROM pg_tables WHERE schemaname ~ ('^' || $1::text || '($|[_ ])')`, string(r.Namespace))
+	for _, table := range must.Get(pgx.CollectRows(rows, pgx.RowToStructByPos[struct{ Schema, Name string }])) {
+		var text string
+		r.Check(r.Pool.QueryRow(r.t.Context(), `SELECT coalesce(string_agg((t.*)::text, ' '), '') FROM `+pgx.Identifier{table.Schema, table.Name}.Sanitize()+` t`).Scan(&text))
+		if strings.Contains(table.Schema, " copy ") {
+			table.Name = "kept " + table.Name
+		}
+		all[table.Name] += text
+	}
+	return all
 }
 
 // spellings returns a word as text, in hexadecimal, and in base64 at each of its three offsets.
@@ -276,16 +281,8 @@ func (r *rig) places(word string) (found []string) {
 			found = append(found, place)
 		}
 	}
-	table := "the schema"
-	for line := range strings.Lines(r.dump()) {
-		if name, ok := strings.CutPrefix(line, "COPY "); ok {
-			name, _, _ = strings.Cut(name, " (")
-			schema, name, _ := strings.Cut(name, ".")
-			if table = name; strings.Contains(schema, " copy ") {
-				table = "kept " + name
-			}
-		}
-		look(table, line)
+	for table, text := range r.tables() {
+		look(table, text)
 	}
 	for place, name := range map[string]string{"COMMANDS": r.Namespace.CommandStream(), "EVENTS": r.Namespace.EventStream(), "DEAD_LETTERS": r.Namespace.DeadLetterStream()} {
 		for sequence := range r.stream(name).CachedInfo().State.LastSeq {
@@ -314,4 +311,9 @@ func (r *rig) expectExactModels() {
 
 func (r *rig) texts(query string, args ...any) []string {
 	return testenv.Query[string](r.Env, query, args...)
+}
+
+// letters returns the ids of the dead letters whose bodies have a text.
+func (r *rig) letters(text string) []int64 {
+	return testenv.Query[int64](r.Env, `SELECT id FROM settle.dead_letters WHERE position($1::bytea IN body) > 0 ORDER BY id`, []byte(text))
 }

@@ -14,8 +14,6 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine/body"
-	"github.com/settle/settle/internal/store/claim"
-	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -27,6 +25,11 @@ type findings struct {
 	commands map[journal.Key]bool       // true if all of a command's bodies are the person's, whatever each shows
 	messages []string                   // the ids of what those commands have sent
 	raw      []int64                    // the obligations that are raw messages about the person
+	shared   map[event.StreamID]bool    // the streams that also have events of other people, as a ledger does
+	scopes   map[string]bool            // of the keys that the decisions about the person have claimed
+	untagged map[string]bool            // the strings that stay in the events of the person's own aggregate
+	named    map[journal.Key]bool       // the failed commands whose bodies name the person
+	suspects int                        // see [Suspected.Decisions]
 	dirty    bool                       // personal fields have been found, and not only texts that might quote them
 }
 
@@ -42,17 +45,24 @@ func (f *findings) empty() bool { return len(f.events)+len(f.commands) == 0 }
 
 // search reads the history, and changes nothing. The person then knows which strings to look for in what has no tags.
 func (x *erasure) search(ctx context.Context) (*findings, error) {
-	found := &findings{events: map[event.StreamID][]int64{}, commands: map[journal.Key]bool{}}
+	found := &findings{
+		events: map[event.StreamID][]int64{}, commands: map[journal.Key]bool{}, named: map[journal.Key]bool{},
+		shared: map[event.StreamID]bool{}, scopes: map[string]bool{}, untagged: map[string]bool{x.person.ID.ID: true},
+	}
 	if err := x.searchEvents(ctx, found); err != nil {
+		return nil, err
+	}
+	if err := x.searchShared(ctx, found); err != nil {
 		return nil, err
 	}
 	return found, x.searchJournal(ctx, found)
 }
 
 // sweep blanks what a search has found, and reports whether there were personal fields. The
-// history goes last, so that after a crash it still says which strings the rest may have.
+// history goes last, so that after a crash it still leads to the rest.
 func (x *erasure) sweep(ctx context.Context, found *findings) (dirty bool, err error) {
 	x.step("Blanking the data of %s", x.name())
+	x.report.Suspected = Suspected{Decisions: found.suspects}
 	for _, part := range []func(context.Context, *findings) error{
 		x.blankMessages, x.blankLetters, x.blankNotes, x.deleteStrays, x.freeClaims, x.blankRawJournal, x.blankEvents, x.blankJournal,
 	} {
@@ -68,7 +78,7 @@ func (x *erasure) hasTrace(ctx context.Context, found *findings) (bool, error) {
 	trial := *x
 	trial.report.DryRun = true
 	err := errors.Join(trial.blankMessages(ctx, found), trial.blankLetters(ctx, found))
-	return trial.report.Messages+trial.report.DeadLetters > 0, err
+	return trial.report.Messages+trial.report.DeadLetters+len(trial.report.Suspected.DeadLetters) > 0, err
 }
 
 // streams lists the person's own stream, and those that have or had their data.
@@ -81,6 +91,11 @@ func (x *erasure) streams(found *findings) []event.StreamID {
 		}
 	}
 	return slices.Collect(maps.Keys(all))
+}
+
+// owns reports whether a stream has the person's data, and is not shared with other people.
+func (x *erasure) owns(stream event.StreamID, found *findings) bool {
+	return stream == x.person.ID || !found.shared[stream] && (x.erased[stream] > 0 || found.events[stream] != nil)
 }
 
 func names(streams []event.StreamID) []string {
@@ -120,6 +135,9 @@ func (x *erasure) write(ctx context.Context, what string, work func(pgx.Tx) erro
 	if x.report.DryRun {
 		return nil
 	}
+	if err := x.saveStrings(ctx); err != nil {
+		return err
+	}
 	err := backoff.Retry(func() error {
 		err := pgx.BeginTxFunc(ctx, x.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 			if _, err := tx.Exec(ctx, `SELECT set_config('lock_timeout', '500ms', true), set_config('idle_in_transaction_session_timeout', '10s', true)`); err != nil {
@@ -140,20 +158,5 @@ func (x *erasure) exec(ctx context.Context, what, statement string, args ...any)
 	return x.write(ctx, what, func(tx pgx.Tx) error {
 		_, err := tx.Exec(ctx, x.sql(statement), args...)
 		return err
-	})
-}
-
-// freeClaims deletes the digests of the keys that the person's aggregate holds.
-func (x *erasure) freeClaims(ctx context.Context, _ *findings) error {
-	held, err := postgres.SelectValue[int](ctx, x.Pool, "count the claims", x.sql(`SELECT count(*) FROM settle.claims WHERE holder = $1::text`), x.person.ID.String())
-	if err != nil || held == 0 {
-		return err
-	}
-	x.report.Claims += held
-	return x.write(ctx, "the claims", func(tx pgx.Tx) error {
-		b := &pgx.Batch{}
-		eventsql.QueueMoves(b, x.schema(), []eventsql.Move{{Stream: x.person.ID}}, func(event.StreamID, int64) {})
-		claim.QueueFreeAll(b, x.schema(), x.person.ID)
-		return tx.SendBatch(ctx, b).Close()
 	})
 }

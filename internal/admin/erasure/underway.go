@@ -30,6 +30,7 @@ func (x *erasure) awaitUnderWay(ctx context.Context, found *findings) error {
 }
 
 // await polls until done, and fails if that takes longer than the eraser's patience.
+// What has taken too long for one person of a request is not waited for again.
 func (x *erasure) await(ctx context.Context, what string, done func() (bool, error)) error {
 	patience := cmp.Or(x.Patience, DefaultPatience)
 	deadline := time.Now().Add(patience)
@@ -37,7 +38,8 @@ func (x *erasure) await(ctx context.Context, what string, done func() (bool, err
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		if time.Now().After(deadline) {
+		if x.timedOut[what] || time.Now().After(deadline) {
+			x.timedOut[what] = true
 			return fmt.Errorf("waited %s for %s", patience, what)
 		}
 		x.step("Waiting for %s", what)
@@ -86,7 +88,8 @@ func (x *erasure) awaitCommands(ctx context.Context) error {
 	}
 	return eachMessage(ctx, stream, filters, func(m *jetstream.RawStreamMsg) error {
 		to, command := x.addressed(m.Subject)
-		if blanked, _ := x.person.Command(to, command, m.Data, false); bytes.Equal(blanked, m.Data) {
+		blanked, _ := x.person.Command(to, command, m.Data, false)
+		if bytes.Equal(blanked, m.Data) && (x.Registry.Readable(to.Aggregate, command, m.Data) || !x.person.Mentions(m.Data)) {
 			return nil
 		}
 		what := fmt.Sprintf("the verdict of %s to %s %q", wire.Printable(command, wire.MaxNameBytes), wire.Printable(to.Aggregate, wire.MaxNameBytes), to.ID)

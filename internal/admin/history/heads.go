@@ -17,6 +17,7 @@ type head struct {
 	version int64
 	stored  int64 // the version that PostgreSQL has
 	live    bool  // the event at the version stored is not an imported one
+	erased  bool  // an erasure has added that event
 
 	state   *engine.State // at version; nil until a new event needs it
 	unknown bool          // a row is bad or missing, so there can be no state
@@ -92,7 +93,7 @@ func (r *run) readHeads(ctx context.Context, lanes []*lane) error {
 		l.head, found = r.heads.take(l.stream)
 		if !found {
 			unread = append(unread, l)
-			l.forgotten = !r.writing && r.heads.mayHaveDropped(l.stream)
+			l.dropped = !r.writing && r.heads.mayHaveDropped(l.stream)
 		}
 	}
 	if len(unread) == 0 {
@@ -100,15 +101,15 @@ func (r *run) readHeads(ctx context.Context, lanes []*lane) error {
 	}
 	b := postgres.NewPinnedBatch()
 	b.Queue(r.Schema.SQL(`
-		SELECT want.i, last.version, last.imported_at IS NULL FROM unnest($1::text[]) WITH ORDINALITY AS want (stream, i)
-		CROSS JOIN LATERAL (SELECT version, imported_at FROM settle.events WHERE stream = want.stream ORDER BY version DESC LIMIT 1) last`),
-		postgres.Column(unread, func(l **lane) string { return (*l).stream.String() }),
+		SELECT want.i, last.version, last.imported_at IS NULL, last.type = $2::text FROM unnest($1::text[]) WITH ORDINALITY AS want (stream, i)
+		CROSS JOIN LATERAL (SELECT version, type, imported_at FROM settle.events WHERE stream = want.stream ORDER BY version DESC LIMIT 1) last`),
+		postgres.Column(unread, func(l **lane) string { return (*l).stream.String() }), event.ErasedType,
 	).Query(func(rows pgx.Rows) error {
 		var (
 			i int
 			h head
 		)
-		_, err := pgx.ForEachRow(rows, []any{&i, &h.stored, &h.live}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&i, &h.stored, &h.live, &h.erased}, func() error {
 			h.version = h.stored
 			unread[i-1].head = h
 			return nil

@@ -108,6 +108,8 @@ type run struct {
 	shapes *releases.Recorder
 	totals Totals
 
+	forgotten *forgotten
+
 	claimed map[[16]byte]uint64 // in a check, a hash of the holder of each key so far
 
 	writing bool
@@ -141,7 +143,7 @@ func (im Importer) each(ctx context.Context, rows iter.Seq[Row], do func(*run, [
 		}
 	})
 
-	r := &run{Importer: im, heads: newHeads(im.CacheBytes), shapes: releases.NewRecorder(im.Registry), claimed: map[[16]byte]uint64{}}
+	r := &run{Importer: im, heads: newHeads(im.CacheBytes), shapes: releases.NewRecorder(im.Registry), claimed: map[[16]byte]uint64{}, forgotten: newForgotten()}
 	for batch := range batches {
 		if err := do(r, batch); err != nil {
 			return r.totals, err

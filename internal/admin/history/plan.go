@@ -23,6 +23,8 @@ const (
 	maxSnapshotBytes = 16 << 20 // in one batch
 )
 
+const byAnErasure = "which an erasure has added, and history cannot follow that: leave the aggregate's later rows out"
+
 // A plan is what a batch of rows comes to.
 type plan struct {
 	events   []event.Record // the new ones, in the order of the rows
@@ -41,7 +43,7 @@ type lane struct {
 	stream event.StreamID
 	rows   []*entry
 
-	forgotten bool // earlier rows, which are not stored, may have taken the aggregate past its head
+	dropped bool // earlier rows, which are not stored, may have taken the aggregate past its head
 
 	from  int64    // the head's version before the batch
 	fresh []*entry // the rows that are new, and can be applied
@@ -56,6 +58,9 @@ type entry struct {
 // plan judges a batch's rows, and moves the remembered heads past them.
 func (r *run) plan(ctx context.Context, batch []Row) (*plan, error) {
 	p := &plan{events: make([]event.Record, 0, len(batch))}
+	if err := r.readErasures(ctx); err != nil {
+		return nil, err
+	}
 	entries, lanes := r.sort(batch)
 	if err := r.readHeads(ctx, lanes); err != nil {
 		return nil, err
@@ -93,6 +98,7 @@ func (r *run) sort(batch []Row) (entries []entry, lanes []*lane) {
 	byStream := map[event.StreamID]*lane{}
 	for i, row := range batch {
 		entries[i].Row = row
+		r.forgotten.blank(r.Registry, &entries[i].Row)
 		stream := row.Event.Stream
 		if row.Err != nil && (stream.Validate() != nil || row.Event.Version < 1) {
 			r.garbled = true
@@ -120,14 +126,16 @@ func (l *lane) place(allowGaps bool) {
 			continue
 		case version <= l.version:
 			misplaced = fmt.Errorf("%s is at version %d by now, and this row has version %d: give each version once, in order", name(l.stream), l.version, version)
+		case l.live && l.erased:
+			misplaced = fmt.Errorf("%s has a version %d, %s", name(l.stream), l.stored, byAnErasure)
 		case l.live:
 			misplaced = fmt.Errorf("%s has an event that was not imported, at version %d, and history cannot follow it", name(l.stream), l.stored)
-		case version > l.version+1 && !allowGaps && !l.forgotten:
+		case version > l.version+1 && !allowGaps && !l.dropped:
 			misplaced = fmt.Errorf("%s needs version %d next, and this row has version %d", name(l.stream), l.version+1, version)
 		}
 		e.Err = cmp.Or(e.Err, misplaced)
 		l.unknown = l.unknown || e.Err != nil || version != l.version+1
-		l.version, l.live, l.forgotten = max(l.version, version), false, false
+		l.version, l.live, l.dropped = max(l.version, version), false, false
 		if !l.unknown {
 			l.fresh = append(l.fresh, e)
 		}
@@ -165,6 +173,8 @@ func (r *run) compare(ctx context.Context, entries []entry) error {
 
 func (r *run) difference(stored, given *event.Record) string {
 	switch {
+	case stored.Type == event.ErasedType:
+		return byAnErasure
 	case !stored.Imported:
 		return "which was not imported: history must come before an aggregate's first command"
 	case !stored.Time.Equal(given.Time):
@@ -173,7 +183,7 @@ func (r *run) difference(stored, given *event.Record) string {
 		return "with the event id " + stored.ID.String()
 	case stored.Headers != given.Headers:
 		return "with other headers"
-	case !r.Registry.SameEvent(*stored, *given):
+	case !r.Registry.SameEvent(*stored, *given, r.forgotten.has):
 		return fmt.Sprintf("which is %q with other data", stored.Type)
 	}
 	return ""

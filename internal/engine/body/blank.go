@@ -202,18 +202,6 @@ func IsObject(data []byte) bool {
 	return in.peek() == '{' && in.skip() == nil && in.end() == nil
 }
 
-// Member returns the value of a key in a body for which [IsObject] holds, or nil.
-func Member(data []byte, key string) []byte {
-	in := scan(data)
-	raw, _ := in.raw()
-	for _, p := range partsOf(raw) {
-		if p.key == key {
-			return p.value
-		}
-	}
-	return nil
-}
-
 // raw consumes any value, and returns it as written.
 func (s *scanner) raw() ([]byte, *Error) {
 	s.peek()

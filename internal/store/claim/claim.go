@@ -82,13 +82,14 @@ func QueueWrite(b *pgx.Batch, schema postgres.Schema, locked Holders, changes ma
 		ON CONFLICT (key) DO UPDATE SET holder = excluded.holder`), bytesOf(free), bytesOf(taken), holders)
 }
 
-// QueueFreeAll frees every key that an aggregate holds. The transaction must have
+// QueueFree frees those of the keys that an aggregate holds. The transaction must have
 // locked that aggregate's head. The count is complete once the batch has run.
-func QueueFreeAll(b *pgx.Batch, schema postgres.Schema, holder event.StreamID) (freed *int64) {
+func QueueFree(b *pgx.Batch, schema postgres.Schema, holder event.StreamID, keys []engine.ClaimKey) (freed *int64) {
 	freed = new(int64)
 	b.Queue(schema.SQL(`
-		DELETE FROM settle.claims WHERE key = ANY(ARRAY(SELECT key FROM settle.claims WHERE holder = $1::text ORDER BY key FOR UPDATE))`),
-		holder.String(),
+		DELETE FROM settle.claims WHERE key = ANY(ARRAY(
+			SELECT key FROM settle.claims WHERE holder = $1::text AND key = ANY($2::bytea[]) ORDER BY key FOR UPDATE))`),
+		holder.String(), bytesOf(keys),
 	).Exec(func(tag pgconn.CommandTag) error {
 		*freed = tag.RowsAffected()
 		return nil
