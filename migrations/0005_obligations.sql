@@ -51,3 +51,15 @@ CREATE TABLE settle.event_offsets (
     stream_at timestamptz NOT NULL -- by NATS's clock; the row says nothing about a stream that was created later
 );
 ALTER TABLE settle.relay_state DROP COLUMN displaced;
+
+-- A key's commands are held apart from its other messages, so that neither waits for the other.
+ALTER TABLE settle.outbox ADD COLUMN hold text COLLATE "C"; -- of a held row: its key in outbox_holds
+UPDATE settle.outbox
+SET hold = CASE WHEN starts_with(topic, (parse_ident('settle.outbox'))[1] || '.cmd.') THEN 'commands to ' || key ELSE key END
+WHERE held;
+DROP INDEX settle.outbox_held_by_key;
+CREATE INDEX outbox_by_hold ON settle.outbox (hold, id) WHERE held;
+DELETE FROM settle.outbox_holds h USING settle.outbox o WHERE o.held AND o.id = h.outbox_id AND o.hold <> h.key;
+INSERT INTO settle.outbox_holds (key, outbox_id, attempts, error, retry_at)
+SELECT hold, min(id), 0, '', now() FROM settle.outbox WHERE held GROUP BY hold
+ON CONFLICT (key) DO NOTHING;

@@ -16,6 +16,13 @@ func Later(steps ...string) Build {
 	return Build{h}
 }
 
+// First returns the build that had only the first migration.
+func First() Build {
+	h := thisBuild()
+	h.steps, h.oldestCompatible = h.steps[:1], 1
+	return Build{h}
+}
+
 // Breaking makes the build's last migration shut out earlier builds.
 func (b Build) Breaking() Build {
 	b.oldestCompatible = b.Version()

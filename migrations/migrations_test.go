@@ -133,3 +133,21 @@ func TestPrintedScriptGivesTheSchema(t *testing.T) {
 		t.Error("a bad namespace was accepted")
 	}
 }
+
+func TestHeldCommandsGetHoldsOfTheirOwn(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t)
+	namespace := string(env.Namespace)
+	env.Exec(fmt.Sprintf(`DROP SCHEMA IF EXISTS %s, %[1]s_read CASCADE`, namespace))
+	require.NoError(t, migrations.First().Apply(t.Context(), env.Pool, namespace))
+	env.Exec(`
+		INSERT INTO settle.outbox (held, message_id, topic, key, headers, body)
+		SELECT true, '', topic, key, '{}', '' FROM unnest(ARRAY['mail', $1, $1, $1, 'mail'], ARRAY['a', 'a', 'a', 'b', 'b']) AS m (topic, key)`,
+		namespace+".cmd.order.pay.7")
+	env.Exec(`INSERT INTO settle.outbox_holds VALUES ('a', 1, 1, 'too large', NULL), ('b', 4, 1, 'full', now())`)
+
+	require.NoError(t, migrations.Apply(t.Context(), env.Pool, namespace))
+	require.Equal(t, []string{"a: 1 of 1, f", "commands to a: 2 of 2, t", "commands to b: 4 of 1, t", "b: 5 of 1, t"}, testenv.Query[string](env, `
+		SELECT format('%s: %s of %s, %s', key, outbox_id, (SELECT count(*) FROM settle.outbox WHERE hold = h.key), retry_at IS NOT NULL)
+		FROM settle.outbox_holds h ORDER BY outbox_id`))
+}

@@ -33,8 +33,18 @@ type delivery struct {
 	order   int64     // the id of the outbox row, or the event's position
 	created time.Time // of the outbox row
 	publish Publisher // nil for a command, which is sent by becoming an obligation
+	command bool      // its topic is a command's
+	waits   bool      // it is to join a hold, and has no headers or body
 	sent    bool
 	refusal error
+}
+
+// hold names the deliveries that keep their order with this one: its key's commands, or its key's other messages.
+func (p *delivery) hold() string {
+	if p.command {
+		return commandHoldPrefix + p.Key
+	}
+	return p.Key
 }
 
 // dispatch publishes different keys at once, and each key's deliveries in order up
@@ -44,7 +54,7 @@ type delivery struct {
 func dispatch(ctx context.Context, deliveries []*delivery) {
 	byKey := map[string][]*delivery{}
 	for _, p := range deliveries {
-		byKey[p.Key] = append(byKey[p.Key], p)
+		byKey[p.hold()] = append(byKey[p.hold()], p)
 	}
 	start := time.Now()
 	var wg sync.WaitGroup

@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -26,8 +27,8 @@ const (
 )
 
 // heldRows finds the rows under the hold h. It is written so that only the
-// index by key can serve it.
-const heldRows = `FROM settle.outbox o WHERE o.held AND (o.key, o.id) >= (h.key, h.outbox_id) AND o.key <= h.key ORDER BY o.key, o.id`
+// index by hold can serve it.
+const heldRows = `FROM settle.outbox o WHERE o.held AND (o.hold, o.id) >= (h.key, h.outbox_id) AND o.hold <= h.key ORDER BY o.hold, o.id`
 
 // selectHeld reads one message of a key that was just refused, and $3 messages of any other.
 var selectHeld = selectRows(`
@@ -44,7 +45,7 @@ type holdUpdate struct {
 }
 
 func newHolds(refused []*delivery) []holdUpdate {
-	return postgres.Column(refused, func(p **delivery) holdUpdate { return holdUpdate{key: (*p).Key, refused: *p} })
+	return postgres.Column(refused, func(p **delivery) holdUpdate { return holdUpdate{key: (*p).hold(), refused: *p} })
 }
 
 func (m *outboxPublisher) sendHeld(ctx context.Context) (progress, error) {
@@ -52,7 +53,7 @@ func (m *outboxPublisher) sendHeld(ctx context.Context) (progress, error) {
 	if err != nil || len(due) == 0 {
 		return idle, err
 	}
-	result, err := m.deliver(ctx, batch.deliveries)
+	result, err := m.deliver(ctx, slices.Concat(batch.commands, batch.messages))
 	if err != nil {
 		return idle, err
 	}
@@ -95,7 +96,7 @@ func (m *outboxPublisher) readDue(ctx context.Context) (due []holdUpdate, batch 
 func (m *outboxPublisher) recordHeld(ctx context.Context, due []holdUpdate, result batchResult) error {
 	refused := make(map[string]*delivery, len(result.refused))
 	for _, p := range result.refused {
-		refused[p.Key] = p
+		refused[p.hold()] = p
 	}
 	for i := range due {
 		due[i].refused = refused[due[i].key]
@@ -119,12 +120,15 @@ func (m *outboxPublisher) recordHeld(ctx context.Context, due []holdUpdate, resu
 // missing. A row that committed late may become the head of its hold.
 func (m *outboxPublisher) queueHold(b *pgx.Batch, rows []*delivery) {
 	b.Queue(m.schema.SQL(`
-		WITH moved AS (UPDATE settle.outbox SET held = true WHERE NOT held AND id = ANY ($1::bigint[]) RETURNING key, id)
+		WITH moved AS (
+			UPDATE settle.outbox SET held = true, hold = ($2::text[])[array_position($1::bigint[], id)]
+			WHERE NOT held AND id = ANY ($1::bigint[]) RETURNING hold, id)
 		INSERT INTO settle.outbox_holds AS h (key, outbox_id, attempts, error, retry_at)
-		SELECT key, min(id), 0, '', now() FROM moved GROUP BY key
+		SELECT hold, min(id), 0, '', now() FROM moved GROUP BY hold
 		ON CONFLICT (key) DO UPDATE SET (outbox_id, attempts, retry_at) = (excluded.outbox_id, 0, now())
 		WHERE excluded.outbox_id < h.outbox_id`),
-		postgres.Column(rows, func(p **delivery) int64 { return (*p).order }))
+		postgres.Column(rows, func(p **delivery) int64 { return (*p).order }),
+		postgres.Column(rows, func(p **delivery) string { return (*p).hold() }))
 }
 
 // queueHoldUpdates lifts the holds that have no rows left, and points the others at

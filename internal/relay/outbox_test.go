@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/test/testenv"
 )
 
 func mail(topic, key, body string) outgoing.Message {
@@ -173,5 +175,53 @@ func TestScheduledMessages(t *testing.T) {
 	r.wantBodies("MAIL", "now", "overdue", "new", "back", "locked", "from before the watermark")
 	if got := r.backlog().Scheduled; got != 1 {
 		t.Errorf("%d messages are still scheduled, want 1", got)
+	}
+}
+
+func (r *rig) command(key, body string) outgoing.Message {
+	return mail(r.Namespace.CommandSubject("order", "pay", key), key, body)
+}
+
+func (r *rig) awaitOwed(want int64) {
+	r.t.Helper()
+	r.eventually(fmt.Sprint(want, " obligations"), func() bool { return r.number(`SELECT count(*) FROM settle.obligations`) == want })
+}
+
+func TestARefusedMessageHoldsUpNoCommandOfItsKey(t *testing.T) {
+	r := newRig(t)
+	topic, large := r.createStream("MAIL"), strings.Repeat("x", 2<<20)
+	r.enqueue(r.Pool, mail(r.topic("NOWHERE"), "held", ""), r.command("held", "1"), mail(topic, "aside", large), r.command("aside", "1"))
+	r.start()
+	r.eventually("both keys to wait", func() bool { b := r.backlog(); return b.HeldKeys == 1 && b.SetAside == 1 })
+	r.enqueue(r.Pool, r.command("held", "2"), r.command("aside", "2"))
+	r.awaitOwed(4)
+
+	// A command that is set aside holds up the later commands of its key, and nothing else.
+	r.enqueue(r.Pool, r.command("c", large), r.command("c", "1"), mail(topic, "c", "c1"))
+	r.wantBodies("MAIL", "c1")
+	r.enqueue(r.Pool, r.command("c", "2"), mail(topic, "c", "c2"))
+	r.wantBodies("MAIL", "c1", "c2")
+	r.awaitOwed(4)
+	r.exec(`SELECT settle.outbox_drop(outbox_id) FROM settle.outbox_holds WHERE key LIKE '% c'`)
+	r.awaitOwed(6)
+	if r.number(`SELECT count(*) FROM (SELECT FROM settle.obligations GROUP BY lane HAVING string_agg(body, '' ORDER BY id) = '12') ordered`) != 3 {
+		t.Error("commands have changed places")
+	}
+}
+
+func TestAHangingPublisherHoldsUpNoCommand(t *testing.T) {
+	r := newRig(t)
+	called := make(chan struct{}, 1)
+	r.enqueue(r.Pool, mail("t", "k", "1"), r.command("a", "1"))
+	r.startOn(r.Pool, r.NATS, Config{Publisher: func(context.Context, Message) error {
+		called <- struct{}{}
+		<-t.Context().Done()
+		return nil
+	}})
+	testenv.Receive(t, "the call", called)
+	r.enqueue(r.Pool, r.command("b", "1"))
+	r.awaitOwed(2)
+	if r.backlog().HeldKeys != 0 {
+		t.Error("the commands waited until the relay gave up on the call")
 	}
 }
