@@ -21,6 +21,8 @@ func (b *batch) acknowledge(ctx context.Context, r *round, w *writes) {
 			s.lane.Session.source.Ack(s.queued.Seq, s.queued.Delivery)
 		case s.kind == stepConflict:
 			s.command.rename(b.Registry)
+		case s.kind == stepOrphan:
+			s.command.disown(errOrphan)
 		case s.kind == stepEarly:
 			s.lane.Result.Wait = new(waitAfter(&s.entry))
 		default:

@@ -194,21 +194,25 @@ func (c *command) redriveToken() uuid.UUID {
 
 // rename gives a command whose id names a different one an identity of its own,
 // under which it is dead-lettered. Sending it again gives the same identity.
-//
-// A stray to a reaction or a read model loses its aggregate id too, so that its dead letter stops no real delivery.
+// A stray to a reaction, a read model or a source is disowned.
 func (c *command) rename(registry *engine.Registry) {
 	if subscriber, _ := registry.Inbox(c.key.Stream.Aggregate); subscriber != nil && c.redrive == nil {
-		c.key.Stream.ID, c.key.CommandID, c.renamed, c.problem = "", c.id(), true, reaction.Refusal(subscriber.Name)
+		c.disown(reaction.Refusal(subscriber.Name))
 		return
 	}
 	if source := registry.Source(c.key.Stream.Aggregate); source != nil && c.redrive == nil {
-		c.problem = errors.Unauthorized("the source %s takes messages from the stream %s alone", source.Name, source.Stream)
-		c.key.Stream.ID, c.key.CommandID, c.renamed = "", c.id(), true
+		c.disown(errors.Unauthorized("the source %s takes messages from the stream %s alone", source.Name, source.Stream))
 		return
 	}
 	c.problem = newerr.Handler(errors.CodeIDConflict,
 		fmt.Errorf("command id %q was first used for another command or body, whose verdict stands", c.key.CommandID))
 	c.key.CommandID, c.renamed = journal.ConflictID(c.key.CommandID, c.name, c.body), true
+}
+
+// disown has a command dead-lettered under neither its id nor its aggregate's, so
+// that it stops no real command, takes the id of none, and cannot be redriven.
+func (c *command) disown(problem error) {
+	c.key.Stream.ID, c.key.CommandID, c.renamed, c.problem = "", c.id(), true, problem
 }
 
 // needsDecision reports whether the command is looked up in the journal, and perhaps run.

@@ -52,12 +52,16 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	var (
 		stopping []event.StreamID
 		owed     []int64
+		passed   []int64 // of owed
 	)
 	redriven := map[event.StreamID]int64{} // the latest letter of each stream
 	for _, s := range spans {
-		for _, c := range s.all() {
+		for i, c := range s.all() {
 			if c.ref.ID != 0 {
 				owed = append(owed, c.ref.ID)
+			}
+			if c.ref.ID != 0 && s.Commands[s.from+i].Passed {
+				passed = append(passed, c.ref.ID)
 			}
 			if !c.needsDecision() {
 				continue
@@ -78,11 +82,11 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	}
 
 	schema, statements := b.db.schema, postgres.NewPinnedBatch()
+	v.obligations = obligation.QueueFind(statements, schema, owed, passed) // first, so that one which is gone has its verdict in the journal
 	v.journal = journal.QueueFind(statements, schema, keys)
 	v.stops = journal.QueueFindStops(statements, schema, stopping)
 	v.open = journal.QueueFindOpenBefore(statements, schema, redriven)
 	v.deliveries = reaction.QueueDeliveries(statements, schema, b.Registry, keys)
-	v.obligations = obligation.QueueFind(statements, schema, owed)
 	done := v.queueReads(statements)
 	if err := b.db.send(ctx, "read the journal", statements); err != nil {
 		return nil, err

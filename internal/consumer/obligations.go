@@ -2,14 +2,15 @@ package consumer
 
 import (
 	"cmp"
+	"slices"
 
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/wire"
 )
 
 // obligationOf returns the open obligation that a command's message stands for, or nil.
-// A message that only quotes an obligation's header is a command like any other.
 func (r *round) obligationOf(c *command) *obligation.Open {
 	namespace, open := r.batch.Namespace, r.view.obligations[c.ref]
 	if open == nil || open.Topic != namespace.Subject(namespace.ParseAddress(c.subject)) {
@@ -32,10 +33,25 @@ func (r *round) unowed(s *step) bool {
 	return s.obligation == nil && c.redrive == nil && !c.renamed && r.batch.Registry.Source(c.key.Stream.Aggregate) != nil
 }
 
-// outOfTurn reports whether a step's obligation has overtaken an earlier one that is
-// still open. A creating command may, if the scheduler has moved it past those that wait for it.
-func (c *cursor) outOfTurn(s *step) bool {
-	return s.obligation != nil && s.obligation.Previous > c.closed && !s.queued.Passed
+var errOrphan = errors.Unauthorized("its header %s names nothing that PostgreSQL owes, as after a restore: whatever is still owed is sent anew", wire.HeaderObligation)
+
+// orphaned reports whether a step's command claims an obligation that is not open. Unless it has its
+// verdict, it is from a history that the database has lost, and would run out of turn or without a cause.
+func (s *step) orphaned() bool {
+	c := s.command
+	return c.ref.ID != 0 && s.obligation == nil && c.redrive == nil && !c.renamed
+}
+
+// outOfTurn reports whether a step's obligation has overtaken an earlier one that is still open.
+// A creating command that the scheduler has moved to the front may pass those that do not create.
+func (r *round) outOfTurn(c *cursor, s *step) bool {
+	if s.obligation == nil || s.obligation.Previous <= c.closed {
+		return false
+	}
+	return !s.queued.Passed || slices.ContainsFunc(s.obligation.Earlier, func(topic string) bool {
+		address := r.batch.Namespace.ParseAddress(topic)
+		return r.batch.Registry.Creates(address.Aggregate, address.Command)
+	})
 }
 
 // collectObligation closes a step's obligation, or records why it waits.

@@ -150,7 +150,7 @@ func (r *round) begin(c *cursor) *step {
 	s := recall(r.batch.Registry, command, history)
 	s.lane, s.queued, s.obligation = c.lane, c.Commands[c.at], open
 	switch {
-	case c.outOfTurn(s):
+	case r.outOfTurn(c, s):
 		s.kind = stepOutOfTurn
 	case r.unowed(s) && len(history) > 0:
 		s.kind = stepVoid
@@ -162,6 +162,8 @@ func (r *round) begin(c *cursor) *step {
 		s.kind = stepVoid // a read model follows the log; a stray to one has lost its id by now
 	case command.forward != nil:
 		s.kind = stepForward
+	case s.kind == stepDecide && s.orphaned():
+		s.kind = stepOrphan
 	case s.kind == stepDecide && r.early(&s.entry):
 		s.kind = stepEarly
 	}

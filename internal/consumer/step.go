@@ -19,6 +19,7 @@ const (
 	stepDecide    stepKind = iota // the command is run, and the policy rules on it
 	stepDuplicate                 // it has a verdict already
 	stepConflict                  // its id names another command, or it is a stray to a reaction
+	stepOrphan                    // it names an obligation that has neither a row nor a verdict
 	stepEarly                     // its next attempt is not due
 	stepForward                   // it belongs on another subject
 	stepOutOfTurn                 // it is an obligation that has overtaken another, so it is dropped, and the relay sends it again
@@ -45,7 +46,7 @@ type step struct {
 
 // acks reports whether the step ends with an ack.
 func (s *step) acks() bool {
-	return s.kind != stepConflict && s.kind != stepEarly && s.ruling.Action != policy.Retry
+	return s.kind != stepConflict && s.kind != stepOrphan && s.kind != stepEarly && s.ruling.Action != policy.Retry
 }
 
 // recorded reports whether the step adds its entry to the journal.

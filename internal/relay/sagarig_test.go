@@ -38,6 +38,7 @@ import (
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
+	"github.com/settle/settle/outbox"
 	"github.com/settle/settle/projection"
 )
 
@@ -291,4 +292,10 @@ func (s *saga) wantEffects(ids ...string) {
 		}
 		s.await(fmt.Sprintf(`%s_read.totals WHERE id = '%s' AND ticks = %d`, s.Namespace, id, len(want)), 1)
 	}
+}
+
+// startRelay runs a relay and no consumer.
+func (s *saga) startRelay() (stop func()) {
+	relay := must.Get(outbox.NewRelay(s.Pool, s.NATS, outbox.RelayOptions{Namespace: string(s.Namespace), Logger: s.Logger}))
+	return testenv.Serve(s.t, relay.Run)
 }

@@ -26,6 +26,10 @@ const (
 
 	// maxRefusedLanes stops a pass in which the stream refuses nearly everything.
 	maxRefusedLanes = 10_000
+
+	// refusalPrefix tells the sender's reasons from those of a consumer, which may fail
+	// a command before the sender has recorded that it was sent.
+	refusalPrefix = "not sent: "
 )
 
 // A sender publishes the obligations that are not in the command stream, in the order
@@ -138,9 +142,11 @@ func (s *sender) sendNext(ctx context.Context) (progress, error) {
 	err = s.write(ctx, "record sent commands", func(b *pgx.Batch) {
 		b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // losing this commit costs a repeat
 		b.Queue(s.schema.SQL(`
-			UPDATE settle.obligations o SET sequence = f.sequence, reason = NULL, failed_at = NULL
-			FROM `+obligation.Unlocked(`$2::bigint[]`, "sequence")), ids, sequences)
-		obligation.QueueFailures(b, s.schema, failures)
+			UPDATE settle.obligations o SET sequence = f.sequence,
+				reason = CASE WHEN NOT starts_with(reason, $3::text) THEN reason END,
+				failed_at = CASE WHEN NOT starts_with(reason, $3::text) THEN failed_at END
+			FROM `+obligation.Unlocked(`$2::bigint[]`, "sequence")), ids, sequences, refusalPrefix)
+		obligation.QueueRefusals(b, s.schema, failures)
 	})
 	if err != nil {
 		return idle, err
@@ -175,7 +181,7 @@ func (s *sender) reportRefusal(u *unsent) obligation.Failure {
 		s.log.Warn("the command stream refused a command; its aggregate's later ones wait, and it will be tried again",
 			"obligation", u.ID, "topic", wire.Printable(u.message.Subject, maxHeaderValue), "error", err)
 	})
-	return obligation.NewFailure(u.ID, err.Error())
+	return obligation.NewFailure(u.ID, refusalPrefix+err.Error())
 }
 
 func (s *sender) readUnsent(ctx context.Context) (batch []*unsent, full bool, err error) {

@@ -13,8 +13,8 @@ const (
 	// PostgreSQL knows the token.
 	HeaderRedrive = "Settle-Redrive"
 
-	// HeaderObligation marks a command that a commit owes. It too means nothing
-	// unless PostgreSQL knows its value.
+	// HeaderObligation marks a command that a commit owes. The command runs
+	// only while PostgreSQL knows its value.
 	HeaderObligation = "Settle-Obligation"
 )
 

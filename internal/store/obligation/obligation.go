@@ -41,11 +41,14 @@ type Open struct {
 	Previous int64  // the id of the obligation before it in its lane; 0 if it is the first
 	Reason   string // why it waits; empty if it has not failed
 	Withheld []byte // its body, if that was too large to send
+
+	Earlier []string // the topics of the obligations before it in its lane, if they were asked for
 }
 
 // QueueFind reads those of the obligations that are open into the returned map,
 // which is complete once the batch has run. With no ids, it queues nothing.
-func QueueFind(b *pgx.Batch, schema postgres.Schema, ids []int64) map[Ref]*Open {
+// It reads Earlier for those that are in withEarlier too.
+func QueueFind(b *pgx.Batch, schema postgres.Schema, ids, withEarlier []int64) map[Ref]*Open {
 	if len(ids) == 0 {
 		return nil
 	}
@@ -54,11 +57,13 @@ func QueueFind(b *pgx.Batch, schema postgres.Schema, ids []int64) map[Ref]*Open 
 	b.Queue(schema.SQL(`
 		SELECT id, nonce, topic, coalesce(reason, ''), withheld, coalesce((
 			SELECT p.id FROM settle.obligations p WHERE (p.lane, p.id) < (o.lane, o.id) AND p.lane >= o.lane
-			ORDER BY p.lane DESC, p.id DESC LIMIT 1), 0)
-		FROM settle.obligations o WHERE id = ANY ($1::bigint[])`), ids,
+			ORDER BY p.lane DESC, p.id DESC LIMIT 1), 0),
+			CASE WHEN id = ANY ($2::bigint[]) THEN ARRAY(
+				SELECT DISTINCT p.topic FROM settle.obligations p WHERE (p.lane, p.id) < (o.lane, o.id) AND p.lane >= o.lane) END
+		FROM settle.obligations o WHERE id = ANY ($1::bigint[])`), ids, withEarlier,
 	).Query(func(rows pgx.Rows) error {
 		var o Open
-		_, err := pgx.ForEachRow(rows, []any{&o.ID, &o.Nonce, &o.Topic, &o.Reason, &o.Withheld, &o.Previous}, func() error {
+		_, err := pgx.ForEachRow(rows, []any{&o.ID, &o.Nonce, &o.Topic, &o.Reason, &o.Withheld, &o.Previous, &o.Earlier}, func() error {
 			found[o.Ref] = new(o)
 			return nil
 		})
@@ -86,13 +91,22 @@ func NewFailure(id int64, reason string) Failure {
 	return Failure{ID: id, Reason: wire.Printable(reason, maxReasonBytes)}
 }
 
-// QueueFailures records why obligations wait. It waits for no lock, and so may leave a row out.
+// QueueFailures records why a consumer has obligations wait. It waits for the rows'
+// locks, since the next attempt may be hours away.
 func QueueFailures(b *pgx.Batch, schema postgres.Schema, failures []Failure) {
+	queueReasons(b, schema, `unnest($1::bigint[], $2::text[]) AS f (id, reason) WHERE o.id = ANY ($1::bigint[]) AND o.id = f.id`, failures)
+}
+
+// QueueRefusals records why the relay could not send obligations. It waits for no lock, and so may leave a row out.
+func QueueRefusals(b *pgx.Batch, schema postgres.Schema, failures []Failure) {
+	queueReasons(b, schema, Unlocked(`$2::text[]`, "reason"), failures)
+}
+
+func queueReasons(b *pgx.Batch, schema postgres.Schema, from string, failures []Failure) {
 	if len(failures) == 0 {
 		return
 	}
-	b.Queue(schema.SQL(`
-		UPDATE settle.obligations o SET reason = f.reason, failed_at = now() FROM `+Unlocked(`$2::text[]`, "reason")),
+	b.Queue(schema.SQL(`UPDATE settle.obligations o SET reason = f.reason, failed_at = now() FROM `+from),
 		postgres.Column(failures, func(f *Failure) int64 { return f.ID }),
 		postgres.Column(failures, func(f *Failure) string { return f.Reason }))
 }
