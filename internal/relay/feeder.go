@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
@@ -21,6 +22,13 @@ const (
 	// history or a slow reaction cannot crowd commands out. Those of a lane whose first
 	// delivery is failing do not count.
 	feedWindow = 4000
+
+	// A reaction is fed no further while it has this many lanes or deliveries open, failing
+	// or not, since each takes a consumer's memory.
+	maxOpenLanes      = 100_000
+	maxOpenDeliveries = 1_000_000
+
+	ceilingInterval = 5 * time.Second // between two counts for a reaction that has reached either
 )
 
 // A feeder turns the log's events into obligations to the reactions that handle them.
@@ -29,6 +37,8 @@ type feeder struct {
 	*term
 	store   reaction.Store
 	windows map[string]*window // by reaction
+
+	warnings rate.Sometimes
 }
 
 // A window is what the feeder knows of one reaction's open deliveries.
@@ -40,10 +50,15 @@ type window struct {
 	// Since the last page, left deliveries have ceased to count, failed of them because their lane is failing.
 	left, failed int64
 	countedAt    time.Time // by PostgreSQL's clock
+
+	headroom int64 // no more than the deliveries that would take it to maxOpenLanes or maxOpenDeliveries
 }
 
 func newFeeder(t *term) *feeder {
-	return &feeder{term: t, store: reaction.Store{Pool: t.pool, Schema: t.schema}, windows: map[string]*window{}}
+	return &feeder{
+		term: t, store: reaction.Store{Pool: t.pool, Schema: t.schema}, windows: map[string]*window{},
+		warnings: rate.Sometimes{Interval: reminderInterval},
+	}
 }
 
 // step gives each reaction that is behind one turn.
@@ -85,6 +100,7 @@ func (f *feeder) turn(ctx context.Context, feed reaction.Feed) (progress, error)
 		deliveries[i] = f.delivery(feed, &events[i])
 	}
 	w.open += int64(len(deliveries))
+	w.headroom -= int64(len(deliveries))
 	w.left, w.failed = 0, 0
 	w.went()
 	err = f.admit(ctx, "pass events on to "+feed.Name, deliveries, func(b *pgx.Batch) { f.store.QueueAdvance(b, feed, through) })
@@ -104,10 +120,39 @@ func (f *feeder) delivery(feed reaction.Feed, e *eventlog.Entry) owed {
 	return owed{Message: m, reaction: feed.Name, since: e.Time}
 }
 
-// hasRoom asks PostgreSQL only if the reaction may have filled its window. So that no aggregate
+func (f *feeder) hasRoom(ctx context.Context, name string, w *window) (bool, error) {
+	if below, err := f.belowCeiling(ctx, name, w); !below {
+		return false, err
+	}
+	return f.windowHasRoom(ctx, name, w)
+}
+
+// belowCeiling counts all of a reaction's open deliveries, once it has used up its headroom.
+func (f *feeder) belowCeiling(ctx context.Context, name string, w *window) (bool, error) {
+	if w.headroom > 0 || w.waiting() {
+		return w.headroom > 0, nil
+	}
+	var lanes, open int64
+	err := f.read(ctx, "count the deliveries to "+name, func(b *pgx.Batch) {
+		b.Queue(f.schema.SQL(`SELECT count(DISTINCT lane), count(*) FROM settle.obligations WHERE reaction = $1::text`), name).QueryRow(scanInto(&lanes, &open))
+	})
+	if err != nil {
+		return false, err
+	}
+	w.headroom = min(maxOpenLanes-lanes, maxOpenDeliveries-open)
+	if w.headroom <= 0 {
+		w.wait(f.feeder, ceilingInterval)
+		f.warnings.Do(func() {
+			f.log.Warn("a reaction has too many events waiting; later ones stay in the log until some are done", "name", name, "aggregates", lanes, "events", open)
+		})
+	}
+	return w.headroom > 0, nil
+}
+
+// windowHasRoom asks PostgreSQL only if the reaction may have filled its window. So that no aggregate
 // waits for others, a full window gives way now and then: by a page if a few slow aggregates
 // have filled it, and altogether if most of its calls fail, since the reaction then only probes.
-func (f *feeder) hasRoom(ctx context.Context, name string, w *window) (bool, error) {
+func (f *feeder) windowHasRoom(ctx context.Context, name string, w *window) (bool, error) {
 	if w.open < feedWindow {
 		return true, nil
 	}
@@ -154,7 +199,10 @@ func (p *pace) overdue() bool { return time.Since(p.wentAt) >= slowestPace }
 
 // holdBack has a worker look again later: the longer it has waited, the later.
 func (p *pace) holdBack(w *worker) {
-	delay := min(max(time.Since(p.wentAt)/2, minHoldBack), slowestPace)
+	p.wait(w, min(max(time.Since(p.wentAt)/2, minHoldBack), slowestPace))
+}
+
+func (p *pace) wait(w *worker, delay time.Duration) {
 	p.lookAt = time.Now().Add(delay)
 	time.AfterFunc(delay, w.notify)
 }
