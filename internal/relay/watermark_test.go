@@ -70,7 +70,7 @@ func (r *rig) claimPages(watermark int64) int {
 }
 
 func (r *rig) freshPages(watermark int64) int {
-	return r.pages(selectFresh, "bigint, bigint, integer", fmt.Sprint("1000000, ", watermark, ", ", batchOfTen))
+	return r.pages(selectFresh, "bigint, bigint, integer, text", fmt.Sprint("1000000, ", watermark, ", ", batchOfTen, ", 'settle.cmd.'"))
 }
 
 // fill adds the rows from..through to the queues of events and of messages.
