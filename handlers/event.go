@@ -19,7 +19,7 @@ type EventType struct{ def *engine.EventDef }
 // Apply also runs for every old event whenever an aggregate is loaded, so it must
 // depend on its arguments alone. It gets the event as decoded from its stored JSON.
 func On[S, E any](a *Aggregate[S], name string, apply func(*S, E)) *EventType {
-	def := &engine.EventDef{Name: name, Type: reflect.TypeFor[E]()}
+	def := &engine.EventDef{Name: name, Type: reflect.TypeFor[E](), Dropped: map[int][]string{}, Retyped: map[int][]string{}}
 	if apply != nil {
 		def.Applier = reflect.ValueOf(apply).Pointer()
 		def.Apply = func(state, event any) { apply(as[S](state), *as[E](event)) }
@@ -34,11 +34,17 @@ func (e *EventType) Alias(names ...string) *EventType {
 	return e
 }
 
-// Changed says that the change of these stored fields is meant, and needs no upcaster:
-// each was dropped while another was added, or has a new type that reads the old values
-// rightly. Name a field as the refusal does, as in "lines.*.price".
-func (e *EventType) Changed(fields ...string) *EventType {
-	e.def.Changed = append(e.def.Changed, fields...)
+// Dropped says that these fields of a stored version are gone for good, and were not renamed
+// to any that came. Name a field as the refusal does, as in "lines.*.price".
+func (e *EventType) Dropped(version int, fields ...string) *EventType {
+	e.def.Dropped[version] = append(e.def.Dropped[version], fields...)
+	return e
+}
+
+// Retyped says that these fields of a stored version have a new type which reads
+// the old values rightly, so that they need no upcaster.
+func (e *EventType) Retyped(version int, fields ...string) *EventType {
+	e.def.Retyped[version] = append(e.def.Retyped[version], fields...)
 	return e
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/telemetry"
@@ -58,6 +59,8 @@ func (e *env) do(ctx context.Context) *result {
 		e.checkMessages(&r.decision)
 	} else if unknown, ok := errors.AsType[*engine.Unknown](r.decision.Err); ok && !r.decision.Aborted {
 		e.waitForPeer(unknown.Name, &r.decision)
+	} else if undecodable, ok := errors.AsType[*engine.Undecodable](r.decision.Err); ok && !r.decision.Aborted {
+		e.waitForWriter(undecodable, &r.decision)
 	}
 	r.slow, r.needs = time.Since(began) > timeSlice/2, e.needs
 	return r
@@ -156,6 +159,20 @@ func (e *env) waitForPeer(name string, d *engine.Decision) {
 		*d = engine.Decision{Err: err, Aborted: true}
 	case known:
 		*d = engine.Decision{Err: errors.Unavailable("waiting for the newer build that knows %s", name)}
+	}
+}
+
+// waitForWriter makes a command wait if it failed on an event whose fields a newer build has given new types.
+func (e *env) waitForWriter(failure *engine.Undecodable, d *engine.Decision) {
+	defer e.waitForStorage()()
+	ctx, cancel := context.WithTimeout(e.replica.states.ctx, statementTimeout)
+	defer cancel()
+	store := releases.Store{DB: e.replica.Pool, Schema: postgres.Schema(e.replica.Namespace), Registry: e.replica.Registry}
+	switch superseded, err := store.Superseded(ctx, failure); {
+	case err != nil:
+		*d = engine.Decision{Err: err, Aborted: true}
+	case superseded:
+		*d = engine.Decision{Err: errors.Unavailable("waiting for the newer build that wrote %s", failure.Event)}
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/engine/lossless"
+	"github.com/settle/settle/internal/engine/shape"
 )
 
 // marshal encodes a state or a read model's cell, which may leave parts out.
@@ -141,7 +142,7 @@ func (a *aggregate) decode(record *event.Record) (*eventType, any, error) {
 	form := &e.forms[version-1]
 	value := reflect.New(form.goType).Interface()
 	if err := form.unmarshal(record.Data, value); err != nil {
-		return nil, nil, fmt.Errorf("decode as %s: %w", form.goType, readable(err))
+		return nil, nil, &Undecodable{shape.EventOf(record), fmt.Errorf("decode as %s: %w", form.goType, readable(err))}
 	}
 	for _, up := range e.Upcasters[version-1:] {
 		value = up.Convert(value)

@@ -35,7 +35,8 @@ type EventDef struct {
 	Applier   uintptr                // the code of the application's function behind Apply
 	Upcasters []Upcaster
 	Downcasts []Upcaster // at most one: from the event's type to that of version From, which new events are stored as
-	Changed   []string   // the stored fields whose change is meant
+
+	Dropped, Retyped map[int][]string // by version, the stored fields whose change is meant
 }
 
 // An Upcaster turns version From of an event into the next, or an earlier form of a command into the command.

@@ -26,7 +26,7 @@ func (r *Registry) Release() *shape.Release {
 			for i, form := range e.forms {
 				release.Readers = append(release.Readers, shape.Reader{
 					Event: shape.Event{Aggregate: a.Name, Type: name, Version: i + 1},
-					Shape: form.shape, Writes: name == e.Name && i+1 == e.writes, Changed: e.Changed,
+					Shape: form.shape, Writes: name == e.Name && i+1 == e.writes, Dropped: e.Dropped[i+1], Retyped: e.Retyped[i+1],
 				})
 			}
 		}

@@ -158,3 +158,13 @@ func TestWhichChangesOfAnEventAreRefused(t *testing.T) {
 	require.Equal(t, []string{"A"}, refusedFields[a, struct{ In a }](), "moved inwards")
 	require.Equal(t, []string{"In.*.*.A"}, refusedFields[struct{ In map[string][]a }, struct{ In map[string][]b }](), "renamed, deep down")
 }
+
+func TestAChangeIsMeantForOneVersion(t *testing.T) {
+	type old struct{ A int }
+	type next struct{ B int }
+	a := handlers.NewAggregate[box]("box")
+	put := handlers.On[box, next](a, "put", nil).Dropped(1, "note").Retyped(2, "B")
+	handlers.Upcast(put, 1, func(o old) next { return next{o.A} })
+	readers := must.Get(engine.NewRegistry(a)).Release().Readers
+	require.Equal(t, [][]string{{"note"}, nil, nil, {"B"}}, [][]string{readers[0].Dropped, readers[0].Retyped, readers[1].Dropped, readers[1].Retyped})
+}

@@ -49,7 +49,7 @@ func (r *Registry) Snapshot(s *State) (data []byte, err error) {
 }
 
 // A snapshotLoss says what a snapshot would lose. It quotes no value.
-type snapshotLoss string
+type snapshotLoss string //nolint:errname // As in "the snapshot's loss".
 
 func (l snapshotLoss) Error() string { return string(l) }
 

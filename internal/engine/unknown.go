@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/shape"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -32,6 +33,17 @@ func (u *Unknown) Error() string {
 
 // Unwrap returns the failure itself.
 func (u *Unknown) Unwrap() error { return u.Err }
+
+// Undecodable marks an event whose data does not fit this build's type. It is damaged, or another build wrote it.
+type Undecodable struct { //nolint:errname // Undecodable is a marker around another error.
+	Event shape.Event
+	Err   error
+}
+
+func (u *Undecodable) Error() string { return u.Err.Error() }
+
+// Unwrap returns the failure itself.
+func (u *Undecodable) Unwrap() error { return u.Err }
 
 func unknownAggregate(name string) error { return &Unknown{Name: aggregateKey(name)} }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -52,12 +53,16 @@ func (t *turn) hold(ctx context.Context, failed []change, behind []eventlog.Entr
 
 // queueFailure gives a held event its next attempt, or a dead letter. Only a live
 // copy has dead letters: any other keeps trying, and cannot go live meanwhile.
-// An event in a version that only a newer build knows waits for that build.
+// An event in a version or a form that only a newer build knows waits for that build.
 func (t *turn) queueFailure(ctx context.Context, b *pgx.Batch, c *change, held heldEvent) error {
 	attempt := policy.Attempt{Err: c.err, Number: held.Attempts + 1, Jitter: 2*rand.Float64() - 1}
 	delay := new(t.policy().Delay(attempt.Number, attempt.Jitter).Seconds())
-	_, newer := errors.AsType[*engine.Unknown](c.err)
-	if t.copy.Live && !newer && t.policy().Rule(attempt).Action != policy.Retry {
+	superseded, err := releases.Store{DB: t.tx, Schema: t.Schema, Registry: t.Registry}.Superseded(ctx, c.err)
+	if err != nil {
+		return err
+	}
+	_, unknown := errors.AsType[*engine.Unknown](c.err)
+	if t.copy.Live && !unknown && !superseded && t.policy().Rule(attempt).Action != policy.Retry {
 		if err := t.queueLetter(ctx, b, c, held); err != nil {
 			return err
 		}

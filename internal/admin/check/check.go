@@ -26,7 +26,7 @@ type Checker struct {
 	Replayer  *replay.Replayer
 
 	// Since is the time of the first decision to replay. If it is zero, the check replays a bounded
-	// number of recent ones, and fails only for those of the build that decided last.
+	// number of recent ones, and does not fail for a change that seems to be deployed already.
 	Since time.Time
 }
 
@@ -60,8 +60,14 @@ func (c Checker) Run(ctx context.Context) (*Report, error) {
 	}
 	own := c.Registry.Release()
 	previous := found.Previous(own)
+	if previous != nil && !behind {
+		behind, err = c.migratedSince(ctx, previous)
+		if err != nil {
+			return nil, err
+		}
+	}
 	r := &Report{Build: own.Build, Events: found.Problems, Rollback: rollback(own, previous, behind)}
-	r.Commands, err = c.commands(ctx, own, previous)
+	r.Commands, err = c.commands(ctx, found.History, own)
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +76,7 @@ func (c Checker) Run(ctx context.Context) (*Report, error) {
 		return nil, err
 	}
 	r.ReadModels = append([]subscription.Build{}, builds...)
-	r.Decisions, err = c.decisions(ctx)
+	r.Decisions, err = c.decisions(ctx, found.Releases)
 	if err != nil {
 		return nil, err
 	}

@@ -3,7 +3,6 @@ package check
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 
@@ -21,10 +20,10 @@ type Refused struct {
 	Problem   string         `json:"problem"` // of one of them
 }
 
-func (c Checker) commands(ctx context.Context, own, previous *shape.Release) ([]Refused, error) {
+func (c Checker) commands(ctx context.Context, history shape.History, own *shape.Release) ([]Refused, error) {
 	found := map[Refused]Refused{}
 	err := c.releases().EachCommand(ctx, func(command releases.Command) {
-		if err := c.refusal(command, own, previous); err != nil {
+		if err := c.refusal(command, history, own); err != nil {
 			kind := Refused{Where: command.Place, Aggregate: command.Aggregate, Command: command.Name}
 			refused := kind
 			refused.Count, refused.Problem = found[kind].Count+1, engine.FailureOf(err).Message
@@ -39,23 +38,15 @@ func (c Checker) commands(ctx context.Context, own, previous *shape.Release) ([]
 }
 
 // refusal returns why this build must not be given a stored command, or nil.
-func (c Checker) refusal(command releases.Command, own, previous *shape.Release) error {
+func (c Checker) refusal(command releases.Command, history shape.History, own *shape.Release) error {
 	switch {
 	case c.Registry.IsEventHandler(command.Aggregate):
 		return nil
 	case !command.Checked:
 		return c.Registry.Check(command.Aggregate, command.Name, command.Body)
 	}
-	stored, err := c.Registry.ReadStored(command.Aggregate, command.Name, command.Body)
-	if err != nil || len(stored.Dropped) == 0 || stored.Upcast || previous == nil {
+	if _, err := c.Registry.ReadStored(command.Aggregate, command.Name, command.Body); err != nil {
 		return err
 	}
-	// The body alone cannot show that its field became an optional one of another name.
-	name := command.Aggregate + "." + command.Name
-	if before, known := previous.Commands[name]; known {
-		if d := shape.Compare(before.Forms[0], own.Commands[name].Forms[0]); d.MayRename() {
-			return fmt.Errorf("the field %q went and %q came: add handlers.UpcastCommand", d.Went[0], d.Came[0])
-		}
-	}
-	return nil
+	return c.releases().Misread(history, own, command)
 }

@@ -6,7 +6,13 @@ import (
 	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
+	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/replay"
+	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/shape"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -35,11 +41,16 @@ type Decisions struct {
 	progress progress
 }
 
-func (c Checker) decisions(ctx context.Context) (d Decisions, err error) {
+func (c Checker) decisions(ctx context.Context, history []shape.Release) (d Decisions, err error) {
 	d = Decisions{Since: c.Since, ByCommand: map[string]int{}, Examples: []*replay.Result{}}
-	var running string
+	deployed := func(*replay.Result) bool { return false }
 	if c.Since.IsZero() {
+		var running string
 		d.Since, running, err = c.recent(ctx)
+		if err != nil {
+			return d, err
+		}
+		deployed, err = c.deployed(ctx, d.Since, running, history)
 		if err != nil {
 			return d, err
 		}
@@ -52,7 +63,7 @@ func (c Checker) decisions(ctx context.Context) (d Decisions, err error) {
 		}
 		switch {
 		case !changed:
-		case running != "" && r.Build != running:
+		case deployed(r):
 			d.ChangedEarlier++
 		default:
 			d.Changed++
@@ -81,11 +92,46 @@ func (c Checker) recent(ctx context.Context) (since time.Time, build string, err
 	return since.UTC(), build, postgres.Classify("count the recent decisions", err)
 }
 
+// deployed returns a test of whether a decision's change may be one that is deployed already. An earlier build made
+// the decision, and the running one is this build, or lacks the command, or has decided others of its kind.
+func (c Checker) deployed(ctx context.Context, since time.Time, running string, history []shape.Release) (func(*replay.Result) bool, error) {
+	var (
+		decided            = map[*body.Schema]bool{} // a command and its aliases have one schema
+		aggregate, command string
+	)
+	rows, _ := c.Pool.Query(ctx, c.schema().SQL(`
+		SELECT DISTINCT split_part(stream, '/', 1), command FROM settle.journal WHERE decided_at >= $1::timestamptz AND build = $2::text AND handled`), since, running)
+	_, err := pgx.ForEachRow(rows, []any{&aggregate, &command}, func() error {
+		decided[c.Registry.Schema(aggregate, command)] = true
+		return nil
+	})
+	removed := func(r *replay.Result) bool {
+		return len(history) > 0 && history[0].Commands[r.Aggregate+"."+r.Command].Forms == nil
+	}
+	return func(r *replay.Result) bool {
+		return r.Build != running && (running == c.Registry.Build() || removed(r) || decided[c.Registry.Schema(r.Aggregate, r.Command)])
+	}, postgres.Classify("list the running build's commands", err)
+}
+
 func (c Checker) replay(ctx context.Context, s replay.Selection, use func(r *replay.Result, changed bool) error) error {
 	_, err := c.Replayer.Run(ctx, replay.NewDatabase(c.Pool, c.schema()), s, replay.Observer{Result: func(r *replay.Result) error {
-		return use(r, r.Status.Finding() && !c.onlyReshaped(r))
+		changed := r.Status.Finding() && !c.onlyReshaped(r)
+		if misfit := c.misfit(r); misfit != nil && !changed {
+			cause := replay.Cause{Kind: replay.BodyRefused, Detail: "producers still send this form: " + misfit.Error()}
+			r.Status, r.Delta, r.Causes, changed = replay.ReplayFailed, nil, []replay.Cause{cause}, true
+		}
+		return use(r, changed)
 	}})
 	return err
+}
+
+// misfit returns why this build would refuse a producer's body, which replay reads as leniently as a stored one, or nil.
+func (c Checker) misfit(r *replay.Result) *engine.Unknown {
+	if r.Status == replay.NoComparison || r.ProducerBody == nil || !c.Registry.Knows(r.Aggregate, r.Command) {
+		return nil
+	}
+	unknown, _ := errors.AsType[*engine.Unknown](c.Registry.Check(r.Aggregate, r.Command, r.ProducerBody))
+	return unknown
 }
 
 // onlyReshaped reports whether this build reads the original's events and follow-ups as just

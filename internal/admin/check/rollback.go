@@ -1,12 +1,13 @@
 package check
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"slices"
 
-	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine/shape"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // Rollback says whether the previous release could run again after this one.
@@ -25,19 +26,33 @@ type Reason struct {
 // rollback judges the previous release, which may be nil, against what this one stores.
 func rollback(own, previous *shape.Release, migrates bool) Rollback {
 	r := Rollback{Reasons: []Reason{}}
-	switch {
-	case previous != nil:
+	if previous != nil {
 		r.To = previous.Build
 		r.Reasons = append(r.Reasons, oneWayEvents(own, previous)...)
 		r.Reasons = append(r.Reasons, oneWayCommands(own, previous)...)
+	}
+	switch {
 	case migrates:
 		r.Reasons = append(r.Reasons, Reason{
 			"this release upgrades Settle's own schema, which the previous one may refuse",
 			"upgrade Settle in a release that changes nothing else, and back the database up first",
 		})
+	case previous == nil:
+		r.Reasons = append(r.Reasons, Reason{
+			"no other release is on record, and one with an earlier Settle may refuse this schema",
+			"upgrade Settle in a release that changes nothing else, and back the database up first",
+		})
 	}
 	r.Safe = len(r.Reasons) == 0
 	return r
+}
+
+// migratedSince reports whether Settle's schema has been upgraded since a release last started.
+func (c Checker) migratedSince(ctx context.Context, release *shape.Release) (migrated bool, err error) {
+	err = c.Pool.QueryRow(ctx, c.schema().SQL(`
+		SELECT (SELECT max(applied_at) FROM settle.schema_versions) > ALL (SELECT last_started_at FROM settle.releases WHERE build = $1::text)`),
+		release.Build).Scan(&migrated)
+	return migrated, postgres.Classify("read the schema's versions", err)
 }
 
 // oneWayEvents lists the events that own writes and previous would refuse.
@@ -48,7 +63,7 @@ func oneWayEvents(own, previous *shape.Release) (reasons []Reason) {
 			written.Stored = append(written.Stored, shape.Stored{Event: reader.Event, Shape: reader.Shape})
 		}
 	}
-	for _, p := range written.Judge(previous, func(event.Record) error { return nil }) {
+	for _, p := range written.Judge(previous, nil) {
 		reasons = append(reasons, Reason{fmt.Sprintf("this release writes %s, and for the previous one %s", p.Event, p.Problem), split(p, previous)})
 	}
 	return reasons

@@ -5,10 +5,13 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/google/uuid"
+
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/wire"
 )
 
 // A Status is how a replayed decision compares with the original.
@@ -48,6 +51,9 @@ type Result struct {
 	// for no_comparison or replay_failed.
 	Causes []Cause `json:"causes,omitempty"`
 
+	// ProducerBody is the command's body, if this is its first decision and no handler sent it.
+	ProducerBody []byte `json:"-"`
+
 	refreshed []string // the lookups that were made again
 }
 
@@ -85,6 +91,7 @@ const (
 	ReadNotRecorded   CauseKind = "read_not_recorded"
 	UnreadableHistory CauseKind = "unreadable_history"
 	HandlerStuck      CauseKind = "handler_stuck"
+	BodyRefused       CauseKind = "body_refused" // only in a check
 )
 
 // Reasons for no_comparison.
@@ -189,12 +196,21 @@ func newResult(re *rerun) *Result {
 	e := re.entry
 	return &Result{
 		Aggregate: e.Stream.Aggregate, AggregateID: e.Stream.ID, Command: e.Command, CommandID: e.CommandID,
-		N: e.N, Seq: e.Seq, DecidedAt: e.Time, Build: e.Build,
+		N: e.N, Seq: e.Seq, DecidedAt: e.Time, Build: e.Build, ProducerBody: producerBody(e),
 		Original: Verdict{
 			Outcome: e.Outcome, Error: failureOf(e.Failure), Events: re.events, Messages: messagesOf(e.Messages),
 			Claims: claimsOf(e.Lookups, e.Outcome == journal.Applied),
 		},
 	}
+}
+
+// producerBody tells a handler's message by its cause and its derived id, which is a version 8 UUID.
+func producerBody(e *journal.Entry) []byte {
+	id, err := uuid.Parse(e.CommandID)
+	if e.N > 1 || err == nil && id.Version() == 8 && e.Headers[wire.HeaderCausationID] != "" {
+		return nil
+	}
+	return e.Body
 }
 
 // verdictOf gives a new decision its outcome. Whether a retryable failure is

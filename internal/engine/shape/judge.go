@@ -1,7 +1,6 @@
 package shape
 
 import (
-	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -52,7 +51,8 @@ type Reader struct {
 	Event
 	Shape   *Shape   `json:"shape"`             // this build has one pointer for an event and its aliases
 	Writes  bool     `json:"writes,omitempty"`  // the build stores its new events in this form
-	Changed []string `json:"changed,omitempty"` // the fields whose change is meant
+	Dropped []string `json:"dropped,omitempty"` // the stored fields that were not renamed
+	Retyped []string `json:"retyped,omitempty"` // the stored fields whose new type is meant
 }
 
 // Reader returns how the release reads an event, or nil if it cannot.
@@ -87,51 +87,64 @@ type Problem struct {
 	Fix     string `json:"fix"`
 }
 
-// Judge lists what a release could not read, or would misread. It gives decode the
-// samples of an event whose change of type is meant.
+// Judge lists what a release could not read, or would misread. It gives decode,
+// which may be nil, the samples of each event whose shapes show no problem.
 func (h History) Judge(release *Release, decode func(event.Record) error) []Problem {
 	problems := []Problem{}
 	for _, stored := range h.Stored {
-		for _, p := range h.judge(stored, release, decode) {
+		for _, p := range h.judge(stored, release) {
 			if !slices.ContainsFunc(problems, func(q Problem) bool { return p.Event == q.Event && p.Field == q.Field }) {
 				problems = append(problems, p)
+			}
+		}
+	}
+	for _, reader := range release.Readers {
+		if decode == nil || slices.ContainsFunc(problems, func(p Problem) bool { return p.Event == reader.Event }) {
+			continue
+		}
+		for _, sample := range h.samples(reader.Event) {
+			if err := decode(sample); err != nil {
+				problems = append(problems, Problem{Event: reader.Event, Problem: err.Error(), Fix: "let the build read what is stored, or " + upcaster(reader.Event)})
+				break
 			}
 		}
 	}
 	return problems
 }
 
-func (h History) judge(stored Stored, release *Release, decode func(event.Record) error) (problems []Problem) {
+func (h History) judge(stored Stored, release *Release) (problems []Problem) {
 	reader := release.Reader(stored.Event)
 	if reader == nil {
 		return []Problem{noReader(stored.Event, release)}
 	}
-	upcaster := fmt.Sprintf("keep the stored form as a type of its own, and add handlers.Upcast(event, %d, func(Old) New {...})", stored.Version)
-	report := func(field Path, format string, args ...any) {
-		fix := fmt.Sprintf("%s; or, if the change is meant, add event.Changed(%q)", upcaster, field)
+	report := func(field Path, method, format string, args ...any) {
+		fix := fmt.Sprintf("%s; or, if the change is meant, add event.%s(%d, %q)", upcaster(stored.Event), method, stored.Version, field)
 		problems = append(problems, Problem{stored.Event, field.String(), fmt.Sprintf(format, args...), fix})
 	}
 	d := Compare(stored.Shape, reader.Shape)
 	for _, field := range d.Retyped {
-		if !reader.means(field) {
-			report(field, "the field %q is stored as %s, and is read as %s", field, stored.Shape.at(field).Type, reader.Shape.at(field).Type)
-			continue
-		}
-		for _, sample := range h.samples(stored.Event) {
-			if err := decode(sample); err != nil {
-				return append(problems, Problem{stored.Event, field.String(), fmt.Sprintf("the field %q is marked as changed, but: %v", field, err), upcaster})
-			}
+		if !field.in(reader.Retyped) {
+			report(field, "Retyped", "the field %q is stored as %s, and is read as %s", field, stored.Shape.at(field).Type, reader.Shape.at(field).Type)
 		}
 	}
 	for _, went := range d.Went {
-		if reader.means(went) || h.droppedEarlier(stored, went) {
+		if went.in(reader.Dropped) || h.droppedEarlier(stored, went) {
 			continue
 		}
 		if i := slices.IndexFunc(d.Came, func(came Path) bool { return !h.unrelated(stored, release, went, came) }); i >= 0 {
-			report(went, "the field %q went and %q came, so stored events would lose the one and read the other as empty", went, d.Came[i])
+			report(went, "Dropped", "the field %q went and %q came, so stored events would lose the one and read the other as empty", went, d.Came[i])
 		}
 	}
 	return problems
+}
+
+// Knows reports whether the reader's types are those of a stored shape, or are meant to replace them.
+func (r *Reader) Knows(stored *Shape) bool {
+	return !slices.ContainsFunc(Compare(stored, r.Shape).Retyped, func(field Path) bool { return !field.in(r.Retyped) })
+}
+
+func upcaster(e Event) string {
+	return fmt.Sprintf("keep the stored form as a type of its own, and add handlers.Upcast(event, %d, func(Old) New {...})", e.Version)
 }
 
 func noReader(e Event, release *Release) Problem {
@@ -143,8 +156,8 @@ func noReader(e Event, release *Release) Problem {
 		"if it was renamed, add .Alias(%q) to its handlers.On; if it is no longer emitted, keep its handlers.On", e.Type)}
 }
 
-func (r *Reader) means(field Path) bool {
-	return slices.ContainsFunc(r.Changed, func(changed string) bool { return strings.EqualFold(changed, field.String()) })
+func (p Path) in(fields []string) bool {
+	return slices.ContainsFunc(fields, func(field string) bool { return strings.EqualFold(field, p.String()) })
 }
 
 func (h History) samples(e Event) []event.Record {
@@ -152,85 +165,4 @@ func (h History) samples(e Event) []event.Record {
 		return nil
 	}
 	return h.Samples(e)
-}
-
-// droppedEarlier reports whether a release has already done without a stored field:
-// one that was admitted with the field in store, or the one that runs now, if it added none.
-func (h History) droppedEarlier(stored Stored, field Path) bool {
-	for i, release := range h.Releases {
-		reader := release.Reader(stored.Event)
-		if reader == nil || reader.Shape.at(field) != nil {
-			continue
-		}
-		if release.StartedAt.After(stored.Since) || i == 0 && len(Compare(stored.Shape, reader.Shape).Came) == 0 {
-			return true
-		}
-	}
-	return false
-}
-
-// unrelated reports whether there is evidence that the field came is not the field went under
-// another name. A rename over two releases leaves events that hold one value in both.
-func (h History) unrelated(stored Stored, release *Release, went, came Path) bool {
-	reader := release.Reader(stored.Event)
-	hasBoth := func(s *Shape) bool { return s.at(went) != nil && s.at(came) != nil }
-	var samples []event.Record
-	together := false
-	for _, other := range h.Stored {
-		r := release.Reader(other.Event)
-		if r != nil && r.Shape == reader.Shape && hasBoth(other.Shape) {
-			together, samples = true, append(samples, h.samples(other.Event)...)
-		}
-	}
-	if together {
-		return !mirrored(samples, went, came)
-	}
-	return stored.Shape.at(went).Type != reader.Shape.at(came).Type && slices.ContainsFunc(h.Releases, func(earlier Release) bool {
-		r := earlier.Reader(stored.Event)
-		return r != nil && hasBoth(r.Shape)
-	})
-}
-
-// mirrored reports whether two fields share a value in every sample that fills both, and in at least one.
-func mirrored(samples []event.Record, a, b Path) bool {
-	found := false
-	for _, sample := range samples {
-		x, y := values(sample.Data, a), values(sample.Data, b)
-		if len(x) == 0 || len(y) == 0 {
-			continue
-		}
-		slices.Sort(y)
-		found = slices.ContainsFunc(x, func(value string) bool {
-			_, shared := slices.BinarySearch(y, value)
-			return shared
-		})
-		if !found {
-			break
-		}
-	}
-	return found
-}
-
-// values lists the scalars at or below a path that are not empty. It drops quotes, points and outer
-// zeros, so that an amount is the same in another unit: 12.5, "12.50" and 1250.
-func values(data json.RawMessage, path Path) (found []string) {
-	var (
-		entries map[string]json.RawMessage
-		items   []json.RawMessage
-	)
-	if json.Unmarshal(data, &entries) != nil && json.Unmarshal(data, &items) != nil {
-		if value := strings.Trim(strings.ReplaceAll(string(data), ".", ""), `"0`); value != "" && value != "false" {
-			return []string{value}
-		}
-	}
-	rest := path[min(1, len(path)):]
-	for key, value := range entries {
-		if len(path) == 0 || path[0] == element || strings.EqualFold(path[0], key) {
-			found = append(found, values(value, rest)...)
-		}
-	}
-	for _, item := range items {
-		found = append(found, values(item, rest)...)
-	}
-	return found
 }

@@ -3,6 +3,7 @@
 package shape
 
 import (
+	"encoding"
 	"encoding/json"
 	"maps"
 	"reflect"
@@ -11,12 +12,15 @@ import (
 	"strings"
 
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // A Shape is the fields and types of a JSON value. Its own JSON is a stored format.
 type Shape struct {
 	Type   string            `json:"type"`
 	Fields map[string]*Shape `json:"fields,omitempty"` // of an object; a list or a map has only the key "*"
+
+	optional bool // the JSON may leave this field out; known only of this build's shapes
 }
 
 const (
@@ -32,14 +36,41 @@ func of(schema *body.Schema, outer []reflect.Type) *Shape {
 	if slices.Contains(outer, schema.Type) {
 		return &Shape{Type: recursive}
 	}
+	schema = opened(schema)
 	s, outer := &Shape{Type: typeOf(schema), Fields: map[string]*Shape{}}, append(outer, schema.Type)
 	if schema.Elem != nil {
 		s.Fields[element] = of(schema.Elem, outer)
 	}
 	for _, f := range schema.Fields {
 		s.Fields[f.Name] = of(f.Schema, outer)
+		s.Fields[f.Name].optional = !f.Required
 	}
 	return s
+}
+
+// opened gives the schema of a struct with its own UnmarshalJSON the fields that JSON would see.
+// Unless the struct also encodes itself, it is stored as an object with just those.
+func opened(schema *body.Schema) *body.Schema {
+	if schema.Kind != body.Any || schema.Type.Kind() != reflect.Struct {
+		return schema
+	}
+	open := *schema
+	for _, f := range lossless.Fields(schema.Type) {
+		field, err := body.Of(f.Type)
+		if err != nil {
+			field = &body.Schema{Kind: body.Any, Type: f.Type}
+		}
+		_, options, _ := strings.Cut(f.Tag.Get("json"), ",")
+		if strings.Contains(options, "string") {
+			field.Kind, field.Format = body.String, body.Quoted
+		}
+		open.Fields = append(open.Fields, body.Field{Name: f.Key, Schema: field, Required: !strings.Contains(options, "omit")})
+	}
+	p := reflect.PointerTo(schema.Type)
+	if len(open.Fields) > 0 && !p.Implements(reflect.TypeFor[json.Marshaler]()) && !p.Implements(reflect.TypeFor[encoding.TextMarshaler]()) {
+		open.Kind = body.Object
+	}
+	return &open
 }
 
 // typeOf names a type by how it is read. The name of a Go type counts only if the type decodes itself.
@@ -56,12 +87,23 @@ func typeOf(schema *body.Schema) string {
 		return string(schema.Format)
 	case t.Kind() == reflect.Int, t.Kind() == reflect.Uint:
 		return t.Kind().String() + "64"
+	case schema.Kind == body.Map && keyOf(t) != "string":
+		return "map by " + keyOf(t)
 	case t.Kind() == reflect.Array:
 		return "array of " + strconv.Itoa(t.Len())
 	case schema.Kind == body.Integer, schema.Kind == body.Number:
 		return t.Kind().String()
 	}
 	return string(schema.Kind)
+}
+
+// keyOf names the type of a map's keys by how they are read.
+func keyOf(t reflect.Type) string {
+	key, err := body.Of(t.Key())
+	if err != nil {
+		return t.Key().String()
+	}
+	return typeOf(key)
 }
 
 // Infer returns the shape of a stored value whose type is not known. A part that
@@ -78,15 +120,23 @@ func (s *Shape) add(schema *body.Schema, data json.RawMessage, outer []reflect.T
 		entries map[string]json.RawMessage
 		items   []json.RawMessage
 	)
-	switch {
-	case schema == nil:
+	if schema == nil {
 		s.Type = jsonType(data)
 		return
+	}
+	whole := schema
+	if data[0] == '{' {
+		schema = opened(schema)
+	}
+	switch {
 	case slices.Contains(outer, schema.Type):
 		s.Type = recursive
 		return
 	case !fits(schema, data, &entries, &items):
 		s.Type = "JSON " + jsonType(data)
+		return
+	case schema.Kind == body.Any: // its JSON says nothing of its fields
+		*s = *of(whole, outer)
 		return
 	case s.Type == "":
 		s.Type, s.Fields = typeOf(schema), map[string]*Shape{}
@@ -157,9 +207,10 @@ func (s *Shape) at(path Path) *Shape {
 	if s == nil || len(path) == 0 {
 		return s
 	}
+	first, rest := path[0], path[1:]
 	for name, field := range s.Fields {
-		if strings.EqualFold(name, path[0]) {
-			return field.at(path[1:])
+		if strings.EqualFold(name, first) {
+			return field.at(rest)
 		}
 	}
 	return nil
@@ -188,7 +239,9 @@ func (d *Difference) add(path Path, stored, reader *Shape) {
 		return
 	case stored.Type != reader.Type && !widens(stored.Type, reader.Type):
 		d.Retyped = append(d.Retyped, path)
-		return
+		if len(stored.Fields) == 0 || len(reader.Fields) == 0 || (stored.Fields[element] == nil) != (reader.Fields[element] == nil) {
+			return
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(stored.Fields)) {
 		inner := append(slices.Clip(path), name)

@@ -1,13 +1,17 @@
 package releases
 
 import (
+	"bytes"
+	"cmp"
 	"context"
+	"fmt"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/engine/shape"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -72,6 +76,33 @@ const selectLetters = `
 		SELECT count(*) AS runs, coalesce(bool_or(body = coalesce(d.edited_body, d.body)), false) AS checked
 		FROM settle.journal WHERE stream = d.stream AND command_id = d.journal_id AND handled) j
 	WHERE d.status IN ('open', 'redriving') AND j.runs > 0`
+
+// Misread returns why this build, whose release is own, would take a checked command and lose a value of it, or nil.
+func (s Store) Misread(h shape.History, own *shape.Release, c Command) error {
+	stored, refusal := s.Registry.ReadStored(c.Aggregate, c.Name, c.Body)
+	if refusal == nil && len(stored.Dropped) > 0 && !stored.Upcast {
+		return h.CheckCommand(own, c.Aggregate+"."+c.Name, shape.Infer(s.Registry.Schema(c.Aggregate, c.Name), bytes.TrimSpace(c.Body)), c.Body)
+	}
+	return nil
+}
+
+// admitCommands fails if this build would misread a stored command. It reads them only if the build's commands are new.
+func (s Store) admitCommands(ctx context.Context, h shape.History) error {
+	own := s.Registry.Release()
+	if len(h.Releases) > 0 && text(h.Releases[0].Commands) == text(own.Commands) {
+		return nil
+	}
+	var misread error
+	err := s.EachCommand(ctx, func(c Command) {
+		if !c.Checked || misread != nil {
+			return
+		}
+		if err := s.Misread(h, own, c); err != nil {
+			misread = newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf("this build would misread a stored command %s.%s: %w", c.Aggregate, c.Name, err))
+		}
+	})
+	return cmp.Or(err, misread)
+}
 
 // EachCommand gives use every [Command], as of one moment. It works on a schema of any version.
 func (s Store) EachCommand(ctx context.Context, use func(Command)) (err error) {

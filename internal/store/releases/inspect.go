@@ -32,6 +32,7 @@ type Inspection struct {
 	shape.History
 	Problems []shape.Problem
 
+	exists   bool // the database has a schema
 	inferred []example
 }
 
@@ -53,7 +54,7 @@ func (r *Refusal) Error() string {
 	return text.String()
 }
 
-// Admit fails with a [Refusal] if this build would misread the stored events. Like
+// Admit fails with a [Refusal] if this build would misread the stored events, and also if it would misread a command. Like
 // [Store.Inspect] it writes nothing, so call it before a migration shuts older builds out.
 func (s Store) Admit(ctx context.Context) error {
 	_, err := s.admit(ctx)
@@ -65,11 +66,14 @@ func (s Store) admit(ctx context.Context) (Inspection, error) {
 	if err == nil && len(found.Problems) > 0 {
 		err = newerr.Repository(errors.CodeInvalidState, "", &Refusal{found.Problems})
 	}
+	if err == nil && found.exists {
+		err = s.admitCommands(ctx, found.History)
+	}
 	return found, err
 }
 
 // Inspect judges this build against a schema of any version, or none. It only reads.
-// Unless a build with the same declarations has started before, it also samples the events.
+// Unless this build has started before, it also samples the events, and decodes them.
 func (s Store) Inspect(ctx context.Context) (found Inspection, err error) {
 	defer func() { err = postgres.Classify("read the shapes of the stored events", err) }()
 	found.Problems = []shape.Problem{}
@@ -78,6 +82,7 @@ func (s Store) Inspect(ctx context.Context) (found Inspection, err error) {
 	if err != nil || empty {
 		return found, err
 	}
+	found.exists = true
 	if remembers {
 		found.History, err = s.history(ctx)
 		if err != nil {
@@ -90,14 +95,34 @@ func (s Store) Inspect(ctx context.Context) (found Inspection, err error) {
 	})
 	found.Samples = func(e shape.Event) []event.Record { return samples()[e] }
 	own := s.Registry.Release()
-	if !slices.ContainsFunc(found.Releases, func(r shape.Release) bool { return text(&r) == text(own) }) {
+	var decode func(event.Record) error
+	if !slices.ContainsFunc(found.Releases, func(r shape.Release) bool { return r.Build == own.Build && text(&r) == text(own) }) {
 		found.infer(s.Registry, samples())
+		decode = func(record event.Record) error {
+			_, _, err := s.Registry.DecodeEvent(record)
+			return err
+		}
 	}
-	found.Problems = found.Judge(own, func(record event.Record) error {
-		_, _, err := s.Registry.DecodeEvent(record)
-		return err
-	})
+	found.Problems = found.Judge(own, decode)
 	return found, err
+}
+
+// Superseded reports whether a failure is that of an event whose fields another build has stored with new types.
+// What needs the event should wait for that build.
+func (s Store) Superseded(ctx context.Context, failure error) (bool, error) {
+	undecodable, is := errors.AsType[*engine.Undecodable](failure)
+	if !is {
+		return false, nil
+	}
+	e := undecodable.Event
+	rows, _ := s.DB.Query(ctx, s.Schema.SQL(`
+		SELECT shape FROM settle.event_shapes WHERE (aggregate, type, schema_version) = ($1::text, $2::text, $3::integer)`), e.Aggregate, e.Type, e.Version)
+	shapes, err := pgx.CollectRows(rows, pgx.RowTo[*shape.Shape])
+	if err != nil {
+		return false, newerr.Storage(errors.Retryable, "read the shapes of an event", err)
+	}
+	reader := s.Registry.Release().Reader(e)
+	return slices.ContainsFunc(shapes, func(stored *shape.Shape) bool { return !reader.Knows(stored) }), nil
 }
 
 func (s Store) history(ctx context.Context) (h shape.History, err error) {

@@ -51,8 +51,8 @@ func queueShape(b *pgx.Batch, schema postgres.Schema, e example, inferred bool) 
 		ON CONFLICT DO NOTHING`), e.Stream.Aggregate, e.Type, e.SchemaVersion, text(e.shape), e.Stream.String(), e.Version, inferred)
 }
 
-func text[T *shape.Shape | *shape.Release](value T) string {
-	data, _ := json.Marshal(value) // both hold only strings, numbers and booleans
+func text[T *shape.Shape | *shape.Release | map[string]shape.Command](value T) string {
+	data, _ := json.Marshal(value) // all hold only strings, numbers and booleans
 	return string(data)
 }
 

@@ -2,6 +2,9 @@
 package main
 
 import (
+	"bytes"
+	"encoding/json"
+	"fmt"
 	"os"
 	"time"
 
@@ -41,6 +44,15 @@ type (
 	Ticked  struct{}
 	Expired struct{ Why string }
 )
+
+// A Quoted is written as a string, and also reads a number.
+type Quoted int64
+
+func (q Quoted) MarshalJSON() ([]byte, error) { return fmt.Appendf(nil, `"%d"`, q), nil }
+
+func (q *Quoted) UnmarshalJSON(data []byte) error {
+	return json.Unmarshal(bytes.Trim(data, `"`), (*int64)(q))
+}
 
 func main() {
 	release := os.Getenv("SETTLE_BUILD")
@@ -102,7 +114,7 @@ func deposits(account *handlers.Aggregate[Account], release string) {
 		deposited := deposit(account, "deposited", func(n int64) Deposited { return Deposited{n} }, func(e Deposited) int64 { return e.Cents })
 		switch release {
 		case "meant":
-			deposited.Changed("amount", "note", "lines")
+			deposited.Dropped(1, "amount", "note", "lines")
 		case "upcast", "step1", "step2":
 			handlers.Upcast(deposited, 1, func(old DepositedV1) Deposited { return Deposited{Cents: old.Amount} })
 		}
@@ -117,8 +129,14 @@ func deposits(account *handlers.Aggregate[Account], release string) {
 		}
 		deposited := deposit(account, "deposited", func(n int64) E { return E{Amount: n} }, func(e E) int64 { return e.Amount })
 		if release == "retyped-meant" {
-			deposited.Changed("lines.*.price")
+			deposited.Retyped(1, "lines.*.price")
 		}
+	case "quoted":
+		type E struct {
+			Amount Quoted `json:"amount"`
+		}
+		deposited := deposit(account, "deposited", func(n int64) E { return E{Amount: Quoted(n)} }, func(e E) int64 { return int64(e.Amount) })
+		deposited.Retyped(1, "amount")
 	case "added":
 		type E struct {
 			DepositedV1
@@ -180,6 +198,14 @@ func timers(account *handlers.Aggregate[Account], release string) {
 	case "no-expire":
 	case "no-note":
 		timer(account, Nothing{}, func(Nothing) string { return "no note" })
+	case "unread-note":
+		timer(account, Nothing{}, func(Nothing) string { return "unpaid" })
+	case "note-and-reason":
+		type C struct {
+			Expire
+			Reason string `json:"reason,omitempty"`
+		}
+		timer(account, C{Reason: "unpaid"}, func(c C) string { return c.Note + c.Reason })
 	case "reason", "reason-upcast":
 		expire := timer(account, Reasoned{"unpaid"}, func(c Reasoned) string { return "because " + c.Reason })
 		if release == "reason-upcast" {
