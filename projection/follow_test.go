@@ -163,9 +163,10 @@ func TestACommandToAModelHasNoEffect(t *testing.T) {
 	r.Serve(app(totals(projection.Async)))
 	_, err := r.Client.Publish(t.Context(), client.Command{Aggregate: "totals-on-counter", Name: "counted", AggregateID: "a", Body: counted{N: 1000}})
 	r.must(err)
-	r.Wait()
+	r.await(selectLetters, "(totals-on-counter/,unauthorized)")
 	r.Send("counter", "count", "a", count{N: 1})
-	r.expectExact()
+	r.Wait()
+	r.expect(`SELECT * FROM totals`, "(a,1,1)")
 }
 
 func TestAFrozenFollowerLosesItsTurn(t *testing.T) {
