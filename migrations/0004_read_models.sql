@@ -18,6 +18,7 @@ CREATE TABLE settle.model_copies (
     inherited   boolean NOT NULL DEFAULT false, -- from schema version 1, and no build has recognised it yet
     rebuilt_by  text,                           -- the build that an operator asked to rebuild it
     problem     text,                           -- why it cannot be written, or cannot go live
+    waits_at    text,                           -- its next event, as stream@version, if the last build to try could not read it
     used_at     timestamptz NOT NULL DEFAULT now(),
     retired_at  timestamptz,                    -- when it last stopped being live
     UNIQUE (name, fingerprint, live)
@@ -106,6 +107,15 @@ INSERT INTO settle.last_swap DEFAULT VALUES;
 -- copies, as a rollback needs. They take no SQL from the caller or from a row,
 -- and touch only the read schema and the copies' schemas.
 
+-- Fails unless the session's role may change the copies. Anyone may call a function, and
+-- in one that is SECURITY DEFINER, current_user is its owner.
+CREATE FUNCTION settle.check_caller() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT has_table_privilege(coalesce(nullif(current_setting('role'), 'none'), session_user)::name, 'settle.model_copies', 'UPDATE') THEN
+        RAISE 'permission denied to change the tables of read models' USING ERRCODE = 'insufficient_privilege';
+    END IF;
+END $$;
+
 -- The name of a copy's own schema has spaces, so it cannot be another namespace's.
 CREATE FUNCTION settle.copy_schema(copy integer, live boolean) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT (parse_ident('settle.outbox'))[1] || CASE WHEN live THEN '_read' ELSE ' copy ' || copy END
@@ -145,6 +155,14 @@ RETURNS TABLE (step integer, part text, make text, unmake text, added boolean) L
     FROM pg_class t JOIN pg_attribute born ON born.attrelid = t.oid AND born.attname = 'ctid', LATERAL (
         SELECT 1, format('column %I', attname), NULL, NULL, NULL::xid
         FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT 1, format('%s of column %I', what, attname), NULL, NULL, NULL
+        FROM pg_attribute, LATERAL (VALUES (attnotnull, 'NOT NULL'), (atthasdef, 'default')) c (present, what)
+        WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped AND present
+        UNION ALL
+        SELECT 1, format('rule %I', rulename), NULL, NULL, xmin FROM pg_rewrite WHERE ev_class = t.oid
+        UNION ALL
+        SELECT 1, 'replica identity', NULL, NULL, '0' WHERE t.relreplident <> 'd'
         UNION ALL
         SELECT 1, format('trigger %I', tgname), NULL, NULL, xmin FROM pg_trigger WHERE tgrelid = t.oid AND NOT tgisinternal AND tgparentid = 0
         UNION ALL
@@ -197,6 +215,7 @@ DECLARE
     change   record;
     lost     text;
 BEGIN
+    PERFORM settle.check_caller();
     SELECT * INTO STRICT next FROM settle.model_copies WHERE id = copy;
     SELECT * INTO previous FROM settle.model_copies
     WHERE name = next.name AND (live OR retired_at IS NOT NULL) ORDER BY live DESC, retired_at DESC LIMIT 1;
@@ -230,6 +249,16 @@ BEGIN
         END LOOP;
     END LOOP;
 
+    -- If one name goes and another comes, the rows may have moved, and nothing says what is to move with them.
+    WITH old AS (SELECT * FROM settle.copy_tables(previous.id)), new AS (SELECT * FROM settle.copy_tables(copy)),
+         come AS (SELECT c.* FROM new JOIN pg_class c ON c.oid = new.id WHERE name NOT IN (SELECT name FROM old))
+    SELECT min(p.part) INTO lost FROM old, settle.table_parts(old.id, '') p
+    WHERE old.name NOT IN (SELECT name FROM new) AND EXISTS (SELECT FROM come) AND p.step < 7 AND p.part <> ALL (previous.declared)
+      AND NOT EXISTS (SELECT FROM come, settle.table_parts(come.oid, '') n WHERE n.make = p.make OR p.make LIKE ('GRANT % TO ' || come.relowner::regrole));
+    IF lost IS NOT NULL THEN
+        RAISE 'the new tables would lack the %, since they have other names: drop it, and add it again after the swap', lost USING ERRCODE = 'SE002';
+    END IF;
+
     SELECT min(pg_describe_object(d.classid, d.objid, 0)) INTO lost FROM pg_depend d
     WHERE d.refclassid = 'pg_class'::regclass AND d.refobjid = ANY (tables::oid[])
       AND (d.classid = 'pg_publication_rel'::regclass OR d.deptype = 'n' AND NOT EXISTS (
@@ -245,6 +274,7 @@ CREATE FUNCTION settle.move_copy(copy integer, to_live boolean) RETURNS void LAN
 DECLARE
     t regclass;
 BEGIN
+    PERFORM settle.check_caller();
     IF NOT to_live THEN
         PERFORM settle.create_copy_schema(copy);
     END IF;
@@ -261,6 +291,7 @@ CREATE FUNCTION settle.drop_copy(copy integer) RETURNS void LANGUAGE plpgsql SEC
 DECLARE
     tables CONSTANT text := (SELECT string_agg(id::text, ', ') FROM settle.copy_tables(copy));
 BEGIN
+    PERFORM settle.check_caller();
     IF tables IS NOT NULL THEN
         EXECUTE 'DROP TABLE ' || tables;
     END IF;

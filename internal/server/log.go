@@ -47,7 +47,7 @@ func redact(attr slog.Attr) slog.Attr {
 
 // serverStates are the SQLSTATEs, and classes of them, whose messages describe
 // the server, the session or a lock. Any other message may quote a value.
-var serverStates = []string{"08", "25", "28", "3D", "3F", "40", "42501", "42P01", "53", "55", "57", "58", "SE"}
+var serverStates = []string{"08", "25", "28", "3D", "3F", "40", "42501", "42P01", "53", "55", "57", "58", "SE001"}
 
 // loggable returns err if its text cannot quote a command, an event or a row.
 // Otherwise it returns an error that has only the operation, the code and the
