@@ -1,6 +1,7 @@
 package projection_test
 
 import (
+	"bytes"
 	"fmt"
 	"slices"
 	"strings"
@@ -224,16 +225,30 @@ func TestCutConnectionsChangeNothing(t *testing.T) {
 		broker, natsURL := env.ProxyNATS(t)
 		r.Serve(app(totals(kind)), func(o *settle.Options) { o.DatabaseURL, o.NATSURL = databaseURL, natsURL })
 		direct := r.DatabaseURL
-		r.DatabaseURL = databaseURL
+		rebuilding, rebuildingURL := env.ProxyDatabase(t)
+		r.DatabaseURL = rebuildingURL
 		store := r.store(totals(kind))
 		r.DatabaseURL = direct
 		more, stop := r.flow()
-		for _, at := range []string{"SET SCHEMA", "DROP TABLE"} {
+		for _, action := range []testenv.Action{testenv.CutBefore, testenv.CutAfter} {
 			more()
 			broker.Cut()
-			cut := database.Once(testenv.ToServer, at, testenv.CutAfter)
+			store.Pool.Reset() // a new connection sends the text of each statement again
+			var swapping, cut atomic.Bool
+			rebuilding.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+				switch {
+				case direction != testenv.ToServer:
+				case bytes.Contains(chunk, []byte("move_copy")):
+					swapping.Store(true)
+				case swapping.Load() && bytes.Contains(chunk, []byte("commit\x00")) && !cut.Swap(true):
+					return action
+				}
+				return testenv.Pass
+			})
 			r.must(store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{}))
-			testenv.Receive(t, "the cut in the swap", cut)
+			if !cut.Load() {
+				t.Fatal("the swap's commit was not cut")
+			}
 			more()
 			database.Cut()
 		}
@@ -248,7 +263,7 @@ func TestADroppedAsyncTableStopsNoCommand(t *testing.T) {
 	r.Serve(app(totals(projection.Async)))
 	r.exec(`DROP TABLE totals`)
 	r.Send("counter", "count", "a", count{N: 1})
-	r.await(selectLetters, "(totals-on-counter/a,model)")
+	r.await(`SELECT problem LIKE '%does not exist%' FROM settle.model_copies`, "(t)")
 	r.Send("counter", "count", "b", count{N: 1})
 	r.must(r.rebuild(totals(projection.Async)))
 	r.expectExact()

@@ -3,7 +3,7 @@ package subscription
 import (
 	"context"
 	"fmt"
-	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -16,7 +16,7 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// maxLargeBytes bounds the data of the large events that a turn has in memory, apart from the last one.
+// maxLargeBytes bounds the data of the large events that a turn has in memory, apart from the last one or its command.
 const maxLargeBytes = 8 << 20
 
 // An EventID names an event by its place in its stream.
@@ -37,10 +37,20 @@ type change struct {
 
 func (c *change) id() EventID { return EventID{c.Stream, c.Version} }
 
+// isUnknown reports whether an event has failed only because a newer build wrote it.
+func isUnknown(err error) bool {
+	_, is := errors.AsType[*engine.Unknown](err)
+	return is
+}
+
 // project runs the model on a first part of the events, which has at least one. The
 // model runs in a goroutine of its own, which is abandoned if it does not return.
 func (t *turn) project(ctx context.Context, events []eventlog.Entry) ([]change, error) {
 	for i, size := 0, 0; i < len(events); i++ {
+		if size > maxLargeBytes && !t.together(&events[i-1], &events[i]) {
+			events = events[:i]
+			break
+		}
 		if events[i].Data != nil {
 			continue
 		}
@@ -49,9 +59,6 @@ func (t *turn) project(ctx context.Context, events []eventlog.Entry) ([]change, 
 			return nil, err
 		}
 		events[i].Record, size = whole, size+len(whole.Data)
-		if size > maxLargeBytes {
-			events = events[:i+1]
-		}
 	}
 	running, abandon := context.WithCancel(ctx)
 	defer abandon()
@@ -102,7 +109,8 @@ func (t *turn) run(ctx context.Context, events []eventlog.Entry, results chan<- 
 		err := t.model.Project(&w, &current.Record)
 		results <- change{Entry: *current, writes: w.Take(), err: err}
 		current = nil
-		if ctx.Err() != nil || time.Now().After(t.deadline) {
+		inside := i+1 < len(events) && t.together(&events[i], &events[i+1])
+		if ctx.Err() != nil || !inside && time.Now().After(t.deadline) {
 			return
 		}
 	}
@@ -112,7 +120,7 @@ func (t *turn) run(ctx context.Context, events []eventlog.Entry, results chan<- 
 // many that is. If the first one fails by itself, it returns 0 and sets its err.
 func (t *turn) writeNext(ctx context.Context, changes []change) (int, error) {
 	for {
-		group := changes[:min(t.group, len(changes))]
+		group := t.nextGroup(changes)
 		for i := range group {
 			if known := t.fatal[group[i].id()]; known != nil {
 				group[i].err = known
@@ -126,6 +134,9 @@ func (t *turn) writeNext(ctx context.Context, changes []change) (int, error) {
 			return 0, nil
 		}
 		failure, err := t.write(ctx, writesOf(group))
+		if failure != nil {
+			t.splitCommand(group)
+		}
 		switch {
 		case failure == nil && err == nil:
 			t.group = min(2*t.group, t.maxGroup)
@@ -159,19 +170,36 @@ func writesOf(changes []change) []engine.Write {
 // closes the connection over an argument that it cannot encode.
 func (t *turn) write(ctx context.Context, writes []engine.Write) (failure, err error) {
 	t.savepoints++
-	t.statements = t.statements || slices.ContainsFunc(writes, func(w engine.Write) bool { return w.Table == "" })
 	if err := execDDL(ctx, t.tx, `SAVEPOINT events`); err != nil {
 		return nil, err
 	}
 	failure = t.send(ctx, writes)
-	switch state := postgres.State(failure); {
+	switch {
 	case failure == nil:
 		return nil, nil
-	case state == stateCancelled && ctx.Err() == nil: // by the statement's time limit
-	case errors.IsRetryable(classify("", failure)):
+	case errors.IsRetryable(classify("", failure)) && (ctx.Err() != nil || !dataCanCause(failure)):
 		return nil, failure
 	}
-	return modelFailure(failure), execDDL(ctx, t.tx, `ROLLBACK TO events; RELEASE events`)
+	err = execDDL(ctx, t.tx, `ROLLBACK TO events; RELEASE events`)
+	if err == nil && (isBadStatement(failure) || postgres.IsOutage(failure)) && !t.canWrite(ctx) {
+		return nil, failure
+	}
+	return modelFailure(failure), err
+}
+
+// dataCanCause reports whether a failure that may pass can also be an event's own: a statement's
+// time limit, an object in the wrong state, or an internal error, as extensions report bad input.
+func dataCanCause(failure error) bool {
+	state := postgres.State(failure)
+	return !postgres.IsFatal(failure) && (state == stateCancelled || state == stateNotReady || strings.HasPrefix(state, classInternal))
+}
+
+// canWrite reports whether the copy's tables exist, and this role may write them. Otherwise no event is to blame.
+func (t *turn) canWrite(ctx context.Context) (can bool) {
+	err := t.tx.QueryRow(ctx, `
+		SELECT bool_and(has_table_privilege(name, privilege))
+		FROM unnest($1::text[]) AS name, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) AS privilege`, t.target(t.copy).qualifiedNames()).Scan(&can)
+	return err == nil && can
 }
 
 func (t *turn) send(ctx context.Context, writes []engine.Write) (err error) {
@@ -198,9 +226,9 @@ func modelFailure(err error) error {
 }
 
 // checkConfined fails if a copy that is not live has written to another table, such
-// as the outbox. That would repeat an effect.
+// as the outbox, by a statement or a trigger. That would repeat an effect.
 func (t *turn) checkConfined(ctx context.Context) error {
-	if t.copy.Live || !t.statements {
+	if t.copy.Live || t.savepoints == 0 {
 		return nil
 	}
 	var stray *string

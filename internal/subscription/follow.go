@@ -47,12 +47,19 @@ type follower struct {
 	maxGroup int               // events to write together, which is fewer while one closes the connection
 	fatal    map[EventID]error // the events that did
 	broken   bool              // the last turn ended so, and its session may still have the lock
+	split    map[EventID]bool  // the events of commands that have failed as a whole, and are tried in parts
+
+	// queues makes it wait for its turn. Under load, a replica that keeps the copy current leaves hardly a gap.
+	queues bool
 
 	patience time.Duration // for the gate, which is longer while commits outlast it
 }
 
 func (s Store) follower(m *engine.Subscriber, id int) *follower {
-	return &follower{Store: s, model: m, id: id, page: pageEvents, maxGroup: pageEvents, fatal: map[EventID]error{}, patience: swapPatience}
+	return &follower{
+		Store: s, model: m, id: id, page: pageEvents, maxGroup: pageEvents,
+		fatal: map[EventID]error{}, split: map[EventID]bool{}, patience: swapPatience,
+	}
 }
 
 // A turn is one transaction's work on a locked copy.
@@ -64,7 +71,9 @@ type turn struct {
 
 	group      int  // events to write together next
 	savepoints int  // taken so far
-	statements bool // the model has run SQL of its own
+	byCommand  bool // an inline model has deferred constraints, which hold only between commands
+
+	unknown *change // the next event, if only another build can read it
 }
 
 // begin starts a turn, whose statements find the copy's tables first, and then the other models'.
@@ -73,7 +82,22 @@ func (f *follower) begin(ctx context.Context, tx pgx.Tx, c *modelCopy) (*turn, e
 	b.Queue(resetPath)
 	b.Queue(prependPath, quote(f.target(c).schema)+", "+quote(ReadSchema(f.Schema)))
 	b.Queue(`SELECT set_config('statement_timeout', $1::text, true)`, milliseconds(max(f.timeout(), minStatementTimeout)))
-	return &turn{follower: f, tx: tx, copy: c, deadline: time.Now().Add(turnTime), group: f.maxGroup}, tx.SendBatch(ctx, b).Close()
+	t := &turn{follower: f, tx: tx, copy: c, deadline: time.Now().Add(turnTime), group: f.maxGroup}
+	if c.Kind == engine.Inline {
+		b.Queue(`SELECT EXISTS (SELECT FROM pg_constraint JOIN pg_namespace n ON n.oid = connamespace WHERE condeferred AND nspname = $1::text)`,
+			f.target(c).schema).QueryRow(func(row pgx.Row) error { return row.Scan(&t.byCommand) })
+	}
+	return t, tx.SendBatch(ctx, b).Close()
+}
+
+// stop returns why the copy cannot go past its position in this build, or nil. It does
+// not hold such an event, which is not at fault, since later ones would overtake it.
+func (t *turn) stop() error {
+	if t.unknown == nil {
+		return nil
+	}
+	return refuse("read model %s waits at the event %q, which only a newer build can read: run that build, or see `consumer projections skip`",
+		t.model.Name, t.unknown.id())
 }
 
 func (t *turn) spent() bool { return t.savepoints >= maxSavepoints || time.Now().After(t.deadline) }
@@ -88,10 +112,11 @@ type Progress struct {
 // catchUp takes turns until the copy has reached limit or the end of the log.
 func (f *follower) catchUp(ctx context.Context, limit int64, report func(Progress)) error {
 	for {
+		var stop error
 		progress, more := Progress{Name: f.model.Name}, false
 		turning, cancel := context.WithTimeout(ctx, storageTimeout+2*max(f.timeout(), minStatementTimeout))
 		err := f.transact(turning, "write read model "+f.model.Name, func(tx pgx.Tx) (err error) {
-			more, err = f.takeTurn(turning, tx, limit, &progress)
+			more, stop, err = f.takeTurn(turning, tx, limit, &progress)
 			return err
 		})
 		cancel()
@@ -101,9 +126,12 @@ func (f *follower) catchUp(ctx context.Context, limit int64, report func(Progres
 			continue
 		case err != nil:
 			return err
+		case stop != nil:
+			return stop
 		}
 		f.maxGroup = min(2*f.maxGroup, pageEvents)
 		clear(f.fatal)
+		clear(f.split)
 		if report != nil {
 			report(progress)
 		}
@@ -113,59 +141,70 @@ func (f *follower) catchUp(ctx context.Context, limit int64, report func(Progres
 	}
 }
 
-func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progress *Progress) (more bool, err error) {
+// takeTurn reports whether there is more to do. With stop, its work is to be committed, and this build can do no more.
+func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progress *Progress) (more bool, stop, err error) {
 	began := time.Now()
 	asking, cancel := context.WithTimeout(ctx, storageTimeout)
 	defer cancel()
-	c, err := f.lock(asking, tx, f.id, f.broken)
+	c, err := f.lock(asking, tx, f.id, f.broken || f.queues)
 	switch {
+	case postgres.State(err) == stateLockTimeout:
+		return false, nil, errBusy
 	case err != nil:
-		return false, err
+		return false, nil, err
 	case c.Live && (c.Kind == engine.Inline || c.Paused):
-		return false, nil
+		return false, nil, nil
 	case c.Tables == nil:
-		return true, f.createCopy(ctx, tx, f.model, c)
+		return true, nil, f.createCopy(ctx, tx, f.model, c)
 	}
 	end, err := eventlog.End(asking, tx, f.Schema)
 	if err != nil {
-		return false, err
+		return false, nil, err
 	}
 	end = min(end, limit)
 	t, err := f.begin(asking, tx, c)
 	if err != nil {
-		return false, err
+		return false, nil, err
 	}
 	if c.Due {
 		more, err = t.retry(ctx)
 		if err != nil {
-			return false, err
+			return false, nil, err
 		}
 	}
-	switch {
-	case c.Position < end && (!more || t.copy.Live):
+	if c.Position < end && (!more || t.copy.Live) {
 		from := c.Position
 		err = t.advance(ctx, eventlog.Logged, end)
 		if c.Position < end {
 			c.notePace(c.Position-from, time.Since(began))
 		}
-	case c.Position >= end && c.RetryHeld && !more:
+	}
+	// This is in the turn that reaches the end, since under load the next one would find new events again.
+	if err == nil && c.Position >= end && c.RetryHeld && !more {
 		more, err = true, t.makeHeldDue(ctx)
 	}
 	progress.Done, progress.Total = min(c.Position, end), end
 	if err != nil {
-		return false, err
+		return false, nil, err
 	}
-	return more || c.Position < end || c.RetryHeld, t.save(ctx)
+	return more || c.Position < end || c.RetryHeld, t.stop(), t.save(ctx)
 }
 
-// advance deals with some of the events after the copy's position, up to through.
-func (t *turn) advance(ctx context.Context, source eventlog.Source, through int64) error {
-	through = min(through, t.copy.Position+t.page)
-	asked := through
+// advance deals with some of the events after the copy's position, up to limit.
+func (t *turn) advance(ctx context.Context, source eventlog.Source, limit int64) error {
+	through := min(limit, t.copy.Position+t.page)
 	logged, err := eventlog.Positions(ctx, t.tx, t.Schema, source, t.copy.Position, through)
 	if err != nil {
 		return err
 	}
+	if t.byCommand && through < limit && len(logged) > 0 {
+		logged, err = t.completeCommand(ctx, source, logged, limit)
+		if err != nil {
+			return err
+		}
+		through = max(through, logged[len(logged)-1].Position)
+	}
+	asked := through
 	events, err := eventlog.Pick(ctx, t.tx, t.Schema, logged, t.model.Events(), eventlog.MaxBulkData)
 	if err != nil {
 		return err
@@ -180,6 +219,13 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, through int6
 	if err != nil {
 		return err
 	}
+	if i := slices.IndexFunc(changes, func(c change) bool { return isUnknown(c.err) }); i >= 0 {
+		t.unknown = new(changes[i])
+		for i > 0 && t.together(&changes[i-1].Entry, &changes[i].Entry) {
+			i--
+		}
+		changes = changes[:i]
+	}
 	if len(changes) < len(free) {
 		through = free[len(changes)].Position - 1
 	}
@@ -187,7 +233,7 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, through int6
 	var failed []change
 	for first := true; len(changes) > 0; first = false { // the first always has its chance
 		if !first && t.spent() {
-			through = changes[0].Position - 1
+			through, t.unknown = changes[0].Position-1, nil
 			break
 		}
 		n, err := t.writeNext(ctx, changes)
@@ -206,7 +252,7 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, through int6
 
 	t.page = min(2*t.page, pageEvents)
 	if through < asked {
-		t.page = min(2*(through-t.copy.Position), pageEvents)
+		t.page = min(max(2*(through-t.copy.Position), 1), pageEvents)
 	}
 	t.copy.Position = through
 	return t.hold(ctx, failed, slices.DeleteFunc(events, func(e eventlog.Entry) bool { return e.Position > through || !behind(e) }))
@@ -243,8 +289,12 @@ func (t *turn) sift(ctx context.Context, events []eventlog.Entry) ([]eventlog.En
 
 // save stores the copy's position, which is committed with the writes.
 func (t *turn) save(ctx context.Context) error {
+	var waitsAt *string
+	if t.unknown != nil {
+		waitsAt = new(t.unknown.id().String())
+	}
 	_, err := t.tx.Exec(ctx, t.Schema.SQL(`
-		UPDATE settle.model_copies SET position = $2::bigint, retry_held = $3::boolean, pace = $4::float8, used_at = now() WHERE id = $1::integer`),
-		t.id, t.copy.Position, t.copy.RetryHeld, t.copy.Pace)
+		UPDATE settle.model_copies SET position = $2::bigint, retry_held = $3::boolean, pace = $4::float8, waits_at = $5::text, used_at = now()
+		WHERE id = $1::integer`), t.id, t.copy.Position, t.copy.RetryHeld, t.copy.Pace, waitsAt)
 	return err
 }

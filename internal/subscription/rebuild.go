@@ -16,6 +16,8 @@ import (
 type RebuildOptions struct {
 	Restart  bool // do not go on with a rebuild that this build began
 	Progress func(Progress)
+
+	tolerant bool // the new tables may hold the streams that the live ones hold
 }
 
 // BuildAhead brings the tables of this build's new and changed models up to date
@@ -70,7 +72,7 @@ func (s Store) Rebuild(ctx context.Context, name string, options RebuildOptions)
 			}
 			f = s.follower(m, id)
 		}
-		err := f.buildAfresh(ctx, false, options.Progress)
+		err := f.buildAfresh(ctx, options.tolerant, options.Progress)
 		if err == nil {
 			err = s.swapRebuilt(ctx, f)
 		}

@@ -7,6 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
 )
 
 // handling returns the copies that may have applied events of these types, written "aggregate.type".
@@ -56,7 +57,7 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 		case mine != c.Fingerprint:
 			failures = append(failures, refuse("the live tables of %s are not those that this build declares: use the build that runs", c.Name))
 		default:
-			failures = append(failures, s.Rebuild(ctx, c.Name, RebuildOptions{Restart: true, Progress: report}))
+			failures = append(failures, s.Rebuild(ctx, c.Name, RebuildOptions{Restart: true, Progress: report, tolerant: c.Kind == engine.Async}))
 		}
 	}
 	return errors.Join(failures...)

@@ -56,16 +56,17 @@ func (s Store) Omissions(ctx context.Context, name string, each func(Omission) e
 }
 
 // Skip makes a model leave events out, now and in every rebuild. It refuses them
-// all unless each is held, so that no typing mistake can lose an event.
+// all unless each is held or waited at, so that no typing mistake can lose an event.
 func (s Store) Skip(ctx context.Context, name string, events []EventID, actor, note string) error {
 	return s.forEvents(ctx, name, events, "is not held by", `
 		WITH due AS (
 			UPDATE settle.held_events h SET due_at = '-infinity' FROM settle.model_copies c
 			WHERE c.name = $1::text AND (h.copy, h.stream, h.version) = (c.id, $2::text, $3::bigint) RETURNING 1),
+		stuck AS (SELECT FROM due UNION ALL SELECT FROM settle.model_copies WHERE name = $1::text AND waits_at = $2::text || '@' || $3::bigint),
 		skipped AS (
 			INSERT INTO settle.skipped_events (name, stream, version, actor, note)
-			SELECT $1::text, $2::text, $3::bigint, $4::text, $5::text FROM due LIMIT 1 ON CONFLICT DO NOTHING)
-		SELECT EXISTS (SELECT FROM due UNION ALL SELECT FROM settle.skipped_events WHERE (name, stream, version) = ($1::text, $2::text, $3::bigint))`,
+			SELECT $1::text, $2::text, $3::bigint, $4::text, $5::text FROM stuck LIMIT 1 ON CONFLICT DO NOTHING)
+		SELECT EXISTS (SELECT FROM stuck UNION ALL SELECT FROM settle.skipped_events WHERE (name, stream, version) = ($1::text, $2::text, $3::bigint))`,
 		wire.Printable(actor, wire.MaxIDBytes), wire.Printable(note, maxProblemBytes))
 }
 

@@ -28,6 +28,9 @@ const (
 	classBadStatement = "42" // syntax errors, and missing tables and grants
 	stateNoPrivilege  = "42501"
 	stateCancelled    = "57014"
+	stateNotReady     = "55000"
+	stateLockTimeout  = "55P03"
+	classInternal     = "XX"
 )
 
 // A Store is a namespace's subscriptions, as one build sees them.

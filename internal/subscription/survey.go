@@ -48,6 +48,12 @@ func (v *Survey) WrittenByOthers(m *engine.Subscriber) bool {
 	return !v.IsLive(m) && live != nil && live.Deployed
 }
 
+// IsNear reports whether m has new tables that lack no more than a page of events, or about a second's work.
+func (v *Survey) IsNear(m *engine.Subscriber) bool {
+	c := v.copies.aside(m.Name, m.Fingerprint)
+	return c != nil && c.Tables != nil && v.end-c.Position <= max(pageEvents, int64(c.Pace))
+}
+
 // HasWork reports whether [Survey.Work] would do anything for m.
 func (v *Survey) HasWork(m *engine.Subscriber) bool {
 	live := v.copies.live(m.Name)
@@ -101,6 +107,7 @@ func (v *Survey) asideID(ctx context.Context, m *engine.Subscriber) (int, error)
 
 // build catches a copy up, and fails if anything would then keep it from going live.
 func (f *follower) build(ctx context.Context, tolerant, inspect bool, report func(Progress)) error {
+	f.queues = inspect
 	if err := f.catchUp(ctx, logEnd, report); err != nil {
 		return err
 	}

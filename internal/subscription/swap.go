@@ -193,6 +193,9 @@ func (f *follower) finish(ctx context.Context, tx pgx.Tx, c *modelCopy, goal int
 			if err := t.advance(ctx, eventlog.LoggedAndQueued, goal); err != nil {
 				return false, err
 			}
+			if err := t.stop(); err != nil {
+				return false, err
+			}
 		}
 		if err := t.save(ctx); err != nil {
 			return false, err

@@ -27,6 +27,7 @@ const (
 	minPollGap     = 10 * time.Millisecond // however many wake-ups arrive
 	maxPollWait    = 500 * time.Millisecond
 	standbyPollGap = 50 * time.Millisecond // commands wait from the last old replica's end until the swap
+	readersGap     = time.Second
 	maxRetryDelay  = 2 * time.Second
 	askTimeout     = 5 * time.Second
 	logEvery       = 30 * time.Second
@@ -48,6 +49,7 @@ type Service struct {
 	// Only Run's goroutine uses the rest.
 	models   map[*engine.Subscriber]*job
 	takeOver *job
+	readers  *job // looks for a transaction that would keep the take-over out
 	results  chan func()
 	work     sync.WaitGroup
 }
@@ -76,7 +78,8 @@ func newJob() *job {
 func New(ctx context.Context, h *server.Host, store subscription.Store) (*Service, error) {
 	s := &Service{
 		host: h, store: store, metrics: newMetrics(h.Metrics), resumed: make(chan struct{}, 1),
-		models: map[*engine.Subscriber]*job{}, takeOver: newJob(), results: make(chan func(), len(store.Models())+1),
+		models: map[*engine.Subscriber]*job{}, takeOver: newJob(), readers: newJob(),
+		results: make(chan func(), len(store.Models())+2),
 	}
 	for _, m := range store.Models() {
 		s.models[m] = newJob()
@@ -191,14 +194,18 @@ func (s *Service) survey(ctx context.Context) (*subscription.Survey, error) {
 		s.host.Logger.Info("taking no commands until this build's inline read models are live")
 	}
 	var unready error
-	if !v.CanCommit && !v.Served {
+	switch {
+	case v.CanCommit:
+	case !v.Served:
 		unready = errors.New("waiting for this build's inline read models to go live")
+	case s.readers.obstacle != nil:
+		unready = fmt.Errorf("a read model: %w", s.readers.obstacle)
 	}
 	for m, j := range s.models {
-		switch {
-		case v.IsLive(m):
-			j.obstacle = errCatchingUp // in case it stops being live
-		case j.obstacle != nil && (v.Gated(m) || v.WrittenByOthers(m)):
+		if v.IsLive(m) || j.obstacle == nil && !v.IsNear(m) { // a live one may stop being live
+			j.obstacle = errCatchingUp
+		}
+		if j.obstacle != nil && (v.Gated(m) || v.WrittenByOthers(m)) {
 			unready = fmt.Errorf("read model %s: %w", m.Name, j.obstacle)
 		}
 	}
@@ -223,6 +230,10 @@ func (s *Service) dispatch(ctx context.Context, v *subscription.Survey, maySwap 
 				}
 			})
 		})
+	}
+	if !v.CanCommit && v.Served && !s.readers.running && time.Now().After(s.readers.notBefore) {
+		s.start(ctx, s.readers, "not ready to take over the read models", nil, func() error { return v.CheckNoLongReader(ctx) })
+		s.readers.notBefore = time.Now().Add(readersGap)
 	}
 	if !v.CanCommit && !v.Served && built && maySwap {
 		s.start(ctx, s.takeOver, "cannot make this build's inline read models live, so commands wait", nil, func() error { return v.TakeOver(ctx) })
@@ -259,7 +270,11 @@ func (j *job) fail(h *server.Host, err error, complaint string, attrs []any) {
 		obstacle = errors.New(refusal.Summary())
 		err = obstacle
 	}
-	if !errors.IsRetryable(err) || blocked {
+	reader, inUse := errors.AsType[*subscription.LongReaderError](err)
+	if inUse {
+		obstacle = reader
+	}
+	if !errors.IsRetryable(err) || blocked || inUse {
 		j.obstacle = obstacle
 	}
 	j.notBefore = time.Now().Add(j.delays.NextBackOff())
