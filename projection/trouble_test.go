@@ -64,7 +64,9 @@ func TestAnEventOfANewerBuildIsNotOvertaken(t *testing.T) {
 		r.Send("counter", "count", id, count{N: int64(i + 1)})
 	}
 	r.await(`SELECT max(last_position) FROM settle.event_log`, "(5)")
-	r.exec(`UPDATE settle.events SET schema_version = 2 WHERE stream IN ('counter/b', 'counter/d')`)
+	r.exec(`UPDATE settle.events SET schema_version = 2 WHERE stream = 'counter/b';
+		UPDATE settle.events SET data = '{"n":"four"}' WHERE stream = 'counter/d';
+		INSERT INTO settle.event_shapes VALUES ('counter', 'counted', 1, '{"type":"object","fields":{"n":{"type":"string"}}}', '', 'counter/d', 1, now())`)
 	expectError(t, r.work(latest()), `"counter/b@1"`)
 	r.expect(`SELECT n FROM latest`, "(1)")
 

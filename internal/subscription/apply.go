@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/store/releases"
 )
 
 // maxLargeBytes bounds the data of the large events that a turn has in memory, apart from the last one or its command.
@@ -37,10 +38,29 @@ type change struct {
 
 func (c *change) id() EventID { return EventID{c.Stream, c.Version} }
 
-// isUnknown reports whether an event has failed only because a newer build wrote it.
-func isUnknown(err error) bool {
-	_, is := errors.AsType[*engine.Unknown](err)
-	return is
+// needsNewerBuild reports whether an event has failed only because it has a version or a form that this build does not know.
+func (t *turn) needsNewerBuild(ctx context.Context, c *change) (bool, error) {
+	if _, unknown := errors.AsType[*engine.Unknown](c.err); unknown || c.err == nil {
+		return unknown, nil
+	}
+	return releases.Store{DB: t.tx, Schema: t.Schema, Registry: t.Registry}.Superseded(ctx, c.err)
+}
+
+// beforeUnknown returns the changes before the first event that needs a newer build, and notes that event.
+func (t *turn) beforeUnknown(ctx context.Context, changes []change) ([]change, error) {
+	for i := range changes {
+		switch newer, err := t.needsNewerBuild(ctx, &changes[i]); {
+		case err != nil:
+			return nil, err
+		case newer:
+			t.unknown = new(changes[i])
+			for i > 0 && t.together(&changes[i-1].Entry, &changes[i].Entry) {
+				i--
+			}
+			return changes[:i], nil
+		}
+	}
+	return changes, nil
 }
 
 // project runs the model on a first part of the events, which has at least one. The

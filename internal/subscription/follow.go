@@ -219,12 +219,9 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, limit int64)
 	if err != nil {
 		return err
 	}
-	if i := slices.IndexFunc(changes, func(c change) bool { return isUnknown(c.err) }); i >= 0 {
-		t.unknown = new(changes[i])
-		for i > 0 && t.together(&changes[i-1].Entry, &changes[i].Entry) {
-			i--
-		}
-		changes = changes[:i]
+	changes, err = t.beforeUnknown(ctx, changes)
+	if err != nil {
+		return err
 	}
 	if len(changes) < len(free) {
 		through = free[len(changes)].Position - 1

@@ -9,13 +9,10 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/consumer/policy"
-	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
-	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -57,12 +54,11 @@ func (t *turn) hold(ctx context.Context, failed []change, behind []eventlog.Entr
 func (t *turn) queueFailure(ctx context.Context, b *pgx.Batch, c *change, held heldEvent) error {
 	attempt := policy.Attempt{Err: c.err, Number: held.Attempts + 1, Jitter: 2*rand.Float64() - 1}
 	delay := new(t.policy().Delay(attempt.Number, attempt.Jitter).Seconds())
-	superseded, err := releases.Store{DB: t.tx, Schema: t.Schema, Registry: t.Registry}.Superseded(ctx, c.err)
+	newer, err := t.needsNewerBuild(ctx, c)
 	if err != nil {
 		return err
 	}
-	_, unknown := errors.AsType[*engine.Unknown](c.err)
-	if t.copy.Live && !unknown && !superseded && t.policy().Rule(attempt).Action != policy.Retry {
+	if t.copy.Live && !newer && t.policy().Rule(attempt).Action != policy.Retry {
 		if err := t.queueLetter(ctx, b, c, held); err != nil {
 			return err
 		}
