@@ -14,8 +14,8 @@ import (
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
-	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/store/source"
+	"github.com/settle/settle/internal/subscription"
 )
 
 type statusCmd struct{}

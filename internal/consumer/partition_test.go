@@ -18,7 +18,7 @@ func TestServerThatIsSlowToCreateConsumersIsWaitedFor(t *testing.T) {
 			return testenv.Pass
 		}
 		line, body, _ := strings.Cut(strings.TrimSpace(string(chunk)), "\r\n")
-		fields := strings.Fields(line) // PUB, the subject, the reply's subject and the size
+		fields := strings.Fields(line)         // PUB, the subject, the reply's subject and the size
 		time.AfterFunc(4*time.Second, func() { // longer than a first try waits
 			_ = w.NATS.PublishRequest(fields[1], fields[2], []byte(body)) // the test may have ended
 		})

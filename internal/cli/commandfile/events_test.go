@@ -15,8 +15,15 @@ const opened = `{"aggregate":"account","id":"7","version":1,"event":"opened","ti
 func TestAnEventIsTheSameHoweverItWasExported(t *testing.T) {
 	want := slices.Collect(Events(strings.NewReader(opened)))[0]
 	for _, change := range [][2]string{
-		{`"7"`, `7`}, {`:1,`, `:"1",`}, {`:1,`, `:1.0,`}, {`"event"`, `"Event"`}, {`,"data":{}`, ``}, {`{}`, `null`},
-		{`T09:30:00Z`, ` 10:30:00+01`}, {`T09:30:00Z`, `T04:30:00.000-0500`}, {`{}`, `{},"event_id":null,"correlation_id":"","schema_version":null`},
+		{`"7"`, `7`},
+		{`:1,`, `:"1",`},
+		{`:1,`, `:1.0,`},
+		{`"event"`, `"Event"`},
+		{`,"data":{}`, ``},
+		{`{}`, `null`},
+		{`T09:30:00Z`, ` 10:30:00+01`},
+		{`T09:30:00Z`, `T04:30:00.000-0500`},
+		{`{}`, `{},"event_id":null,"correlation_id":"","schema_version":null`},
 	} {
 		got := slices.Collect(Events(strings.NewReader(strings.Replace(opened, change[0], change[1], 1))))[0]
 		got.Event.Time = got.Event.Time.UTC()
