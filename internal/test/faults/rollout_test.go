@@ -5,6 +5,7 @@ package faults
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"syscall"
 
@@ -51,7 +52,7 @@ func (r *rig) deploy(ctx context.Context, f *fault, programs []*program, release
 		p.release = release
 		err := p.start()
 		if err == nil {
-			err = p.awaitReady(ctx)
+			err = r.awaitCaughtUp(ctx, p)
 		}
 		if err == nil {
 			err = old.alive()
@@ -68,6 +69,24 @@ func (r *rig) deploy(ctx context.Context, f *fault, programs []*program, release
 		return nil // the old tables go on serving
 	}
 	return r.awaitSwap(ctx, programs[0])
+}
+
+// awaitCaughtUp waits until a consumer is ready, for as long as its new tables gain on the log.
+func (r *rig) awaitCaughtUp(ctx context.Context, p *program) error {
+	for wasBehind := int64(math.MaxInt64); ; {
+		unready := p.awaitReady(ctx)
+		if unready == nil {
+			return nil
+		}
+		var behind int64
+		err := r.pool.QueryRow(ctx, `
+			SELECT (SELECT max(last_position) FROM settle.event_log) - min(c.position) FROM settle.members m, settle.model_copies c
+			WHERE NOT c.live AND c.fingerprint = m.catalog ->> ('subscriber ' || c.name) AND `+isProcess, p.pid).Scan(&behind)
+		if err != nil || behind >= wasBehind {
+			return unready
+		}
+		wasBehind = behind
+	}
 }
 
 // awaitSwap waits until Settle says that a consumer's tables are live, and takes a
