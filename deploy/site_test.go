@@ -85,7 +85,7 @@ func (s *site) verify() {
 	s.awaitQuiet()
 	ctx := s.t.Context()
 	evidence := &check.Evidence{Sent: s.load.sent}
-	must.Get(0, pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error { return evidence.ReadDatabase(ctx, tx) }))
+	must.Get(0, pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error { return evidence.ReadLedger(ctx, tx) }))
 	must.Get(0, evidence.ReadStreams(ctx, s.js))
 	findings := evidence.Check()
 	if len(findings) > 0 || len(evidence.Sent) == 0 {
@@ -134,7 +134,7 @@ func (l *load) start(t *testing.T) (stop func()) {
 func (l *load) send(ctx context.Context, account int) error {
 	n := l.next[account]
 	l.next[account]++
-	c := check.Command{ID: fmt.Sprintf("c%d-%d", account, n), Account: fmt.Sprint("a", account), Name: "withdraw", Amount: int64((n + 1) / 2)}
+	c := check.Command{ID: fmt.Sprintf("c%d-%d", account, n), Stream: fmt.Sprint("account/a", account), Name: "withdraw", Amount: int64((n + 1) / 2)}
 	switch {
 	case n == 0:
 		c.Name = "open"
@@ -147,7 +147,7 @@ func (l *load) send(ctx context.Context, account int) error {
 	if n == 0 {
 		c.Body = `{"owner":"Test"}`
 	}
-	msg := &nats.Msg{Subject: "settle.cmd.account." + c.Name + "." + c.Account, Header: nats.Header{"Settle-Command-Id": {c.ID}}, Data: []byte(c.Body)}
+	msg := &nats.Msg{Subject: fmt.Sprintf("settle.cmd.account.%s.a%d", c.Name, account), Header: nats.Header{"Settle-Command-Id": {c.ID}}, Data: []byte(c.Body)}
 	for ctx.Err() == nil {
 		ack, err := l.js.PublishMsg(ctx, msg)
 		if errors.Is(err, jetstream.ErrNoStreamResponse) {

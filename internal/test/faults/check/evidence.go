@@ -131,6 +131,11 @@ func (e *Evidence) ReadDatabase(ctx context.Context, tx pgx.Tx) (err error) {
 	if err != nil {
 		return err
 	}
+	return e.ReadLedger(ctx, tx)
+}
+
+// ReadLedger is [Evidence.ReadDatabase] for an application that has only the ledger.
+func (e *Evidence) ReadLedger(ctx context.Context, tx pgx.Tx) (err error) {
 	e.Journal, err = rows[Decision](ctx, tx, `
 		SELECT stream, command_id, outcome, convert_from(body, 'UTF8') FROM settle.journal ORDER BY seq`)
 	if err != nil {
