@@ -56,6 +56,7 @@ linters:
         - G204 # the dev stack runs programs that its user names
         - G304 # the tools open files that their user names
         - G404 # jitter and seeded tests need no secret randomness
+        - G704 # the examples call the URLs that their user names
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -241,7 +241,11 @@ func TestStopAnswersARequestThatWaits(t *testing.T) {
 	go func() {
 		r := must.Get(http.NewRequest(http.MethodPost, web.URL+"/ops/settle/api/v1/commands/account/open/alice?wait=60s", strings.NewReader(`{"owner": "Alice"}`)))
 		r.SetBasicAuth("Ada", "")
-		response := must.Get(web.Client().Do(r))
+		response, err := web.Client().Do(r)
+		if err != nil {
+			status <- 0
+			return
+		}
 		defer response.Body.Close()
 		_, _ = io.Copy(io.Discard, response.Body)
 		status <- response.StatusCode

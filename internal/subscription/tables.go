@@ -101,14 +101,6 @@ func createSchema(ctx context.Context, tx pgx.Tx, name string) error {
 	return err
 }
 
-func dropTables(ctx context.Context, tx pgx.Tx, schema string, tables []table) error {
-	if len(tables) == 0 {
-		return nil
-	}
-	names := postgres.Column(tables, func(t *table) string { return t.Name })
-	return execDDL(ctx, tx, "DROP TABLE IF EXISTS "+list(names, quote(schema)+".%s", ", "))
-}
-
 // execDDL keeps a statement that runs once out of the cache of prepared ones.
 func execDDL(ctx context.Context, tx pgx.Tx, sql string) error {
 	_, err := tx.Conn().PgConn().Exec(ctx, sql).ReadAll()

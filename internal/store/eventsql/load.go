@@ -3,6 +3,7 @@ package eventsql
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/settle/settle/errors"
@@ -98,7 +99,7 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 
 // lastErasure returns the version of the last [event.Erased] among events, or 0.
 func lastErasure(events []event.Record) int64 {
-	for i := len(events) - 1; i >= 0; i-- {
+	for i := range slices.Backward(events) {
 		if events[i].Type == event.ErasedType {
 			return events[i].Version
 		}

@@ -278,7 +278,7 @@ func (j *job) fail(h *server.Host, err error, complaint string, attrs []any) {
 		j.obstacle = obstacle
 	}
 	j.notBefore = time.Now().Add(j.delays.NextBackOff())
-	j.complaints.Do(func() { h.Logger.Warn(complaint, append(attrs, "error", err)...) })
+	j.complaints.Do(func() { h.Logger.Warn(complaint, append(attrs, "error", err)...) }) //nolint:sloglint // Each caller of start gives a literal.
 }
 
 // tidy adds the indexes that declarations have gained, and then drops old copies from time to time.

@@ -67,8 +67,9 @@ func newWorkload(random *rand.Rand, size int) *workload {
 func (w *workload) add(c check.Command) {
 	index := len(w.commands)
 	c.ID = "c" + strconv.Itoa(index)
-	past := append(w.history[c.Stream], index)
-	w.history[c.Stream], w.commands, w.steps = past, append(w.commands, c), append(w.steps, index)
+	w.history[c.Stream] = append(w.history[c.Stream], index)
+	w.commands, w.steps = append(w.commands, c), append(w.steps, index)
+	past := w.history[c.Stream]
 	if c.Name == "open" {
 		return
 	}

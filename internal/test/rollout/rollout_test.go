@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -84,7 +85,7 @@ func (s *site) start(args []string) {
 		path = filepath.Join(s.bin, args[1])
 	}
 	cmd := exec.Command(path, args[2:]...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(s.vars, "SETTLE_BUILD="+s.ts.Getenv("SETTLE_BUILD")), log, log
+	cmd.Env, cmd.Stdout, cmd.Stderr = slices.Concat(s.vars, []string{"SETTLE_BUILD=" + s.ts.Getenv("SETTLE_BUILD")}), log, log
 	p, err := devstack.StartProcess(cmd, syscall.SIGKILL)
 	s.ts.Check(err)
 	s.running[args[0]] = p
