@@ -138,6 +138,15 @@ func (p *Person) Command(stream event.StreamID, name string, data []byte, theirs
 	return blanked, true
 }
 
+// Adopt blanks the fields of a command's body that belong to the aggregate that it addresses.
+// It is for a command that the person sent under another id.
+func (p *Person) Adopt(stream event.StreamID, name string, data []byte) []byte {
+	alias := *p
+	alias.ID = stream
+	blanked, _ := alias.Command(stream, name, data, false)
+	return blanked
+}
+
 // Readable reports whether tags alone say whose data a command's body has.
 func (r *Registry) Readable(aggregate, name string, data []byte) bool {
 	schema := r.command(aggregate, name).nearestSchema(data)

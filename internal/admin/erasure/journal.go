@@ -108,6 +108,9 @@ func (x *erasure) blankEntry(e journal.Entry, found *findings) (_ journal.Entry,
 	body, named := e.Body, false
 	if body != nil {
 		body, named = x.person.Command(e.Stream, e.Command, e.Body, theirs)
+		if found.adopted[e.Key] {
+			body = x.person.Adopt(e.Stream, e.Command, body)
+		}
 		about = found.note(e.Body, body) || about || named
 	}
 	if !about && !theirs {

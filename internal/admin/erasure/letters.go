@@ -64,11 +64,12 @@ func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 	}
 	return x.scan(ctx, "the dead letters", `
 		SELECT id FROM settle.dead_letters d
-		WHERE id = ANY ($4::bigint[]) OR `+sharesID("stream")+` OR `+mayMention("body")+` OR `+mayMention("edited_body")+` OR `+mayBeRaw+` OR EXISTS (
+		WHERE id = ANY ($4::bigint[]) OR `+sharesID("stream")+` OR `+mayMention("body")+` OR `+mayMention("edited_body")+` OR `+mayBeRaw+`
+		OR starts_with(stream, $6::text || '/') AND $6::text || '.' || command = ANY ($5::text[]) OR EXISTS (
 			SELECT FROM settle.dead_letter_actions a
 			WHERE a.dead_letter = d.id AND (`+sharesID("a.stream")+` OR `+sharesID("a.from_stream")+` OR `+mayMention("a.body")+`))
 		ORDER BY id`,
-		[]any{idsOf(streams), x.declared, x.confirmed},
+		[]any{idsOf(streams), x.declared, x.confirmed, x.person.Commands(), x.person.ID.Aggregate},
 		func(row pgx.Rows) error {
 			var id int64
 			if err := row.Scan(&id); err != nil {
@@ -119,26 +120,30 @@ func (x *erasure) blankInMemory(l *letter, found *findings) (changed, suspect bo
 	}
 	attempts = slices.DeleteFunc(attempts, func(a *attempt) bool { return a.body == nil })
 	_, concerned := found.commands[l.key]
+	confirmed := slices.Contains(x.confirmed, l.id)
 	theirs := slices.ContainsFunc(attempts, func(a *attempt) bool {
 		_, about := x.person.Command(a.stream, a.command, a.body, false)
 		return about
-	}) || found.commands[l.key] || found.named[l.key] || slices.Contains(x.confirmed, l.id)
+	}) || found.commands[l.key] || found.named[l.key] || confirmed
 	suspect = !theirs && slices.ContainsFunc(attempts, func(a *attempt) bool {
-		return !x.Registry.Readable(a.stream.Aggregate, a.command, a.body) && x.resembles(a.body, found)
+		return x.quotes(a.body) || !x.Registry.Readable(a.stream.Aggregate, a.command, a.body) && x.resembles(a.body, found)
 	})
 	if !theirs && !concerned {
 		return false, suspect
 	}
 	for _, a := range attempts {
 		blanked, _ := x.person.Command(a.stream, a.command, a.body, theirs)
+		if confirmed {
+			blanked, found.adopted[l.key] = x.person.Adopt(a.stream, a.command, blanked), true
+		}
 		changed, a.body = found.note(a.body, blanked) || changed, blanked
 	}
-	if changed || slices.Contains(x.confirmed, l.id) {
+	if changed || confirmed {
 		found.commands[l.key] = true
 	}
 	for _, a := range l.actions {
 		if changed && a.from.CommandID != "" {
-			found.commands[a.from] = true
+			found.commands[a.from], found.adopted[a.from] = true, confirmed
 		}
 	}
 	for i := range l.actions {

@@ -161,3 +161,18 @@ func TestAnAggregateThatPeopleShareIsNoLinkToOthersMessages(t *testing.T) {
 		r.texts(`SELECT convert_from(body, 'UTF8') FROM settle.outbox_schedule WHERE position('office' IN body) > 0`))
 	require.Len(t, report.Suspected.Messages, 1)
 }
+
+func TestASecondSignUpIsSuspectedAndGoesWhenNamed(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.serve()
+	r.apply("customer.register.a1", registration(ann))
+	r.Ask("customer.register.twin", registration(ann))
+	r.quiet()
+	twin := r.letters(ann)
+	require.Len(t, twin, 1)
+
+	require.Equal(t, twin, r.forget("a1").Suspected.DeadLetters)
+	r.forget("a1", twin...)
+	require.Empty(t, r.places(ann))
+}

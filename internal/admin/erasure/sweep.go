@@ -29,6 +29,7 @@ type findings struct {
 	scopes   map[string]bool            // of the keys that the decisions about the person have claimed
 	untagged map[string]bool            // the strings that stay in the events of the person's own aggregate
 	named    map[journal.Key]bool       // the failed commands whose bodies name the person
+	adopted  map[journal.Key]bool       // those that an operator has said are the person's, whatever they address
 	suspects int                        // see [Suspected.Decisions]
 	dirty    bool                       // personal fields have been found, and not only texts that might quote them
 }
@@ -46,7 +47,7 @@ func (f *findings) empty() bool { return len(f.events)+len(f.commands) == 0 }
 // search reads the history, and changes nothing. The person then knows which strings to look for in what has no tags.
 func (x *erasure) search(ctx context.Context) (*findings, error) {
 	found := &findings{
-		events: map[event.StreamID][]int64{}, commands: map[journal.Key]bool{}, named: map[journal.Key]bool{},
+		events: map[event.StreamID][]int64{}, commands: map[journal.Key]bool{}, named: map[journal.Key]bool{}, adopted: map[journal.Key]bool{},
 		shared: map[event.StreamID]bool{}, scopes: map[string]bool{}, untagged: map[string]bool{x.person.ID.ID: true},
 	}
 	if err := x.searchEvents(ctx, found); err != nil {
