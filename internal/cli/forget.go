@@ -77,7 +77,7 @@ func (c *forgetCmd) Run(ctx context.Context, env *Env) error {
 	eraser := erasure.Eraser{
 		Namespace: env.Namespace(), Pool: pool, NATS: conn, Registry: env.Registry, Build: env.Build(), Patience: c.Wait,
 		Step: func(step string) {
-			if step != last {
+			if step != last && !c.DryRun {
 				env.Notef("%s\n", step)
 			}
 			last = step

@@ -95,7 +95,7 @@ func (c *importCmd) store(ctx context.Context, env *Env, importer history.Import
 		err = errors.New("the file changed while it was being read")
 	}
 	if err != nil {
-		env.Notef("The import stopped after %s. Run it again to finish: no row is imported twice.\n", count(int(totals.New), "new event"))
+		env.Notef("The import stopped after %s. Mend the cause, and run it again to finish: no row is imported twice.\n", count(int(totals.New), "new event"))
 	}
 	return totals, err
 }

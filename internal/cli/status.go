@@ -142,7 +142,7 @@ func printMembers(env *Env, r *status.Report) error {
 		holds := "standing by"
 		switch {
 		case m.Leaving:
-			holds = "leaving"
+			holds = "nothing: it is stopping, cut off from NATS, or waiting to take over"
 		case m.Leases > 0 && m.Role == lease.RoleConsumer:
 			holds = describePartitions(r.Partitions, m.Name)
 		case m.Leases > 0:

@@ -118,7 +118,11 @@ func (h History) judge(stored Stored, release *Release) (problems []Problem) {
 		return []Problem{noReader(stored.Event, release)}
 	}
 	report := func(field Path, method, format string, args ...any) {
-		fix := fmt.Sprintf("%s; or, if the change is meant, add event.%s(%d, %q)", upcaster(stored.Event), method, stored.Version, field)
+		when := "the new type reads the stored values rightly"
+		if method == "Dropped" {
+			when = "this is no rename and the stored values may be ignored"
+		}
+		fix := fmt.Sprintf("%s; or, only if %s, add .%s(%d, %q) to the event's handlers.On", upcaster(stored.Event), when, method, stored.Version, field)
 		problems = append(problems, Problem{stored.Event, field.String(), fmt.Sprintf(format, args...), fix})
 	}
 	d := Compare(stored.Shape, reader.Shape)
