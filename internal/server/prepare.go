@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -128,6 +129,18 @@ func (h *Host) prepareStreams(ctx context.Context, config Config) error {
 		return fmt.Errorf("%w (is JetStream enabled, for the server and for this account?)", err)
 	}
 	return err
+}
+
+// makeService calls a factory, and calls it again for as long as PostgreSQL is away.
+func (h *Host) makeService(ctx context.Context, factory Factory, state *Health) (service Service, err error) {
+	gaveUp := h.waitFor(ctx, "PostgreSQL", state, func() error {
+		service, err = factory(ctx, h)
+		if errors.CodeOf(err) == errors.CodeStorage {
+			return err
+		}
+		return nil
+	})
+	return service, cmp.Or(gaveUp, err)
 }
 
 // waitFor tries until it succeeds or meets an error that waiting cannot cure.

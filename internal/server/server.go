@@ -120,7 +120,10 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 	defer gauges.close()
 	services := make([]Service, len(factories))
 	for i, factory := range factories {
-		services[i], err = factory(ctx, h)
+		services[i], err = h.makeService(ctx, factory, state)
+		if err != nil && ctx.Err() != nil {
+			return nil
+		}
 		if err != nil {
 			return err
 		}
