@@ -34,8 +34,9 @@ func CreateOrHandle[S, C any](a *Aggregate[S], name string, handler func(*Contex
 func declare[S, C any](a *Aggregate[S], name string, needs engine.Presence, handler func(*Context, S, C) (Events, error)) *CommandType[C] {
 	def := &engine.CommandDef{Name: name, Type: reflect.TypeFor[C](), Needs: needs}
 	if handler != nil {
-		def.Handle = func(run *engine.Run, state, command any) ([]any, error) {
-			s := a.copyOf(state)
+		def.Handle = func(run *engine.Run, state *engine.State, command any) ([]any, error) {
+			var s S
+			state.Use(func(value any) { s = a.copyOf(value) })
 			if run.Watching() {
 				defer run.Watch(new(s))()
 			}

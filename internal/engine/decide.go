@@ -91,7 +91,7 @@ func (run *Run) handle() (err error) {
 	if err := run.admit(own); err != nil {
 		return err
 	}
-	events, err := run.command.Handle(run, own.value, run.value)
+	events, err := run.command.Handle(run, own, run.value)
 	if err != nil {
 		return readable(err)
 	}
@@ -151,7 +151,7 @@ func (run *Run) record() ([]event.Record, error) {
 		if len(records) == first {
 			continue
 		}
-		after, err := read.Before.after(records[first:], true)
+		after, err := read.Before.next(records[first:], run.registry.ReuseStates)
 		if err != nil {
 			code := errors.CodeEncoding
 			if _, ok := errors.AsType[*panicError](err); ok {
@@ -160,7 +160,6 @@ func (run *Run) record() ([]event.Record, error) {
 			op := "apply new events to " + label(read.Before.Stream)
 			return nil, newerr.Of(errors.Detail{Code: code, Class: errors.Permanent, Stage: errors.StageExecution, Op: op, Err: err})
 		}
-		after.tentative.Store(true)
 		read.After = after
 	}
 	return records, nil

@@ -52,7 +52,7 @@ type CommandDef struct {
 	Aliases []string
 	Type    reflect.Type
 	Needs   Presence
-	Handle  func(run *Run, state, command any) ([]any, error) // must not change state
+	Handle  func(run *Run, state *State, command any) ([]any, error)
 	Rules   []RepairRule
 
 	Upcasters []Upcaster

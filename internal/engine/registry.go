@@ -21,6 +21,10 @@ type Registry struct {
 	// Build returns the id of this build, which can be slow to find. Set it before the first decision.
 	Build func() string
 
+	// ReuseStates lets a decision take over the memory of an uncommitted state that it follows. Each state then
+	// keeps those before it alive, until [State.MarkCommitted]. Set it before the first decision.
+	ReuseStates bool
+
 	// OnMutation, if set, is told of each handler that changes the state it was
 	// given. Finding out is slow, so it is for tests.
 	OnMutation func(field string)

@@ -155,7 +155,7 @@ func (run *Run) read(id event.StreamID) (*State, error) {
 		run.envErr = err
 		return nil, err
 	}
-	if state.Version == 0 && state.value == nil {
+	if state.Version == 0 && state.aggregate == nil {
 		state = run.registry.Empty(id)
 	}
 	run.reads = append(run.reads, Read{Before: state, After: state})
@@ -197,7 +197,7 @@ func (run *Run) Load(id event.StreamID, t reflect.Type, needs Presence) (state a
 	if needs == MustNotExist {
 		run.out.created = append(run.out.created, id)
 	}
-	return a.Clone(s.value), s.Version, nil
+	return s.copyOfValue(), s.Version, nil
 }
 
 // Append adds events to a stream that [Run.Load] has returned.

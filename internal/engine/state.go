@@ -21,11 +21,15 @@ type State struct {
 	weight    atomic.Int64 // 0 until Weight has been called
 
 	aggregate *aggregate // nil if this build does not know it
-	value     any        // a pointer to the application's state
+	value     any        // a pointer to the application's state; read it through Use
+	draft     *draft     // nil unless the state may hand its value on
 }
 
 // MarkCommitted records that the decision which made s has been committed.
-func (s *State) MarkCommitted() { s.tentative.Store(false) }
+func (s *State) MarkCommitted() {
+	s.keepValue()
+	s.tentative.Store(false)
+}
 
 // Committed reports whether all of the events behind s are committed.
 func (s *State) Committed() bool { return !s.tentative.Load() }
@@ -52,7 +56,7 @@ func (s *State) Weight() int {
 // JSON renders the state for people. Unlike a snapshot, it may leave things out.
 func (s *State) JSON() (data json.RawMessage, err error) {
 	defer catch(&err, errors.CodeEncoding)
-	data, err = marshal(s.value)
+	data, err = marshal(s.Value())
 	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the state of "+label(s.Stream), err)
 	}
@@ -60,7 +64,10 @@ func (s *State) JSON() (data json.RawMessage, err error) {
 }
 
 // Value returns a pointer to the application's state, which must not be changed.
-func (s *State) Value() any { return s.value }
+func (s *State) Value() any {
+	s.keepValue()
+	return s.value
+}
 
 // Empty returns the state of an aggregate that has no events.
 func (r *Registry) Empty(id event.StreamID) *State {
@@ -77,7 +84,7 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 	if len(events) == 0 {
 		return from, nil
 	}
-	to, err := from.after(events, false)
+	to, err := from.after(from.copyOfValue, events, false)
 	if err != nil {
 		return nil, newerr.Repository(errors.CodeUnreadableHistory, "read the history of "+label(from.Stream), err)
 	}
@@ -88,8 +95,8 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 // decision is the one that its stored events will give.
 //
 // It never returns a state that a copy would change. Fresh events are checked one
-// by one, since a later fold may stop after any of them.
-func (s *State) after(events []event.Record, fresh bool) (_ *State, err error) {
+// by one, since a later fold may stop after any of them. They are applied to what value returns.
+func (s *State) after(value func() any, events []event.Record, fresh bool) (_ *State, err error) {
 	a := s.aggregate
 	if a == nil {
 		return nil, unknownAggregate(s.Stream.Aggregate)
@@ -102,17 +109,17 @@ func (s *State) after(events []event.Record, fresh bool) (_ *State, err error) {
 		}
 	}()
 	defer catch(&err, errors.CodePanic)
-	next.value = a.Clone(s.value)
+	next.value = value()
 	for i := range events {
 		record = &events[i]
 		if next.Version++; record.Version != next.Version {
 			return nil, fmt.Errorf("expected version %d", next.Version)
 		}
-		e, value, err := a.decode(record)
+		e, data, err := a.decode(record)
 		if err != nil {
 			return nil, err
 		}
-		e.Apply(next.value, value)
+		e.Apply(next.value, data)
 		if a.fragile && (fresh || i == len(events)-1) {
 			if err := checkOverlap(next.value); err != nil {
 				return nil, err
