@@ -7,9 +7,12 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"log"
 	"os"
+	"sync"
+	"time"
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/event"
@@ -24,6 +27,10 @@ func main() {
 		settle.Main(settle.NewApp(accountWithPromises(), ledger.Balances(), notifier()))
 	case "catch-up":
 		settle.Main(settle.NewApp(ledger.Aggregate(), ledger.Balances(), totals()))
+	case "retries":
+		settle.Main(settle.NewApp(accountThatHesitates(), ledger.Balances()))
+	case "big-state":
+		settle.Main(settle.NewApp(accountWithPockets(), ledger.Balances()))
 	default:
 		log.Fatalf("there is no application for the workload %q", name)
 	}
@@ -48,6 +55,65 @@ func accountWithPromises() *handlers.Aggregate[ledger.Account] {
 	handlers.Handle(account, "promise", func(ctx *handlers.Context, a ledger.Account, c Promise) (handlers.Events, error) {
 		ctx.Send(ledger.Name, "deposit", c.To, ledger.Deposit{Amount: c.Amount})
 		return handlers.Events{Promised{To: c.To, Amount: c.Amount, Balance: a.Balance}}, nil
+	})
+	return account
+}
+
+// accountThatHesitates takes a deposit named "hesitate" at its third attempt.
+func accountThatHesitates() *handlers.Aggregate[ledger.Account] {
+	var (
+		mu       sync.Mutex
+		failedAt = map[string][]time.Time{} // by command id
+	)
+	account := ledger.Aggregate()
+	handlers.Handle(account, "hesitate", func(ctx *handlers.Context, a ledger.Account, c ledger.Deposit) (handlers.Events, error) {
+		mu.Lock()
+		defer mu.Unlock()
+		// A handler may run again within one attempt, and no backoff is as short as this.
+		const sameAttempt = 80 * time.Millisecond
+		failures := failedAt[ctx.CommandID()]
+		switch {
+		case len(failures) > 0 && time.Since(failures[len(failures)-1]) < sameAttempt:
+		case len(failures) < 2:
+			failedAt[ctx.CommandID()] = append(failures, time.Now())
+		default:
+			return handlers.Events{ledger.Deposited{Amount: c.Amount, Balance: a.Balance + c.Amount}}, nil
+		}
+		return nil, errors.New("not yet")
+	})
+	return account
+}
+
+// Pockets is an account that keeps its money in many places.
+type Pockets struct {
+	Balance int64
+	Pockets map[string]int64
+}
+
+func accountWithPockets() *handlers.Aggregate[Pockets] {
+	const pockets = 50_000
+	pocket := func(n int64) string { return fmt.Sprint("pocket-", n%pockets) }
+	account := handlers.NewAggregate[Pockets](ledger.Name)
+	handlers.On(account, "opened", func(a *Pockets, _ ledger.Opened) {
+		a.Pockets = map[string]int64{}
+		for n := range int64(pockets) {
+			a.Pockets[pocket(n)] = 0
+		}
+	})
+	handlers.On(account, "deposited", func(a *Pockets, e ledger.Deposited) {
+		a.Pockets[pocket(a.Balance)] += e.Amount
+		a.Balance = e.Balance
+	})
+	handlers.On(account, "withdrawn", func(*Pockets, ledger.Withdrawn) {}) // the read model needs these two
+	handlers.On(account, "closed", func(*Pockets, ledger.Closed) {})
+	handlers.Create(account, "open", func(*handlers.Context, Pockets, ledger.Open) (handlers.Events, error) {
+		return handlers.Events{ledger.Opened{}}, nil
+	})
+	handlers.Handle(account, "deposit", func(_ *handlers.Context, a Pockets, c ledger.Deposit) (handlers.Events, error) {
+		if _, found := a.Pockets[pocket(a.Balance)]; !found {
+			return nil, errors.New("a pocket is missing")
+		}
+		return handlers.Events{ledger.Deposited{Amount: c.Amount, Balance: a.Balance + c.Amount}}, nil
 	})
 	return account
 }

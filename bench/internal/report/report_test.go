@@ -29,9 +29,9 @@ func sample() *Report {
 		{Workload: workload.Swap, System: workload.Settle, Seconds: 1, Gap: 1000},
 		{Workload: workload.Swap, System: workload.Settle, Seconds: 1, Gap: 40},
 		rate(workload.Cold, workload.Settle, 6000, 256),
-		{Workload: workload.Steady, System: workload.Settle, Seconds: 1, P50: 4, P99: 10},
-		{Workload: workload.Steady, System: workload.Peer, Seconds: 1, P50: 8, P99: 20},
-		{Workload: workload.Steady, System: workload.PeerOrdered, Seconds: 1, P50: 2, P99: 900},
+		{Workload: workload.Steady500, System: workload.Settle, Seconds: 1, P50: 4, P99: 10},
+		{Workload: workload.Steady500, System: workload.Peer, Seconds: 1, P50: 8, P99: 20},
+		{Workload: workload.Steady500, System: workload.PeerOrdered, Seconds: 1, P50: 2, P99: 900},
 	})
 }
 
@@ -39,14 +39,14 @@ func TestTargets(t *testing.T) {
 	want := []Target{
 		{workload.Backlog, "rate / fastest peer's", 10, AtLeast, 10, true, 0, 0},
 		{workload.Backlog, "rate / floor's", 0.5, AtLeast, 0.7, false, 0, 0},
-		{workload.Backlog, "rate / baseline's", 0.8, AtLeast, 0.9, false, 0.5, 9},
+		{workload.Backlog, "rate / baseline's", 0.8, AtLeast, 1.2, false, 0.5, 9},
 		{workload.Cold, "rate / backlog's", 0.5, AtLeast, 0.5, true, 0, 0},
 		{workload.Cold, "consumer's peak MB", 256, Under, 256, false, 0, 0},
-		{workload.Saga, "rate / baseline's", 0.8, AtLeast, 0.8, true, 0.8, 0.8},
+		{workload.Saga, "rate / baseline's", 0.8, AtLeast, 1, false, 0.8, 0.8},
 		{workload.CatchUp, "rate / backlog's", 1.5, AtLeast, 2, false, 0, 0},
 		{workload.Swap, "longest gap, ms", 1000, Under, 1000, false, 0, 0},
-		{workload.Steady, "p50 / best peer's", 2, AtMost, 1, false, 0, 0},
-		{workload.Steady, "p99 / best peer's", 0.5, AtMost, 1, true, 0, 0},
+		{workload.Steady500, "p50 / best peer's", 2, AtMost, 1, false, 0, 0},
+		{workload.Steady500, "p99 / best peer's", 0.5, AtMost, 1, true, 0, 0},
 	}
 	if got := sample().Targets; !slices.Equal(got, want) {
 		t.Errorf("got  %v\nwant %v", got, want)

@@ -58,18 +58,19 @@ func (r *Report) judge() (targets []Target) {
 			added.Low, added.High = m.Slowest/base.Fastest, m.Fastest/base.Slowest
 		}
 	}
-	latency := func(measure string, figure func(Median) float64) {
-		a, b := figure(r.median(workload.Steady, workload.Peer)), figure(r.median(workload.Steady, workload.PeerOrdered))
-		add(workload.Steady, measure, figure, min(cmp.Or(a, b), cmp.Or(b, a)), AtMost, 1)
+	bestPeer := func(name string, figure func(Median) float64) float64 {
+		a, b := figure(r.median(name, workload.Peer)), figure(r.median(name, workload.PeerOrdered))
+		return min(cmp.Or(a, b), cmp.Or(b, a))
 	}
+	p50, p99, cpu := func(m Median) float64 { return m.P50 }, func(m Median) float64 { return m.P99 }, func(m Median) float64 { return m.CPU }
 
 	if peer := r.median(workload.Backlog, workload.Peer); peer.Runs > 0 {
 		add(workload.Backlog, "rate / fastest peer's", rate, max(peer.Rate, r.median(workload.Backlog, workload.PeerOrdered).Rate), AtLeast, 10)
 	}
 	add(workload.Backlog, "rate / floor's", rate, r.median(workload.Backlog, workload.Floor).Rate, AtLeast, 0.7)
-	againstBaseline(workload.Backlog, 0.9)
+	againstBaseline(workload.Backlog, 1.2)
 	share(workload.Hot, 0.5)
-	againstBaseline(workload.Hot, 0.9)
+	againstBaseline(workload.Hot, 1)
 	share(workload.Cold, 0.5)
 	add(workload.Cold, "consumer's peak MB", memory, 1, Under, 256)
 	share(workload.Failures, 0.7)
@@ -77,11 +78,19 @@ func (r *Report) judge() (targets []Target) {
 	share(workload.Tenfold, 0.8)
 	add(workload.Tenfold, "consumer's peak / backlog's", memory, backlog.ConsumerMB, AtMost, sameMemory)
 	share(workload.SlowDB, 0.7)
-	againstBaseline(workload.Saga, 0.8)
+	againstBaseline(workload.Saga, 1)
 	share(workload.CatchUp, 2)
 	add(workload.Swap, "longest gap, ms", func(m Median) float64 { return m.Gap }, 1, Under, 1000)
-	latency("p50 / best peer's", func(m Median) float64 { return m.P50 })
-	latency("p99 / best peer's", func(m Median) float64 { return m.P99 })
+	for _, name := range []string{workload.Failures, workload.Transfers, workload.SlowDB, workload.Retries} {
+		againstBaseline(name, 1)
+	}
+	againstBaseline(workload.BigState, 50)
+	for _, name := range []string{workload.Steady50, workload.Steady300, workload.Steady500} {
+		add(name, "p50 / best peer's", p50, bestPeer(name, p50), AtMost, 1)
+		add(name, "p99 / best peer's", p99, bestPeer(name, p99), AtMost, 1)
+		add(name, "CPU / best peer's", cpu, bestPeer(name, cpu), AtMost, 1)
+	}
+	add(workload.Steady5000, "p99 / best peer's at 500", p99, bestPeer(workload.Steady500, p99), Under, 2)
 	add(workload.Idle, "consumer, % of a core", func(m Median) float64 { return m.ConsumerCPU }, 1, Under, 1)
 	add(workload.Idle, "relay, % of a core", func(m Median) float64 { return m.RelayCPU }, 1, Under, 1)
 	return targets

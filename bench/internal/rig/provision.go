@@ -7,7 +7,6 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
-	"github.com/nats-io/nuid"
 
 	"github.com/settle/settle/bench/internal/peer"
 	"github.com/settle/settle/bench/internal/workload"
@@ -117,8 +116,8 @@ func (r *run) seed(ctx context.Context, table, insert string) error {
 
 // fill publishes the whole plan.
 func (r *run) fill(ctx context.Context) error {
-	for i, c := range r.plan.Commands {
-		m, sent := r.message(c), i+1
+	for i := range r.plan.Commands {
+		m, sent := r.message(i), i+1
 		if sent%fillWindow != 0 && sent != len(r.plan.Commands) {
 			if err := r.conn.PublishMsg(m); err != nil {
 				return err
@@ -136,11 +135,12 @@ func (r *run) fill(ctx context.Context) error {
 	return nil
 }
 
-// message gives a command the subject and the id that Settle's client would.
-func (r *run) message(c workload.Command) *nats.Msg {
+// message returns the plan's nth command as Settle's client would send it.
+func (r *run) message(n int) *nats.Msg {
+	c := r.plan.Commands[n]
 	return &nats.Msg{
 		Subject: r.namespace.CommandSubject(ledger.Name, c.Name(), c.AccountID()),
-		Header:  nats.Header{wire.HeaderCommandID: {nuid.Next()}},
+		Header:  nats.Header{wire.HeaderCommandID: {workload.CommandID(n)}},
 		Data:    c.Body(),
 	}
 }

@@ -40,7 +40,7 @@ func TestRig(t *testing.T) {
 				if err != nil {
 					t.Fatal(err)
 				}
-				if result.Seconds <= 0 || (result.P50 > 0) != (w.Name == workload.Steady) || (result.Gap > 0) != (w.Name == workload.Swap) {
+				if result.Seconds <= 0 || (result.P50 > 0) != strings.HasPrefix(w.Name, "steady") || (result.Gap > 0) != (w.Name == workload.Swap) {
 					t.Errorf("not measured: %s", result)
 				}
 				for _, p := range result.Processes {

@@ -2,13 +2,11 @@ package rig
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go"
-	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/wire"
 )
@@ -67,8 +65,8 @@ func (r *run) startAndSettleIn(ctx context.Context) error {
 // publishSteadily publishes the plan on a schedule, whether or not the system keeps up.
 func (r *run) publishSteadily(ctx context.Context, beforeEach func(i int, m *nats.Msg)) error {
 	began, interval := time.Now(), time.Second/time.Duration(r.workload.Rate)
-	for i, c := range r.plan.Commands {
-		m := r.message(c)
+	for i := range r.plan.Commands {
+		m := r.message(i)
 		if err := sleep(ctx, time.Until(began.Add(time.Duration(i)*interval))); err != nil {
 			return err
 		}
@@ -78,32 +76,4 @@ func (r *run) publishSteadily(ctx context.Context, beforeEach func(i int, m *nat
 		}
 	}
 	return nil
-}
-
-type storedEvent struct {
-	commandID string
-	at        time.Time
-}
-
-// storedEvents reads the event stream. It is called after a run, so that no reader disturbs the run.
-func (r *run) storedEvents(ctx context.Context) (events []storedEvent, _ error) {
-	consumer, err := r.js.OrderedConsumer(ctx, r.namespace.EventStream(), jetstream.OrderedConsumerConfig{})
-	if err != nil {
-		return nil, err
-	}
-	batch, err := consumer.Fetch(r.plan.Events, jetstream.FetchMaxWait(stallLimit))
-	if err != nil {
-		return nil, err
-	}
-	for m := range batch.Messages() {
-		meta, err := m.Metadata()
-		if err != nil {
-			return nil, err
-		}
-		events = append(events, storedEvent{m.Headers().Get(wire.HeaderCommandID), meta.Timestamp})
-	}
-	if len(events) != r.plan.Events {
-		return nil, errors.Join(fmt.Errorf("read %d events out of %d", len(events), r.plan.Events), batch.Error())
-	}
-	return events, nil
 }

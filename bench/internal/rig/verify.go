@@ -56,7 +56,7 @@ func (r *run) verify(ctx context.Context) error {
 			return fmt.Errorf("%s has %d messages, and should have %d", want.stream, state.Msgs, want.messages)
 		}
 	}
-	return nil
+	return r.verifyEvents(ctx)
 }
 
 func (r *run) verifyBalances(ctx context.Context, query string) error {

@@ -14,6 +14,7 @@ const (
 	open
 	transfer
 	promise
+	hesitate
 	overdraft
 	malformed
 )
@@ -34,7 +35,7 @@ type Command struct {
 
 // Name returns the command's name.
 func (c Command) Name() string {
-	return [...]string{deposit: "deposit", open: "open", transfer: "transfer", promise: "promise", overdraft: "withdraw", malformed: "deposit"}[c.kind]
+	return [...]string{deposit: "deposit", open: "open", transfer: "transfer", promise: "promise", hesitate: "hesitate", overdraft: "withdraw", malformed: "deposit"}[c.kind]
 }
 
 // AccountID returns the id of the account that it addresses.
@@ -73,12 +74,14 @@ type Plan struct {
 	Reactions   int
 	DeadLetters int
 	Retried     int // commands that cannot succeed at their first attempt
+
+	opened, history int // the workload's Accounts and History
 }
 
 // Plan generates the commands. A shorter plan of plain deposits is the start of a longer one.
 func (w Workload) Plan() *Plan {
 	random := rand.New(rand.NewPCG(1, 1))
-	p := &Plan{Commands: make([]Command, 0, w.Commands), Accounts: make([]Account, w.Accounts)}
+	p := &Plan{Commands: make([]Command, 0, w.Commands), Accounts: make([]Account, w.Accounts), opened: w.Accounts, history: w.History}
 	for i := range p.Accounts {
 		p.Accounts[i] = Account{Version: int64(1 + w.History), Balance: int64((i + 1) * w.History)}
 	}
@@ -94,6 +97,9 @@ func (w Workload) Plan() *Plan {
 			c = due
 		case w.Name == Saga:
 			c.kind, c.to = promise, int32(random.IntN(w.Accounts))
+		case w.Name == Retries && i%100 == 0:
+			c.kind = hesitate
+			p.Retried++
 		case w.Name == Cold:
 			c.account = int32(shuffled[i])
 		case w.Name == Failures && i%200 == 25:
@@ -142,7 +148,7 @@ func (p *Plan) add(c Command) {
 		p.event(c.account, 0)
 		p.event(c.to, c.amount) // by the follow-up
 		p.Reactions++
-	case deposit, open:
+	case deposit, open, hesitate:
 		p.event(c.account, c.amount)
 	}
 }

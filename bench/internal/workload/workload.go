@@ -2,7 +2,10 @@
 // expects. It does no I/O, and the same workload always gives the same commands.
 package workload
 
-import "time"
+import (
+	"fmt"
+	"time"
+)
 
 // The systems that can be measured.
 const (
@@ -18,18 +21,23 @@ var Systems = []string{Settle, Baseline, Peer, PeerOrdered, Floor}
 
 // The names of the workloads.
 const (
-	Backlog   = "backlog"
-	Hot       = "hot"
-	Cold      = "cold"
-	Failures  = "failures"
-	Transfers = "transfers"
-	Tenfold   = "tenfold"
-	SlowDB    = "slow-db"
-	Saga      = "saga"
-	CatchUp   = "catch-up"
-	Swap      = "swap"
-	Steady    = "steady"
-	Idle      = "idle"
+	Backlog    = "backlog"
+	Hot        = "hot"
+	Cold       = "cold"
+	Failures   = "failures"
+	Transfers  = "transfers"
+	Tenfold    = "tenfold"
+	SlowDB     = "slow-db"
+	Saga       = "saga"
+	CatchUp    = "catch-up"
+	Swap       = "swap"
+	Retries    = "retries"
+	BigState   = "big-state"
+	Steady50   = "steady-50"
+	Steady300  = "steady-300"
+	Steady500  = "steady-500"
+	Steady5000 = "steady-5000"
+	Idle       = "idle"
 )
 
 // A Workload is one row of the table of targets.
@@ -54,7 +62,15 @@ type Workload struct {
 func All(scale float64) []Workload {
 	n := func(full int) int { return scaled(full, scale) }
 	alone, withBaseline := []string{Settle}, []string{Settle, Baseline}
+	withPeers := []string{Settle, Peer, PeerOrdered}
 	commands, accounts := n(200_000), n(10_000)
+	steady := func(name string, rate int, systems []string) Workload {
+		return Workload{
+			Name: name, Title: fmt.Sprintf("Steady %d commands a second", rate), Systems: systems,
+			Commands: n(10 * rate), Accounts: accounts, Replicas: 1, Rate: rate,
+			Note: "Latency runs from the publish to the event's time in the stream. The first tenth of the commands is a warm-up.",
+		}
+	}
 	return []Workload{
 		{
 			Name: Backlog, Title: "Backlog of deposits", Systems: Systems, Commands: commands, Accounts: accounts, Replicas: 1,
@@ -66,17 +82,17 @@ func All(scale float64) []Workload {
 			Note: "One deposit to each account, in random order. The consumer's cache is cold; the operating system's is not.",
 		},
 		{
-			Name: Failures, Title: "1% failures, 1% retries", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 1,
+			Name: Failures, Title: "1% failures, 1% retries", Systems: withBaseline, Commands: commands, Accounts: accounts, Replicas: 1,
 			Note: "The failures are overdrafts and malformed bodies. A retry is a deposit to an account whose open command comes later " +
 				"in the backlog, and wakes it. The clock stops at the last event or dead letter, so it covers every retry and its wait.",
 		},
 		{
-			Name: Transfers, Title: "10% transfers, two replicas", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 2,
+			Name: Transfers, Title: "10% transfers, two replicas", Systems: withBaseline, Commands: commands, Accounts: accounts, Replicas: 2,
 			Note: "Both replicas start on the full backlog, so sharing out the partitions is timed too.",
 		},
 		{Name: Tenfold, Title: "Ten times the backlog", Systems: alone, Long: true, Commands: 10 * commands, Accounts: accounts, Replicas: 1},
 		{
-			Name: SlowDB, Title: "2 ms added to the database", Systems: alone, Commands: commands, Accounts: accounts, Replicas: 1,
+			Name: SlowDB, Title: "2 ms added to the database", Systems: withBaseline, Commands: commands, Accounts: accounts, Replicas: 1,
 			DatabaseDelay: 2 * time.Millisecond,
 			Note:          "Consumer and relay reach PostgreSQL through a proxy in the benchmark's process, which shares their cores.",
 		},
@@ -93,10 +109,14 @@ func All(scale float64) []Workload {
 			Note: "The gap is the longest between two commands' events in the stream, from the rebuild's start until a second after its end.",
 		},
 		{
-			Name: Steady, Title: "Steady 500 commands a second", Systems: []string{Settle, Peer, PeerOrdered},
-			Commands: n(5_000), Accounts: accounts, Replicas: 1, Rate: 500,
-			Note: "Latency runs from the publish to the event's time in the stream. The first tenth of the commands is a warm-up.",
+			Name: Retries, Title: "1% timed retries", Systems: withBaseline, Commands: commands, Accounts: accounts, Replicas: 1,
+			Note: "Each of those fails twice with a retryable error, and waits out the default backoff, with its account's later commands behind it.",
 		},
+		{
+			Name: BigState, Title: "One aggregate with a 50,000-entry map", Systems: withBaseline, Commands: n(10_000), Accounts: 1, Replicas: 1,
+			Note: "The baseline gets a fiftieth of the commands. Rates are compared.",
+		},
+		steady(Steady50, 50, withPeers), steady(Steady300, 300, withPeers), steady(Steady500, 500, withPeers), steady(Steady5000, 5000, alone),
 		{
 			Name: Idle, Title: "Idle", Systems: alone, Commands: n(1_000), Accounts: accounts, Replicas: 1,
 			Rest: max(time.Second, time.Duration(min(scale, 1)*float64(10*time.Second))),
@@ -111,13 +131,15 @@ func (w Workload) For(system string) Workload {
 		w.Commands = scaled(w.Commands, 0.075)
 	case w.Name == Backlog && system == PeerOrdered:
 		w.Commands = scaled(w.Commands, 0.025)
+	case w.Name == BigState && system == Baseline:
+		w.Commands = scaled(w.Commands, 0.02)
 	}
 	return w
 }
 
 // Program names the consumer that runs the workload: Settle's own, or the benchmark's application.
 func (w Workload) Program() string {
-	if w.Name == Saga || w.Name == CatchUp {
+	if w.Name == Saga || w.Name == CatchUp || w.Name == Retries || w.Name == BigState {
 		return "app"
 	}
 	return "consumer"
