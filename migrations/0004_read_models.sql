@@ -72,9 +72,8 @@ FROM settle.model_copies WHERE live AND kind = 'inline';
 -- Every transaction that appends events starts here, and holds the gate until it
 -- ends. Whoever takes the gate exclusively sees all their events, and no more arrive.
 --
--- It returns the live inline models, and fails if the caller lists other ones. NULL lists nothing.
-DROP FUNCTION settle.pass_gate(text[]);
-CREATE FUNCTION settle.pass_gate(models text) RETURNS TABLE (name text, tables text, events text[]) LANGUAGE plpgsql AS $$
+-- It fails if the caller lists other inline models than the live ones. NULL lists nothing.
+CREATE FUNCTION settle.hold_gate(models text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     gate CONSTANT oid := 'settle.subscriptions'::regclass;
 BEGIN
@@ -91,6 +90,13 @@ BEGIN
     IF models <> (SELECT l.models FROM settle.live_inline l) THEN
         RAISE 'the live inline read models are not those of this build' USING ERRCODE = 'object_in_use';
     END IF;
+END $$;
+
+-- Holds the gate, and returns the live inline models.
+DROP FUNCTION settle.pass_gate(text[]);
+CREATE FUNCTION settle.pass_gate(models text) RETURNS TABLE (name text, tables text, events text[]) LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM settle.hold_gate(models);
     RETURN QUERY SELECT c.name, c.tables::text, c.events FROM settle.model_copies c WHERE c.live AND c.kind = 'inline';
 END $$;
 

@@ -23,7 +23,8 @@ type batch struct {
 	*plan
 	lanes []lane
 
-	freeSlots int // of plan.Slots, which no running call has
+	freeSlots  int  // of plan.Slots, which no running call has
+	optimistic bool // during its first try only; see optimism.go
 }
 
 // A lane is one aggregate's commands in a batch. Its Result says what has become of them.
@@ -49,6 +50,7 @@ func runBatch(ctx context.Context, r *replica, p *plan) {
 		spans[i] = span{lane: &b.lanes[i], to: len(p.Work[i].Commands)}
 	}
 	b.fetchParked()
+	b.optimistic = p.Kind == scheduler.Shared && r.caution.allowsOptimism()
 	outage := b.run(ctx, spans)
 	if errors.CodeOf(outage) != errors.CodeLockExpired && ctx.Err() == nil {
 		r.health.report(sourceBatches, outage)
@@ -85,8 +87,14 @@ func (b *batch) try(ctx context.Context, spans []span) error {
 		if err != nil {
 			return err
 		}
+		if view.assumesNew && !round.checkedByCommit() {
+			return errNeedsJournal
+		}
 		writes := b.collect(round)
-		stale, err := tx.lock(ctx, view, writes)
+		stale, err := b.commit(ctx, tx, view, writes)
+		if stale || round.discouragesOptimism() {
+			b.caution.raise()
+		}
 		if err != nil {
 			return err
 		}
@@ -95,14 +103,23 @@ func (b *batch) try(ctx context.Context, spans []span) error {
 			spans = round.reached()
 			continue
 		}
-		if err := tx.commit(ctx, writes); err != nil {
-			return err
-		}
 		b.states.committed(writes)
 		b.acknowledge(ctx, round, writes)
 		return nil
 	}
 	return newerr.Repository(errors.CodeConcurrentWrite, "commit", fmt.Errorf("streams kept changing for %d rounds", maxRounds))
+}
+
+// commit commits a round's writes, unless it reports that they rest on stale states.
+func (b *batch) commit(ctx context.Context, tx *transaction, v *view, w *writes) (stale bool, err error) {
+	if b.optimistic && tx.mayCommitAtOnce(w) {
+		return false, tx.commitAtOnce(ctx, w)
+	}
+	stale, err = tx.lock(ctx, v, w)
+	if stale || err != nil {
+		return stale, err
+	}
+	return false, tx.commit(ctx, w)
 }
 
 // fetchParked gives each lane its commands, reading the parked ones from the

@@ -61,6 +61,7 @@ type command struct {
 	token   uuid.UUID        // of a redrive, until PostgreSQL has been asked
 	redrive *journal.Redrive // once PostgreSQL has authorised it
 	renamed bool             // its id was taken, so key has one of its own
+	seen    bool             // it has been in a batch or has been parked, so the journal may well have it
 
 	call *call // the latest; its decision stands for as long as the states that it read are current
 }

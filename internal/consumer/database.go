@@ -3,12 +3,14 @@ package consumer
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/store/releases"
+	"github.com/settle/settle/internal/subscription"
 )
 
 // A database is the replica's way to PostgreSQL. Goroutines share it.
@@ -16,6 +18,7 @@ type database struct {
 	pool   *pgxpool.Pool
 	schema postgres.Schema
 	shapes *releases.Recorder
+	gate   atomic.Pointer[subscription.Gate] // nil until a commit has passed it
 
 	// orphans are the tags of transactions whose connections died. The server
 	// may not have noticed, and would keep their locks for hours.

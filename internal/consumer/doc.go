@@ -9,6 +9,7 @@
 //	round.go        decides: workers run the handlers, and the owner rules on their decisions
 //	obligations.go  keeps the commands that commits owe in their turn
 //	transaction.go  locks the heads, and commits everything (writes.go)
+//	optimism.go     lets the first try leave out the journal, and commit in one round trip
 //	acknowledge.go  acks, naks and sends verdicts
 //	isolate.go      finds out whose fault it is, if the batch fails as a whole
 //

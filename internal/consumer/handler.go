@@ -33,6 +33,7 @@ type env struct {
 	own        source // of the addressed aggregate
 	deliveries *reaction.Deliveries
 	needs      int
+	assumedNew bool // nobody has looked for the command in the journal
 
 	held      atomic.Int64 // bytes of the states and the event that the handler has been given
 	inStorage atomic.Bool  // the handler is waiting for PostgreSQL
@@ -121,7 +122,10 @@ func (e *env) State(_ context.Context, stream event.StreamID) (*engine.State, er
 }
 
 // Lookup implements [engine.Env].
-func (*env) Lookup(ctx context.Context, _, _ string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
+func (e *env) Lookup(ctx context.Context, _, _ string, fetch func(context.Context) engine.Lookup) (engine.Lookup, error) {
+	if err := e.confirmNew(ctx); err != nil {
+		return engine.Lookup{}, err
+	}
 	return fetch(ctx), nil
 }
 

@@ -32,8 +32,13 @@ const contentionDelay = 100 * time.Millisecond
 func (b *batch) run(ctx context.Context, spans []span) error {
 	var failure policy.BatchFailure
 	for spans = due(spans); len(spans) > 0; spans = due(spans) {
-		err := b.try(ctx, spans)
+		err, wasOptimistic := b.try(ctx, spans), b.optimistic
+		b.optimistic = false
 		switch {
+		case wasOptimistic && needsCare(err):
+			b.caution.raise()
+			b.metrics.recoveries.WithLabelValues(string(policy.Reload)).Inc()
+			continue
 		case err == nil, errors.CodeOf(err) == errors.CodeLockExpired: // the keeper is about to end that session
 			return err
 		case errors.CodeOf(err) == errors.CodeLockBusy && b.setAsideLocked(ctx, spans):

@@ -61,8 +61,8 @@ func schedulerLimits(sessions, maxPayload int) scheduler.Limits {
 	anyMessage := maxPayload + 16<<10 // with its subject and reply subject
 	return scheduler.Limits{
 		BatchCommands: batch, BatchBytes: 4 << 20, BatchFetches: 512,
-		ReadAheadCommands: 4 * batch, ReadAheadBytes: 16 << 20,
-		DeepPull: scheduler.PullSize{Commands: 2 * batch, Bytes: max(2<<20, anyMessage)}, DeepPullsBytes: 16 << 20,
+		ReadAheadCommands: 12 * batch, ReadAheadBytes: 16 << 20,
+		DeepPull: scheduler.PullSize{Commands: 8 * batch, Bytes: max(2<<20, anyMessage)}, DeepPullsBytes: 16 << 20,
 		StandingPull:   scheduler.PullSize{Commands: 128, Bytes: min(16<<20/sessions, anyMessage)},
 		ParkAboveBytes: 32 << 20,
 		DetachedCalls:  10_000, DetachedBytes: 256 << 20,

@@ -34,6 +34,7 @@ type view struct {
 	deliveries  *reaction.Deliveries
 	obligations map[obligation.Ref]*obligation.Open
 	peers       *peers
+	assumesNew  bool // the journal was not read
 
 	sources map[event.StreamID]source
 	unread  []event.StreamID // whose first pages queueReads will read
@@ -42,12 +43,13 @@ type view struct {
 }
 
 // load reads, in one round trip, what the journal knows of the commands and
-// the start of each state that is not in the cache.
+// the start of each state that is not in the cache. An optimistic try may need neither.
 func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 	if err := b.checkRedrives(ctx, spans); err != nil {
 		return nil, err
 	}
 	v := &view{states: b.states, peers: &peers{keeper: b.keeper}, sources: make(map[event.StreamID]source, len(spans)), holders: claim.Holders{}}
+	v.assumesNew = b.optimistic
 	keys := make([]journal.Key, 0, countCommands(spans))
 	var (
 		stopping []event.StreamID
@@ -63,6 +65,8 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 			if c.ref.ID != 0 && s.Commands[s.from+i].Passed {
 				passed = append(passed, c.ref.ID)
 			}
+			v.assumesNew = v.assumesNew && !c.seen && c.redrive == nil && c.needsDecision()
+			c.seen = true
 			if !c.needsDecision() {
 				continue
 			}
@@ -83,11 +87,16 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 
 	schema, statements := b.db.schema, postgres.NewPinnedBatch()
 	v.obligations = obligation.QueueFind(statements, schema, owed, passed) // first, so that one which is gone has its verdict in the journal
-	v.journal = journal.QueueFind(statements, schema, keys)
+	if !v.assumesNew {
+		v.journal = journal.QueueFind(statements, schema, keys)
+	}
 	v.stops = journal.QueueFindStops(statements, schema, stopping)
 	v.open = journal.QueueFindOpenBefore(statements, schema, redriven)
 	v.deliveries = reaction.QueueDeliveries(statements, schema, b.Registry, keys)
 	done := v.queueReads(statements)
+	if statements.Len() == 1 { // only the settings
+		return v, nil
+	}
 	if err := b.db.send(ctx, "read the journal", statements); err != nil {
 		return nil, err
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -165,7 +166,7 @@ func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream
 	}
 	// NATS is read before PostgreSQL, so a higher epoch in NATS cannot be a successor's.
 	b := &pgx.Batch{}
-	lease.Fence(b, p.db.schema, p.lease)
+	lease.Fence(&postgres.Calls{}, p.lease).Queue(b, p.db.schema)
 	if err := p.db.send(ctx, "check the lease", b); err != nil {
 		return err
 	}

@@ -280,7 +280,7 @@ func (r *round) callHandler(c *cursor, command *command, attempt int) {
 	c.redone = command.call != nil
 	r.start(c, r.batch.newHandlerCall(c.Session.ctx, command.input(), attempt, &env{
 		replica: r.batch.replica, owner: r.workers.link, peers: r.view.peers, deliveries: r.view.deliveries,
-		own: r.source(command.key.Stream), reserved: c.Reserved,
+		own: r.source(command.key.Stream), reserved: c.Reserved, assumedNew: r.view.assumesNew,
 	}))
 }
 
@@ -314,9 +314,7 @@ func (r *round) take(c *cursor, s *step) {
 		if r.latest[read.Before.Stream] == nil {
 			r.bytes += read.Before.Weight()
 		}
-		if read.After != read.Before {
-			r.bytes += read.After.Weight()
-		}
+		r.bytes += read.AddedWeight()
 		r.latest[read.Before.Stream] = read.After
 	}
 	r.takeClaims(&s.decision)

@@ -52,6 +52,7 @@ type replica struct {
 	keeper     *lease.Keeper
 	dispatcher *dispatcher
 	states     *states
+	caution    caution
 	policy     policy.Policy
 	parser     parser
 	clock      *testclock.Clock // nil outside settletest
@@ -110,6 +111,7 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 	lookup, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	registry.MaxEventBytes = broker.MaxEventBytes(lookup, config.NATS, config.Namespace, config.MaxBody)
+	registry.ReuseStates = true
 	config.Registry = &registry
 
 	sessions := partitions + 1 // the last is for stray subjects

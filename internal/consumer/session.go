@@ -114,7 +114,9 @@ func (s *session) fetch(seq uint64) *command {
 	if err != nil {
 		m.garbled = stored.RawHeader
 	}
-	return r.parser.parse(m, r.Namespace.ParseAddress(m.subject))
+	c := r.parser.parse(m, r.Namespace.ParseAddress(m.subject))
+	c.seen = true
+	return c
 }
 
 // close ends the session. Commits that are under way get a moment to finish and

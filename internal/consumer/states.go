@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"math/bits"
 	"sync"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 )
 
 const (
-	// snapshotEvery is the most events that a load should have to fold.
+	// snapshotEvery is the most events that a load of a small state should have to fold.
 	snapshotEvery    = 128
 	maxSnapshotBytes = 16 << 20
 
@@ -158,14 +159,22 @@ func (s *states) warnOfUnknown(err error) {
 	}
 }
 
-// snapshot returns a stream's new snapshot, if it is due for one.
-func (s *states) snapshot(change engine.Read) (eventsql.Snapshot, bool) {
+// snapshotInterval is how many events lie between a state's snapshots. A large state gets
+// fewer, so that taking them costs each event about what the event itself does.
+func snapshotInterval(state *engine.State, eventBytes int) int64 {
+	const leastEventBytes = smallState / snapshotEvery
+	events := state.Weight() / max(eventBytes, leastEventBytes)
+	return max(snapshotEvery, int64(1)<<bits.Len(uint(events))/2) // a power of two, which holds while the state grows
+}
+
+// snapshot returns a stream's new snapshot, if it is due for one. Its events have up to eventBytes each.
+func (s *states) snapshot(change engine.Read, eventBytes int) (eventsql.Snapshot, bool) {
 	state := change.After
 	if state.Version < snapshotEvery {
 		return eventsql.Snapshot{}, false
 	}
 	_, overdue := s.overdue.GetIfPresent(state.Stream)
-	if !overdue && state.Version/snapshotEvery == change.Before.Version/snapshotEvery {
+	if every := snapshotInterval(state, eventBytes); !overdue && state.Version/every == change.Before.Version/every {
 		return eventsql.Snapshot{}, false
 	}
 	registry, aggregate := s.loader.Registry, state.Stream.Aggregate

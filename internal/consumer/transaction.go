@@ -62,14 +62,21 @@ func (db *database) transaction(registry *engine.Registry, spans []span) *transa
 
 // statements starts the statements of the next round trip.
 func (tx *transaction) statements() *pgx.Batch {
-	b, schema := &pgx.Batch{}, tx.db.schema
+	b := &pgx.Batch{}
+	if tx.models != nil {
+		return b
+	}
+	tx.tag, tx.models = rand.Int32(), tx.db.gate.Load()
+	calls := &postgres.Calls{}
+	calls.Add(`set_config('lock_timeout', ?::text, true)`, strconv.FormatInt(tx.lockTimeout.Milliseconds(), 10))
+	calls.Add(`pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, ?::integer)`, tx.tag)
+	lease.Fence(calls, tx.leases...)
+	if tx.models != nil {
+		tx.models.Hold(calls)
+	}
+	calls.Begin(b, tx.db.schema)
 	if tx.models == nil {
-		tx.tag = rand.Int32()
-		b.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-		b.Queue(postgres.PinPlans+schema.SQL(`, set_config('lock_timeout', $2::text, true),
-			pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, $1::integer)`), tx.tag, strconv.FormatInt(tx.lockTimeout.Milliseconds(), 10))
-		lease.Fence(b, schema, tx.leases...)
-		tx.models = subscription.QueueGate(b, schema, tx.registry)
+		tx.models = subscription.QueueGate(b, tx.db.schema, tx.registry)
 	}
 	return b
 }
@@ -144,7 +151,37 @@ func (tx *transaction) commit(ctx context.Context, w *writes) error {
 	if err := tx.writeModels(ctx, w); err != nil {
 		return err
 	}
-	b := tx.statements()
+	return tx.finish(ctx, tx.statements(), w)
+}
+
+// mayCommitAtOnce reports whether nothing in w needs an answer from PostgreSQL first.
+func (tx *transaction) mayCommitAtOnce(w *writes) bool {
+	return tx.models == nil && tx.db.gate.Load() != nil && len(w.claims) == 0 && !w.empty()
+}
+
+// commitAtOnce does the work of lock and commit in one round trip. It fails if any head has moved.
+func (tx *transaction) commitAtOnce(ctx context.Context, w *writes) error {
+	defer tx.end(ctx)
+	b, models := tx.statements(), &pgx.Batch{}
+	eventsql.QueueExactMoves(b, tx.db.schema, postgres.Column(w.changes, func(c *engine.Read) eventsql.Move {
+		return eventsql.Move{Stream: c.Before.Stream, From: c.Before.Version, By: c.After.Version - c.Before.Version}
+	}))
+	ownSQL, err := queueModels(models, tx.models, w)
+	if err != nil {
+		return err
+	}
+	if ownSQL {
+		if err := tx.send(ctx, "lock streams", b); err != nil {
+			return err
+		}
+		b = tx.statements()
+	}
+	b.QueuedQueries = append(b.QueuedQueries, models.QueuedQueries...)
+	return tx.finish(ctx, b, w)
+}
+
+// finish sends b with Settle's own rows and the COMMIT.
+func (tx *transaction) finish(ctx context.Context, b *pgx.Batch, w *writes) error {
 	if err := w.queue(b, tx.db.schema); err != nil {
 		return err
 	}
@@ -157,6 +194,7 @@ func (tx *transaction) commit(ctx context.Context, w *writes) error {
 	if err := tx.send(ctx, "commit", b); err != nil {
 		return err
 	}
+	tx.db.gate.Store(tx.models)
 	recorded()
 	return nil
 }
@@ -173,22 +211,22 @@ func (tx *transaction) writeModels(ctx context.Context, w *writes) error {
 		}
 	}
 	b := tx.statements()
-	if err := queueModels(b, tx.models, w); err != nil {
-		return newerr.Repository(errors.CodeModel, "write read models", err)
-	}
-	if b.Len() == 0 {
-		return nil
+	if _, err := queueModels(b, tx.models, w); err != nil || b.Len() == 0 {
+		return err
 	}
 	return tx.send(ctx, "write read models", b)
 }
 
-func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (err error) {
+func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (ownSQL bool, err error) {
 	defer func() {
 		if p := recover(); p != nil {
 			err = fmt.Errorf("panic: %v", p)
 		}
+		if err != nil {
+			err = newerr.Repository(errors.CodeModel, "write read models", err)
+		}
 	}()
-	return models.QueueWrites(b, w.events)
+	return models.QueueWritesAhead(b, w.events)
 }
 
 // end rolls back whatever was not committed, and returns the connection. It may be called again.

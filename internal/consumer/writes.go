@@ -68,8 +68,12 @@ func (b *batch) collect(r *round) *writes {
 			b.collectDecision(w, s)
 		}
 	}
+	largestEvent := 0
+	for i := range w.events {
+		largestEvent = max(largestEvent, len(w.events[i].Data))
+	}
 	for _, change := range w.changes {
-		if snapshot, due := b.states.snapshot(change); due {
+		if snapshot, due := b.states.snapshot(change, largestEvent); due {
 			w.snapshots = append(w.snapshots, snapshot)
 		}
 	}

@@ -27,8 +27,7 @@ func (t *term) admit(ctx context.Context, op string, commands []owed, queue func
 	t.admitting.Lock()
 	defer t.admitting.Unlock()
 	var lastID int64
-	err := t.write(ctx, op, func(b *pgx.Batch) {
-		t.takeTurn(b, "obligations")
+	err := t.writeInTurn(ctx, op, "obligations", func(b *pgx.Batch) {
 		queue(b)
 		b.Queue(t.schema.SQL(`
 			WITH added AS (

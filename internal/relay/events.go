@@ -72,6 +72,9 @@ func (e *eventPublisher) step(ctx context.Context) (progress, error) {
 func (e *eventPublisher) publishNext(ctx context.Context, end int64) (err error) {
 	batch := e.ahead
 	if len(batch) == 0 {
+		batch = e.takeSequenced(end)
+	}
+	if len(batch) == 0 {
 		batch, err = readEvents(ctx, &e.reader, e.published(), end, batch)
 		if err != nil {
 			return err
@@ -98,6 +101,18 @@ func (e *eventPublisher) publishNext(ctx context.Context, end int64) (err error)
 		}
 	}
 	return err
+}
+
+// takeSequenced returns the next events up to end if the sequencer has just read them, and
+// otherwise nil. It takes none that have waited, since a person may have been forgotten meanwhile.
+func (e *eventPublisher) takeSequenced(end int64) []event.Record {
+	for len(e.sequenced) > 0 {
+		s := <-e.sequenced
+		if s.after == e.published() && time.Since(s.readAt) < time.Second {
+			return s.events[:min(int64(len(s.events)), end-s.after)]
+		}
+	}
+	return nil
 }
 
 func (e *eventPublisher) publish(ctx context.Context, batch []event.Record) error {

@@ -48,8 +48,7 @@ func (r *releaser) step(ctx context.Context) (progress, error) {
 		return idle, err
 	}
 	var moved int
-	err := r.write(ctx, "release scheduled messages", func(b *pgx.Batch) {
-		r.takeTurn(b, "outbox_schedule")
+	err := r.writeInTurn(ctx, "release scheduled messages", "outbox_schedule", func(b *pgx.Batch) {
 		b.Queue(r.schema.SQL(moveDue), r.scheduleWatermark.get(), maxMessagesPerBatch).QueryRow(scanInto(&moved))
 	})
 	if moved > 0 {

@@ -2,10 +2,12 @@ package relay
 
 import (
 	"context"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/lease"
 )
@@ -33,6 +35,13 @@ const claimEvents = `
 		SELECT (SELECT last FROM log) + sum(size) OVER (ORDER BY id), streams, versions FROM claimed WHERE size > 0)
 	SELECT (SELECT last FROM log), count(*), coalesce(sum(size), 0)::bigint, coalesce(max(id), 0) FROM claimed`
 
+// sequenced are events that were read in the round trip that gave them their positions.
+type sequenced struct {
+	after  int64 // the position before the first
+	events []event.Record
+	readAt time.Time
+}
+
 // sequence commits the positions of the oldest appends. From then on every
 // relay maps those events to the same sequences of the stream.
 func (t *term) sequence(ctx context.Context) (progress, error) {
@@ -43,14 +52,17 @@ func (t *term) sequence(ctx context.Context) (progress, error) {
 		known                  = t.logEnd.Load()
 		before, events, lastID int64
 		appends                int
+		few                    []event.Record
 	)
-	err := t.write(ctx, "give events their positions", func(b *pgx.Batch) {
-		t.takeTurn(b, "event_log")
+	err := t.writeInTurn(ctx, "give events their positions", "event_log", func(b *pgx.Batch) {
 		if t.claimFailed { // the failed claim may have committed without reaching a synchronous standby
 			lease.Confirm(b, t.schema, t.lease)
 		}
 		b.Queue(t.schema.SQL(claimEvents), t.eventWatermark.get(), known, maxAppendsPerClaim, maxEventsPerClaim).
 			QueryRow(scanInto(&before, &appends, &events, &lastID))
+		if t.events != nil {
+			eventlog.QueueReadFew(b, t.schema, known, &few)
+		}
 	})
 	t.claimFailed = err != nil
 	if err != nil {
@@ -61,6 +73,12 @@ func (t *term) sequence(ctx context.Context) (progress, error) {
 	}
 	if appends > 0 {
 		t.eventWatermark.saw(lastID)
+	}
+	if len(few) > 0 {
+		select {
+		case t.sequenced <- sequenced{after: known, events: few, readAt: time.Now()}:
+		default:
+		}
 	}
 	t.logReached(before + events)
 	return progressAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), nil

@@ -37,8 +37,7 @@ func (r *sourceReader) open(ctx context.Context) (err error) {
 	asked, reconnects := time.Now(), r.conn.Stats().Reconnects
 	// After the turn, no earlier reader's write can still commit.
 	r.admitting.Lock()
-	err = r.write(ctx, "read the place of "+r.Name, func(b *pgx.Batch) {
-		r.takeTurn(b, "obligations")
+	err = r.writeInTurn(ctx, "read the place of "+r.Name, "obligations", func(b *pgx.Batch) {
 		asked = time.Now()
 		source.QueueFind(b, r.schema, r.Name, &place, &age)
 	})

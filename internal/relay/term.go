@@ -2,7 +2,6 @@ package relay
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -44,6 +43,8 @@ type term struct {
 	reconciled atomic.Bool
 	logEnd     atomic.Int64 // the last position known to be given out
 
+	sequenced chan sequenced // from the sequencer to the event publisher, which need not get them all
+
 	admitting      sync.Mutex   // held while obligations are being added
 	lastObligation atomic.Int64 // the highest id that this term has added
 	hasReactions   atomic.Bool  // the feeder wants to hear of each new position
@@ -56,7 +57,7 @@ type term struct {
 
 func newTerm(r *Relay, l lease.Lease) *term {
 	t := &term{
-		Relay: r, lease: l, health: newHealth(r.log),
+		Relay: r, lease: l, health: newHealth(r.log), sequenced: make(chan sequenced, 2),
 		eventWatermark:      newIDWatermark("event_outbox", "true"),
 		deadLetterWatermark: newIDWatermark("dead_letter_outbox", "true"),
 		messageWatermark:    newIDWatermark("outbox", "NOT held"),
@@ -135,21 +136,30 @@ func (t *term) read(ctx context.Context, op string, queue func(*pgx.Batch)) erro
 // write runs the statements that queue adds in one round trip, as a transaction
 // that commits only under this term's epoch.
 func (t *term) write(ctx context.Context, op string, queue func(*pgx.Batch)) error {
-	b := &pgx.Batch{}
-	// Each statement must see what committed while the one before it waited for
-	// a lock, whatever the database's default is.
-	b.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
-	b.Queue(postgres.PinPlans)
-	lease.Fence(b, t.schema, t.lease)
-	queue(b)
-	b.Queue(`COMMIT`)
-	return send(ctx, t.pool, op, b)
+	return t.commit(ctx, op, lease.Fence(&postgres.Calls{}, t.lease), queue)
+}
+
+// writeInTurn is write that starts with [term.takeTurn].
+func (t *term) writeInTurn(ctx context.Context, op, table string, queue func(*pgx.Batch)) error {
+	calls := lease.Fence(&postgres.Calls{}, t.lease)
+	calls.Add(turnCall(table))
+	return t.commit(ctx, op, calls, queue)
 }
 
 // takeTurn queues the statement after which no earlier write of this term to
 // the table can still commit. The term must not take two turns at once.
 func (t *term) takeTurn(b *pgx.Batch, table string) {
-	b.Queue(t.schema.SQL(fmt.Sprintf(`SELECT settle.relay_turn('settle.%s')`, table)))
+	b.Queue(t.schema.SQL("SELECT " + turnCall(table)))
+}
+
+func turnCall(table string) string { return `settle.relay_turn('settle.` + table + `')` }
+
+func (t *term) commit(ctx context.Context, op string, first *postgres.Calls, queue func(*pgx.Batch)) error {
+	b := &pgx.Batch{}
+	first.Begin(b, t.schema)
+	queue(b)
+	b.Queue(`COMMIT`)
+	return send(ctx, t.pool, op, b)
 }
 
 func send(ctx context.Context, db postgres.Querier, op string, b *pgx.Batch) error {

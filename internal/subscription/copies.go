@@ -115,7 +115,7 @@ func (all copies) gated(m *engine.Subscriber) bool {
 
 // target agrees with the function settle.copy_schema.
 func (s Store) target(c *modelCopy) target {
-	t := target{model: c.Name, schema: ReadSchema(s.Schema), tables: c.Tables}
+	t := target{service: s.Schema, model: c.Name, schema: ReadSchema(s.Schema), tables: c.Tables}
 	if !c.Live {
 		t.schema = fmt.Sprintf("%s copy %d", s.Schema.Name(), c.ID)
 	}

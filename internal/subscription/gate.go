@@ -3,6 +3,7 @@ package subscription
 import (
 	"context"
 	"encoding/json"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -43,10 +44,27 @@ func QueueGate(b *pgx.Batch, schema postgres.Schema, registry *engine.Registry) 
 	return g
 }
 
+// Hold passes the gate again in another transaction, as [QueueGate] would. It asks for no answer, since
+// the same models have the same tables. Transactions may share a Gate that is ready.
+func (g *Gate) Hold(calls *postgres.Calls) {
+	models := g.registry.InlineModels()
+	calls.Add(`settle.hold_gate(?::text)`, models)
+	if models != "" {
+		calls.Add(setPath+"?"+beforePath, quote(ReadSchema(g.schema)))
+	}
+}
+
 // QueueWrites queues what the inline models make of new events.
 func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
+	_, err := g.QueueWritesAhead(b, events)
+	return err
+}
+
+// QueueWritesAhead is [Gate.QueueWrites] for a transaction that may not have begun. It reports whether a
+// model has written SQL of its own, which cannot share a round trip with [Gate.Hold].
+func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record) (ownSQL bool, _ error) {
 	if g.tables == nil {
-		return refuse("read models were about to be written before the gate had answered")
+		return false, refuse("read models were about to be written before the gate had answered")
 	}
 	for _, s := range g.registry.Subscribers() {
 		if s.Kind != engine.Inline {
@@ -55,14 +73,16 @@ func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
 		w := engine.Writes{List: make([]engine.Write, 0, len(events))}
 		for i := range events {
 			if err := s.Project(&w, &events[i]); err != nil {
-				return err
+				return false, err
 			}
 		}
-		if err := (target{model: s.Name, schema: ReadSchema(g.schema), tables: g.tables[s.Name]}).queue(b, w.List); err != nil {
-			return err
+		ownSQL = ownSQL || slices.ContainsFunc(w.List, func(w engine.Write) bool { return w.Table == "" })
+		live := target{service: g.schema, model: s.Name, schema: ReadSchema(g.schema), tables: g.tables[s.Name]}
+		if err := live.queue(b, w.List); err != nil {
+			return false, err
 		}
 	}
-	return nil
+	return ownSQL, nil
 }
 
 // closeGate waits for the commits under way, and holds up later ones until tx

@@ -11,13 +11,15 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // A target is one set of a model's tables: the live ones, or those of a rebuild.
 type target struct {
-	model  string
-	schema string
-	tables []table
+	service postgres.Schema // which has Settle's functions
+	model   string
+	schema  string
+	tables  []table
 }
 
 // queue adds the statements for some writes, to the same effect as if each unit
@@ -25,8 +27,8 @@ type target struct {
 // A batch of several units may also fail where none would alone, so the caller
 // must then try it again in parts.
 //
-// An earlier round trip must have begun a transaction and put t's schema first in
-// the search path, since pgx prepares all of a batch's statements before it runs any.
+// A transaction must have begun, and put t's schema first in the search path. If the writes have SQL
+// of their own, that takes an earlier round trip, since pgx prepares all of a batch's statements before it runs any.
 func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
 	if len(writes) == 0 {
 		return nil

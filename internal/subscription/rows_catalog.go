@@ -62,38 +62,18 @@ func (t target) lastCatalog() *catalog {
 	return known
 }
 
-// selectCatalog describes the tables $1, and fails with stateChanged if $2 is
-// another description. Foreign keys and deferrable constraints are triggers. What
-// is built into PostgreSQL is not in pg_depend, so a dependency of a default or a
-// CHECK on anything but its own table is a sequence or the application's code.
-const selectCatalog = `
-	WITH described AS MATERIALIZED (SELECT json_agg(json_build_object(
-		'Entangled', c.relkind <> 'r' OR c.relhastriggers OR c.relhasrules OR c.relrowsecurity OR c.relhassubclass OR c.relispartition
-			OR i.exclusive OR a.identity OR k.opaque
-			OR EXISTS (SELECT FROM pg_attrdef f JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = f.oid
-			           WHERE f.adrelid = c.oid AND d.refobjid <> c.oid AND d.refclassid <> 'pg_type'::regclass),
-		'Deferred', (c.relhastriggers AND EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tginitdeferred)) OR c.relhassubclass,
-		'Computed', i.computed OR a.generated, 'Checks', k.checks, 'Columns', a.columns) ORDER BY given.n)::text AS text
-	FROM unnest($1::text[]) WITH ORDINALITY AS given (name, n) JOIN pg_class c ON c.oid = given.name::regclass,
-	LATERAL (SELECT bool_or(indisexclusion OR indisunique AND NOT indisprimary) AS exclusive,
-	                bool_or(indexprs IS NOT NULL OR indpred IS NOT NULL) AS computed,
-	                string_to_array(string_agg(indkey::text, ' '), ' ') AS columns
-	         FROM pg_index WHERE indrelid = c.oid) i,
-	LATERAL (SELECT array_agg(pg_get_expr(conbin, conrelid) ORDER BY conname) AS checks,
-	                bool_or(0 >= ANY (conkey) OR EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_constraint'::regclass AND d.objid = k.oid
-	                                                     AND d.refobjid <> c.oid AND d.refclassid <> 'pg_type'::regclass)) AS opaque
-	         FROM pg_constraint k WHERE conrelid = c.oid AND contype = 'c') k,
-	LATERAL (SELECT bool_or(attidentity <> '') AS identity, bool_or(attgenerated <> '') AS generated,
-	                json_object_agg(attname, json_build_object(
-	                    'Type', format_type(atttypid, atttypmod), 'NotNull', attnotnull,
-	                    'Collate', ' COLLATE ' || nullif(attcollation, 0)::regcollation::text,
-	                    'Loose', attcollation <> 0 AND (SELECT NOT collisdeterministic FROM pg_collation WHERE oid = attcollation),
-	                    'Guarded', attlen < 0 AND attnum::text = ANY (i.columns) OR (SELECT typtype = 'd' FROM pg_type WHERE oid = atttypid)
-	                ) ORDER BY attnum) AS columns
-	         FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped) a)
-	SELECT text, CASE WHEN text <> $2::text THEN ('the tables have changed to ' || text)::integer END FROM described`
+// selectCatalog returns SQL that describes the tables, and fails with stateChanged if $1 is another
+// description. The tables are constants, so the catalog is read only after one of them has changed.
+func (t target) selectCatalog() string {
+	escape := strings.NewReplacer(`\`, `\\`, `'`, `''`)
+	constants := postgres.Column(t.qualifiedNames(), func(name *string) string { return "E'" + escape.Replace(*name) + "'::regclass" })
+	return t.service.SQL(`
+		SELECT text, CASE WHEN text <> $1::text THEN ('the tables have changed to ' || text || left($1::text, 0))::integer END
+		FROM settle.describe_tables(`) + strings.Join(constants, ", ") + `) AS text`
+}
 
-// stateChanged is the SQLSTATE of the cast by which selectCatalog fails.
+// stateChanged is the SQLSTATE of the cast by which selectCatalog fails. The cast
+// takes $1 in, or the planner would evaluate it.
 const stateChanged = "22P02"
 
 // An inspection comes before a target's writes.
@@ -111,7 +91,7 @@ func (t target) queueInspection(b *pgx.Batch, in inspection) {
 	if in.expect != nil {
 		expected = &in.expect.text
 	}
-	b.Queue(selectCatalog, t.qualifiedNames(), expected).QueryRow(func(row pgx.Row) error {
+	b.Queue(t.selectCatalog(), expected).QueryRow(func(row pgx.Row) error {
 		var found catalog
 		err := row.Scan(&found.text, nil)
 		switch {

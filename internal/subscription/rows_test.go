@@ -15,7 +15,7 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 func balances(schema string) target {
-	return target{model: "m", schema: schema, tables: []table{{Name: "balances", Key: []string{"account"}}}}
+	return target{service: postgres.Schema(schema), model: "m", schema: schema, tables: []table{{Name: "balances", Key: []string{"account"}}}}
 }
 
 // deposits returns 1,000 units of one write each, over some accounts.

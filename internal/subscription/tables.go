@@ -14,7 +14,9 @@ import (
 )
 
 const (
-	prependPath = `SELECT set_config('search_path', $1::text || coalesce(', ' || nullif(current_setting('search_path'), ''), ''), true)`
+	setPath     = `set_config('search_path', `
+	beforePath  = `::text || coalesce(', ' || nullif(current_setting('search_path'), ''), ''), true)`
+	prependPath = `SELECT ` + setPath + `$1` + beforePath
 	resetPath   = `SET LOCAL search_path TO DEFAULT`
 )
 

@@ -5,6 +5,8 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -34,18 +36,13 @@ type Reader struct {
 // up to through, which must be above after and at most the log's [End]. It reuses buffer.
 func (r *Reader) Read(ctx context.Context, after, through int64, buffer []event.Record) ([]event.Record, error) {
 	r.limit = cmp.Or(r.limit, firstBatch)
-	events, size := buffer[:0], 0
+	next := batch{after: after, events: buffer[:0]}
 	b := postgres.NewPinnedBatch()
-	b.Queue(r.Schema.SQL(SelectEvents), after, min(through, after+int64(r.limit))).Query(scanEvents(func(position int64, e *event.Record) bool {
-		if position != after+int64(len(events))+1 {
-			return false
-		}
-		events, size = append(events, *e), size+len(e.Data)
-		return size < maxBatchBytes
-	}))
+	b.Queue(r.Schema.SQL(SelectEvents), after, min(through, after+int64(r.limit))).Query(scanEvents(next.add))
 	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
 		return nil, postgres.Classify("read events", err)
 	}
+	events, size := next.events, next.size
 	switch {
 	case len(events) == 0:
 		return nil, Deleted(fmt.Sprint("the event at position ", after+1))
@@ -55,4 +52,34 @@ func (r *Reader) Read(ctx context.Context, after, through int64, buffer []event.
 		r.limit = min(2*r.limit, MaxBatch)
 	}
 	return events, nil
+}
+
+// QueueReadFew reads the events after a position at which a commit ends, as far as whole commits of a few
+// events go. Its statement is cheaper to start than a [Reader]'s, and finds nothing if the next commit is large.
+func QueueReadFew(b *pgx.Batch, schema postgres.Schema, after int64, into *[]event.Record) {
+	const few = 32
+	next := batch{after: after}
+	b.Queue(schema.SQL(selectColumns+`e.data FROM (
+		SELECT last_position - cardinality(versions) + generate_subscripts(versions, 1), unnest(streams), unnest(versions)
+		FROM settle.event_log WHERE last_position > $1::bigint AND last_position <= $2::bigint)`+joinEvents), after, after+few,
+	).Query(func(rows pgx.Rows) error {
+		defer func() { *into = next.events }()
+		return scanEvents(next.add)(rows)
+	})
+}
+
+// A batch collects the events that follow a position without a gap.
+type batch struct {
+	after  int64
+	events []event.Record
+	size   int
+}
+
+// add reports whether the batch could take a further event.
+func (b *batch) add(position int64, e *event.Record) bool {
+	if position != b.after+int64(len(b.events))+1 {
+		return false
+	}
+	b.events, b.size = append(b.events, *e), b.size+len(e.Data)
+	return b.size < maxBatchBytes
 }

@@ -4,6 +4,8 @@
 package eventsql
 
 import (
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -48,6 +50,30 @@ func QueueMoves(b *pgx.Batch, schema postgres.Schema, moves []Move, stale func(e
 		})
 		return err
 	})
+}
+
+// QueueExactMoves is [QueueMoves] for a transaction that does not wait for the
+// answer. The statement fails if any head was not at From.
+func QueueExactMoves(b *pgx.Batch, schema postgres.Schema, moves []Move) {
+	if len(moves) == 0 {
+		return
+	}
+	type head struct {
+		stream string
+		by, to int64
+	}
+	heads := postgres.Column(moves, func(m *Move) head { return head{m.Stream.String(), m.By, m.From + m.By} })
+	slices.SortFunc(heads, func(a, b head) int { return strings.Compare(a.stream, b.stream) })
+	b.Queue(schema.SQL(`
+		WITH moved AS (
+			INSERT INTO settle.streams AS head (stream, version) SELECT unnest($1::text[]), unnest($2::bigint[])
+			ON CONFLICT (stream) DO UPDATE SET version = head.version + excluded.version
+			RETURNING stream, version)
+		SELECT settle.fail_as_stale() WHERE ARRAY(SELECT version FROM moved ORDER BY stream) <> $3::bigint[]`),
+		postgres.Column(heads, func(h *head) string { return h.stream }),
+		postgres.Column(heads, func(h *head) int64 { return h.by }),
+		postgres.Column(heads, func(h *head) int64 { return h.to }),
+	)
 }
 
 // QueueEvents stores events and puts them in the outbox, in the order given.

@@ -34,15 +34,13 @@ type Lease struct {
 	id int32
 }
 
-// Fence queues the statement that must come before a transaction's first write.
+// Fence adds the call that must come before a transaction's first write, and returns calls.
 // It fails with lock_expired unless every lease is still held, and lets a
 // successor end the transaction if this process freezes inside it.
-func Fence(b *pgx.Batch, schema postgres.Schema, leases ...Lease) {
-	ids, epochs := make([]int32, len(leases)), make([]int64, len(leases))
-	for i, l := range leases {
-		ids[i], epochs[i] = l.id, l.Epoch
-	}
-	b.Queue(schema.SQL(`SELECT settle.fence($1::integer[], $2::bigint[])`), ids, epochs)
+func Fence(calls *postgres.Calls, leases ...Lease) *postgres.Calls {
+	calls.Add(`settle.fence(?::integer[], ?::bigint[])`,
+		postgres.Column(leases, func(l *Lease) int32 { return l.id }), postgres.Column(leases, func(l *Lease) int64 { return l.Epoch }))
+	return calls
 }
 
 // Confirm queues a write that changes nothing. A commit whose answer was lost
@@ -106,7 +104,7 @@ func (k *Keeper) MarkProgress(ctx context.Context, l Lease) error {
 
 func (k *Keeper) update(ctx context.Context, pool *pgxpool.Pool, l Lease, statement string) error {
 	b := &pgx.Batch{}
-	Fence(b, k.schema, l)
+	Fence(&postgres.Calls{}, l).Queue(b, k.schema)
 	b.Queue(k.schema.SQL(statement), l.id)
 	return pool.SendBatch(ctx, b).Close()
 }

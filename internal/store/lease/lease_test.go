@@ -122,7 +122,7 @@ func take(t *testing.T, k *Keeper, s slot, want bool) Lease {
 
 func fence(t *testing.T, env *testenv.Env, db postgres.Querier, l Lease) errors.Code {
 	b := &pgx.Batch{}
-	Fence(b, env.Schema, l)
+	Fence(&postgres.Calls{}, l).Queue(b, env.Schema)
 	return errors.CodeOf(postgres.Classify("", db.SendBatch(t.Context(), b).Close()))
 }
 
