@@ -202,13 +202,15 @@ func TestAClashThatLaterEventsResolvedStopsNoBuild(t *testing.T) {
 			{"ann", "a"}, {"ann", "x"}, {"ann", "y"}, // the clash is the last event of a page
 			{"carl", "a"},                              // it needs Ann's events first
 			{"dave", "d"}, {"eve", "d"}, {"dave", "e"}, // the other aggregate gives way
+			{"fay", "f"}, {"gus", "g"}, {"fay", "g"}, {"gus", "f"}, // an exchange
+			{"hal", "h"}, {"ida", "i"}, {"jo", "j"}, {"hal", "i"}, {"ida", "j"}, {"jo", "k"}, {"jo", "h"}, // a ring
 		} {
 			r.must(r.claim(c[0], c[1]))
 		}
 		stop()
 		r.Serve(app(users(kind, uniqueUsers)))
 		r.Wait()
-		r.expect(`SELECT * FROM users`, "(ann,y) (bob,x) (carl,a) (dave,e) (eve,d)")
+		r.expect(`SELECT * FROM users`, "(ann,y) (bob,x) (carl,a) (dave,e) (eve,d) (fay,g) (gus,f) (hal,i) (ida,j) (jo,h)")
 		r.expect(selectCopies, "(1,f) (2,t)")
 		r.expect(`SELECT id FROM settle.dead_letters`, "")
 	})

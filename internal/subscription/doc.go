@@ -9,6 +9,7 @@
 //	gate.go       lets a commit through only with the live inline models, and writes them
 //	follow.go     moves a copy along the log; apply.go runs the model and writes (rows.go)
 //	held.go       retries the events that failed; letters.go and skip.go involve an operator
+//	exchange.go   applies those that wait for each other
 //	swap.go       makes copies live
 //	survey.go     says what a replica has to do; package follower does it
 //	rebuild.go    builds for an operator, and verify.go compares

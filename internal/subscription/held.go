@@ -105,6 +105,9 @@ func (t *turn) retry(ctx context.Context) (more bool, err error) {
 	err = t.tx.QueryRow(ctx, t.Schema.SQL(`
 		SELECT EXISTS (SELECT FROM settle.held_events WHERE copy = $1::integer AND due_at <= CASE WHEN $2::boolean THEN now() ELSE '-infinity' END)`),
 		t.id, t.copy.Live).Scan(&more)
+	if err == nil && !more && !t.copy.Live {
+		err = t.exchange(ctx)
+	}
 	return more, err
 }
 

@@ -122,14 +122,21 @@ func (c *catalog) deferred() bool {
 // independent reports whether only the order of the steps within each row matters.
 func (c *catalog) independent(t target, steps []step) bool {
 	for i := range steps {
-		s := &steps[i]
-		if s.Table == "" || c.tables[s.table].Entangled {
+		if s := &steps[i]; !c.identifies(t, s) || c.tables[s.table].Entangled {
 			return false
 		}
-		for part, name := range t.tables[s.table].Key {
-			if !c.tables[s.table].Columns[name].canonical(s.Key[part]) {
-				return false
-			}
+	}
+	return true
+}
+
+// identifies reports whether a step is to one row, which no step with another key can reach.
+func (c *catalog) identifies(t target, s *step) bool {
+	if s.Table == "" {
+		return false
+	}
+	for part, name := range t.tables[s.table].Key {
+		if !c.tables[s.table].Columns[name].canonical(s.Key[part]) {
+			return false
 		}
 	}
 	return true
