@@ -73,7 +73,7 @@ func QueueAppend(b *pgx.Batch, schema postgres.Schema, entries []*Entry) error {
 	if len(entries) == 0 {
 		return nil
 	}
-	details := make([]string, len(entries))
+	var details []string // as far as the last entry that has any; unnest pads it
 	var buffer bytes.Buffer
 	encoder := json.NewEncoder(&buffer)
 	encoder.SetEscapeHTML(false) // lookups keep the bytes that the digest covers
@@ -85,26 +85,29 @@ func QueueAppend(b *pgx.Batch, schema postgres.Schema, entries []*Entry) error {
 		if err := encoder.Encode(&e.Detail); err != nil {
 			return newerr.Repository(errors.CodeEncoding, "write the journal", err)
 		}
-		details[i] = string(bytes.TrimSpace(buffer.Bytes()))
+		details = append(append(details, make([]string, i-len(details))...), string(bytes.TrimSpace(buffer.Bytes())))
 	}
 	b.Queue(schema.SQL(`
 		INSERT INTO settle.journal (stream, command_id, n, attempt, command, outcome, decided_at, build, handled,
 		                            version, appended, body, digest, detail)
-		SELECT unnest($1::text[]), unnest($2::text[]), unnest($3::integer[]), unnest($4::integer[]), unnest($5::text[]),
-		       unnest($6::text[]), unnest($7::timestamptz[]), unnest($8::text[]), unnest($9::boolean[]),
-		       nullif(unnest($10::bigint[]), -1), unnest($11::integer[]), unnest($12::bytea[]), unnest($13::bytea[]),
-		       nullif(unnest($14::text[]), '')::json`),
+		SELECT stream, command_id, coalesce(n, ($3::integer[])[1]), coalesce(attempt, ($4::integer[])[1]), coalesce(command, ($5::text[])[1]),
+		       coalesce(outcome, ($6::text[])[1]), decided_at, coalesce(build, ($8::text[])[1]), coalesce(handled, ($9::boolean[])[1]),
+		       nullif(version, -1), coalesce(appended, ($11::integer[])[1]), body, digest, nullif(detail, '')::json
+		FROM (SELECT unnest($1::text[]), unnest($2::text[]), unnest($3::integer[]), unnest($4::integer[]), unnest($5::text[]),
+		             unnest($6::text[]), unnest($7::timestamptz[]), unnest($8::text[]), unnest($9::boolean[]),
+		             unnest($10::bigint[]), unnest($11::integer[]), unnest($12::bytea[]), unnest($13::bytea[]), unnest($14::text[])
+		) entry (stream, command_id, n, attempt, command, outcome, decided_at, build, handled, version, appended, body, digest, detail)`),
 		column(entries, func(e *Entry) string { return e.Stream.String() }),
 		column(entries, func(e *Entry) string { return e.CommandID }),
-		column(entries, func(e *Entry) int64 { return int64(e.N) }),
-		column(entries, func(e *Entry) int64 { return int64(e.Attempt) }),
-		column(entries, func(e *Entry) string { return e.Command }),
-		column(entries, func(e *Entry) string { return string(e.Outcome) }),
+		repeated(entries, func(e *Entry) int64 { return int64(e.N) }),
+		repeated(entries, func(e *Entry) int64 { return int64(e.Attempt) }),
+		repeated(entries, func(e *Entry) string { return e.Command }),
+		repeated(entries, func(e *Entry) string { return string(e.Outcome) }),
 		column(entries, func(e *Entry) time.Time { return e.Time }),
-		column(entries, func(e *Entry) string { return e.Build }),
-		column(entries, func(e *Entry) bool { return e.Handled }),
+		repeated(entries, func(e *Entry) string { return e.Build }),
+		repeated(entries, func(e *Entry) bool { return e.Handled }),
 		column(entries, func(e *Entry) int64 { return e.Version }),
-		column(entries, func(e *Entry) int64 { return int64(e.Appended) }),
+		repeated(entries, func(e *Entry) int64 { return int64(e.Appended) }),
 		column(entries, func(e *Entry) []byte { return e.Body }),
 		column(entries, func(e *Entry) []byte { return e.Digest }),
 		details,
@@ -119,4 +122,8 @@ func IsAlreadyDecided(err error) bool { return postgres.IsDuplicateKey(err, "jou
 
 func column[Field any](entries []*Entry, field func(*Entry) Field) []Field {
 	return postgres.Column(entries, func(e **Entry) Field { return field(*e) })
+}
+
+func repeated[Field comparable](entries []*Entry, field func(*Entry) Field) []Field {
+	return postgres.Repeated(entries, func(e **Entry) Field { return field(*e) })
 }

@@ -19,6 +19,12 @@ func useColumnCodecs(types *pgtype.Map) {
 	useColumnCodec(types, pgtype.Int8ArrayOID, func(int64) int { return 8 }, putInt64)
 	useColumnCodec(types, pgtype.TimestamptzArrayOID, func(time.Time) int { return 8 },
 		func(b []byte, t time.Time) []byte { return putInt64(b, t.UnixMicro()-y2kMicros) })
+	useColumnCodec(types, pgtype.UUIDArrayOID, func(id pgtype.UUID) int {
+		if !id.Valid {
+			return null
+		}
+		return len(id.Bytes)
+	}, func(b []byte, id pgtype.UUID) []byte { return append(b, id.Bytes[:]...) })
 	useColumnCodec(types, pgtype.ByteaArrayOID, func(data []byte) int {
 		if data == nil {
 			return null
@@ -72,7 +78,11 @@ func (c *columnCodec[T]) Encode(value any, b []byte) ([]byte, error) {
 		b = binary.BigEndian.AppendUint32(b, uint32(word))
 	}
 	for _, element := range column {
-		b = c.put(binary.BigEndian.AppendUint32(b, uint32(c.size(element))), element)
+		n := c.size(element)
+		b = binary.BigEndian.AppendUint32(b, uint32(n))
+		if n != null {
+			b = c.put(b, element)
+		}
 	}
 	return b, nil
 }
