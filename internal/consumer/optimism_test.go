@@ -1,0 +1,139 @@
+package consumer_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/projection"
+)
+
+// ask adds an item to the list "a", under a command id that is the item's.
+func (w *world) ask(item string) wire.Verdict {
+	return w.Ask("list.add.a", itemBody(item), wire.HeaderCommandID, item)
+}
+
+func TestANewCommandOnCachedStateTakesOneRoundTrip(t *testing.T) {
+	w := newWorld(t)
+	proxy, database := w.ProxyDatabase(t)
+	model := itemModel(func(w *projection.Writer, item string) { w.Row("items", item) })
+	w.start(setup{parts: []handlers.Part{lists(nil), model}, database: database})
+
+	// The first on each connection prepares its statements. Only a trip that concerns the command has its stream's name.
+	var trips atomic.Int64
+	proxy.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+		if direction == testenv.ToServer && bytes.Contains(chunk, []byte("list/a")) {
+			trips.Add(1)
+		}
+		return testenv.Pass
+	})
+	w.ask("first")
+	require.Greater(t, trips.Swap(0), int64(1))
+	for _, item := range numbers(10) {
+		require.Equal(t, "applied", w.ask(item).Outcome)
+	}
+	require.EqualValues(t, 10, trips.Load())
+}
+
+func TestAResendGetsItsVerdictWhateverItsHandlerWouldSayNow(t *testing.T) {
+	var fetches atomic.Int64
+	price := handlers.NewLookup("price", func(context.Context, string) (int64, error) { return fetches.Add(1), nil })
+	for name, again := range map[string]func(*handlers.Context) error{
+		"applied":     func(*handlers.Context) error { return nil },
+		"rejected":    func(*handlers.Context) error { return errors.Rejected("too late") },
+		"retried":     func(*handlers.Context) error { return errors.New("not now") },
+		"unavailable": func(*handlers.Context) error { return errors.Unavailable("down") },
+		"a lookup": func(ctx *handlers.Context) error {
+			_, err := price.Get(ctx, "tea")
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			var reruns atomic.Int64
+			w.start(running(lists(func(ctx *handlers.Context, l list, _ string) error {
+				if l.Count < 2 {
+					return nil
+				}
+				reruns.Add(1)
+				return again(ctx)
+			})))
+			w.ask("x")
+			first := w.ask("y")
+			for range 40 {
+				verdict := w.ask("y")
+				require.True(t, verdict.Duplicate)
+				verdict.Duplicate = false
+				require.Equal(t, first, verdict)
+			}
+			require.EqualValues(t, 1, reruns.Load(), "one optimistic try, and care from then on")
+			require.Zero(t, fetches.Load())
+			w.awaitItems("a", "x", "y")
+			w.wantNoAttemptSpent()
+			w.wantLetters()
+		})
+	}
+}
+
+func TestAnOptimisticCommitIsRefusedIfTheStreamHasMoved(t *testing.T) {
+	for _, verdict := range []string{"applied", "rejected"} {
+		t.Run(verdict, func(t *testing.T) {
+			w := newWorld(t)
+			r := w.start(running(lists(func(_ *handlers.Context, l list, _ string) error {
+				if l.Count == 2 && verdict == "rejected" {
+					return errors.Rejected("only on the stale state")
+				}
+				return nil
+			})))
+			w.ask("x")
+			w.ask("y")
+			w.addElsewhere("a")
+			require.EqualValues(t, 4, w.ask("z").Version)
+			w.awaitItems("a", "x", "y", "elsewhere", "z")
+			require.Equal(t, 2.0, r.metric("settle_batch_recoveries_total"), "the optimistic try, and one round of the careful one")
+			w.wantNoAttemptSpent()
+		})
+	}
+}
+
+func TestAHandlerThatChangesALargeStateDoesNoHarm(t *testing.T) {
+	w := newWorld(t)
+	a := handlers.NewAggregate[list]("list")
+	handlers.On(a, "added", func(l *list, e added) {
+		if l.Seen == nil {
+			l.Seen = map[string]bool{}
+			for _, filler := range numbers(5000) {
+				l.Seen["filler "+filler] = true
+			}
+		}
+		l.Seen[e.Item] = true
+	})
+	handlers.CreateOrHandle(a, "add", func(_ *handlers.Context, l list, c add) (handlers.Events, error) {
+		item, spoils := strings.CutPrefix(c.Item, "spoil ")
+		switch {
+		case spoils: // a later event writes the same entry, so no comparison at the batch's end could tell
+			l.Seen[item] = true
+			return nil, nil
+		case l.Seen[item]:
+			return nil, errors.Rejected("it is there")
+		}
+		return handlers.Events{added(c)}, nil
+	})
+	w.add("a", "first")
+	w.sendMany(400, func(i int) (string, string) {
+		return "list.add.a", itemBody(fmt.Sprint([]string{"spoil ", ""}[i%2], i/2))
+	})
+	w.start(running(a))
+	w.Drain()
+	w.wantLetters()
+	w.awaitItems("a", append([]string{"first"}, numbers(200)...)...)
+}
