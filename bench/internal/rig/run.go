@@ -133,11 +133,15 @@ func (r *run) drain(ctx context.Context) error {
 	if err := r.fill(ctx); err != nil {
 		return err
 	}
+	var walBefore string
+	if err := r.pool.QueryRow(ctx, `SELECT pg_current_wal_lsn()::text`).Scan(&walBefore); err != nil {
+		return err
+	}
 	began, err := r.start(ctx)
 	if err != nil {
 		return err
 	}
-	return r.metered(ctx, func(sample func()) error {
+	err = r.metered(ctx, func(sample func()) error {
 		ended, err := r.awaitOutput(ctx, sample)
 		if err == nil && r.plan.Reactions > 0 {
 			ended, err = r.awaitReactions(ctx, sample)
@@ -146,6 +150,13 @@ func (r *run) drain(ctx context.Context) error {
 		r.result.Rate = float64(r.workload.Commands) / r.result.Seconds
 		return err
 	})
+	if err != nil {
+		return err
+	}
+	var wal int
+	err = r.pool.QueryRow(ctx, `SELECT (pg_current_wal_lsn() - $1::text::pg_lsn)::bigint`, walBefore).Scan(&wal)
+	r.result.Notes = append(r.result.Notes, fmt.Sprintf("%d bytes of WAL for each command", wal/r.workload.Commands))
+	return err
 }
 
 // rest measures a system that has done some work and has no more.
