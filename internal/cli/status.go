@@ -15,12 +15,11 @@ import (
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/source"
-	"github.com/settle/settle/internal/subscription"
 )
 
 type statusCmd struct{}
 
-// Run prints what PostgreSQL knows even if NATS is down, and then exits with 1.
+// Run prints what PostgreSQL knows even if NATS is down. It exits with 1 if a server holds the service up.
 func (statusCmd) Run(ctx context.Context, env *Env) error {
 	pool, err := env.Pool(ctx)
 	if err != nil {
@@ -38,25 +37,18 @@ func (statusCmd) Run(ctx context.Context, env *Env) error {
 	if natsErr != nil {
 		report.NATSError = natsErr.Error()
 	}
-	standstill, err := subscription.ReadStandstill(ctx, pool, env.Schema())
-	if err != nil {
-		return err
-	}
 	if env.JSON {
-		err = env.PrintJSON(struct {
-			status.Report
-			Standstill *subscription.Standstill `json:"standstill,omitempty"`
-		}{report, standstill})
+		err = env.PrintJSON(report)
 	} else {
-		err = printStatus(env, &report, standstill)
+		err = printStatus(env, &report)
 	}
-	if err == nil && report.NATSError != "" {
+	if err == nil && (report.NATSError != "" || slices.ContainsFunc(report.Problems, status.Problem.BlamesAServer)) {
 		return program.ErrFinding
 	}
 	return err
 }
 
-func printStatus(env *Env, r *status.Report, standstill *subscription.Standstill) error {
+func printStatus(env *Env, r *status.Report) error {
 	table := env.Table()
 	table.Row("Namespace", r.Namespace)
 	if r.Paused {
@@ -65,7 +57,7 @@ func printStatus(env *Env, r *status.Report, standstill *subscription.Standstill
 	for _, hold := range r.PausedSubscriptions {
 		table.Row("Paused", hold.Name+", by "+hold.PausedBy+" at "+stamp(hold.PausedAt))
 	}
-	if standstill != nil {
+	if standstill := r.Standstill; standstill != nil {
 		table.Row("Waiting", fmt.Sprintf("for %s, until the consumers' inline read models are live", max(r.Time.Sub(standstill.Since), 0).Round(time.Second)))
 		for _, reason := range standstill.Reasons {
 			table.Row("", reason)
@@ -82,8 +74,12 @@ func printStatus(env *Env, r *status.Report, standstill *subscription.Standstill
 	for _, s := range r.Sources {
 		table.Row("Source", describeSource(s))
 	}
+	events := describeQueue("event", r.Outbox.Events)
+	if r.Outbox.StreamUnknown {
+		events = "an unknown number of events"
+	}
 	table.Row("Outbox", strings.Join([]string{
-		describeQueue("event", r.Outbox.Events), describeQueue("dead letter", r.Outbox.DeadLetters), describeQueue("message", r.Outbox.Messages),
+		events, describeQueue("dead letter", r.Outbox.DeadLetters), describeQueue("message", r.Outbox.Messages),
 		fmt.Sprintf("%d scheduled", r.Outbox.Scheduled),
 	}, ", "))
 	table.Row("Dead letters", fmt.Sprintf("%d open, %d redriving", r.DeadLetters.Open, r.DeadLetters.Redriving))
@@ -93,8 +89,11 @@ func printStatus(env *Env, r *status.Report, standstill *subscription.Standstill
 	if err := printMembers(env, r); err != nil {
 		return err
 	}
-	for _, warning := range statusWarnings(env.Name, r) {
-		env.Notef("%s\n", warning)
+	for _, p := range r.Problems {
+		env.Notef("%s: %s.\n  %s\n", p.Level, p.Message, strings.ReplaceAll(p.Fix, "`consumer ", "`"+env.Name+" "))
+	}
+	if r.DeadLetters.Open > 0 {
+		env.Notef("For the causes of the dead letters, run \"%s dlq list --group\".\n", env.Name)
 	}
 	return nil
 }
@@ -175,24 +174,4 @@ func describePartitions(partitions []status.Partition, owner string) string {
 		}
 	}
 	return "partitions " + strings.Join(names, ", ")
-}
-
-func statusWarnings(name string, r *status.Report) (warnings []string) {
-	running := func(role string) bool {
-		return slices.ContainsFunc(r.Members, func(m status.Member) bool { return m.Role == role })
-	}
-	warn := func(when bool, format string, args ...any) {
-		if when {
-			warnings = append(warnings, fmt.Sprintf(format, args...))
-		}
-	}
-	unowned := slices.ContainsFunc(r.Partitions, func(p status.Partition) bool { return p.Owner == "" })
-	warn(r.Paused, "Commands wait until \"%s resume\".", name)
-	warn(!running(lease.RoleConsumer), "No consumer is running, so commands wait.")
-	warn(running(lease.RoleConsumer) && unowned, "No live consumer owns %s.", describePartitions(r.Partitions, ""))
-	warn(!running(lease.RoleRelay), "No relay is running, so events and redrives wait in the outbox.")
-	warn(r.Outbox.HeldKeys > 0, "Outbox keys whose first message was refused, and will be tried again: %d.", r.Outbox.HeldKeys)
-	warn(r.Outbox.SetAside > 0, "Outbox messages that cannot be published, and need an operator: %d.", r.Outbox.SetAside)
-	warn(r.DeadLetters.Open > 0, "For the causes of the dead letters, run \"%s dlq list --group\".", name)
-	return warnings
 }

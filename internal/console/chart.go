@@ -21,7 +21,7 @@ func charts(points []trafficPoint) []chart {
 	return []chart{
 		draw(chart{Title: "Throughput", Unit: "commands a second", Tone: "accent"}, points, func(p trafficPoint) *float64 { return p.Settled }),
 		draw(chart{Title: "Lag", Unit: "commands waiting", Tone: "info"}, points, func(p trafficPoint) *float64 { return p.Lag }),
-		draw(chart{Title: "New dead letters", Unit: "a second", Tone: "bad"}, points, func(p trafficPoint) *float64 { return p.DeadLetters }),
+		draw(chart{Title: "New dead letters", Unit: "a second", Tone: "warn"}, points, func(p trafficPoint) *float64 { return p.DeadLetters }),
 	}
 }
 
@@ -37,6 +37,7 @@ func draw(c chart, points []trafficPoint, value func(trafficPoint) *float64) cha
 			peak = max(peak, *v)
 		}
 	}
+	c.Now = "unknown"
 	if v := value(last); v != nil {
 		c.Now = figure(*v)
 	}

@@ -127,7 +127,7 @@ func TestACommandThatCannotBeStoredIsUnavailable(t *testing.T) {
 	a := r.post(commandPath("open", "a"), `{"owner":"o"}`).is(503, "same id")
 	require.NotEmpty(t, a.header.Get("Retry-After"))
 	require.NotEmpty(t, a.header.Get(wire.HeaderCommandID))
-	r.get("/").is(200, "NATS is not answering")
+	r.get("/").is(200, "NATS lacks a stream")
 }
 
 func TestVerdictsArriveUnderACustomInboxPrefix(t *testing.T) {

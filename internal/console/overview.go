@@ -17,18 +17,8 @@ const (
 	overviewTimeout = 8 * time.Second // less than the page's script waits
 )
 
-// A serviceStatus adds what package status, which relays link too, does not know.
-type serviceStatus struct {
-	status.Report
-	Standstill *subscription.Standstill `json:"standstill,omitempty"`
-}
-
-func (c *Console) getStatus(r *http.Request) (s serviceStatus, err error) {
-	s.Report, err = status.Read(r.Context(), c.config.Pool, c.js, c.config.Namespace)
-	if err == nil {
-		s.Standstill, err = subscription.ReadStandstill(r.Context(), c.config.Pool, c.history.Schema)
-	}
-	return s, err
+func (c *Console) getStatus(r *http.Request) (status.Report, error) {
+	return status.Read(r.Context(), c.config.Pool, c.js, c.config.Namespace)
 }
 
 type trafficList struct {
@@ -66,14 +56,14 @@ func thenOverview(change func(*http.Request) (status.HoldChange, error)) func(*h
 
 // A summary is the part of the overview that takes queries.
 type summary struct {
-	serviceStatus
+	status.Report
 	Causes        deadletter.Grouping
 	Subscriptions []subscription.Status
 }
 
 type overviewPage struct {
 	summary
-	Problem error // why the summary is missing
+	Unknown bool // PostgreSQL could not be read, so the summary has only its Problems
 	Charts  []chart
 	Owners  []owner
 	Orphans []status.Partition
@@ -86,21 +76,30 @@ type owner struct {
 	Partitions []status.Partition
 }
 
+func (c *Console) summarise(r *http.Request) (s summary, err error) {
+	s.Report, err = c.getStatus(r)
+	if err != nil {
+		return s, err
+	}
+	s.Causes, err = c.letters.Groups(r.Context(), deadletter.Filter{}, overviewCauses)
+	if err == nil {
+		s.Subscriptions, err = subscription.Store{Pool: c.config.Pool, Schema: c.history.Schema, Registry: c.config.Registry}.List(r.Context())
+	}
+	if err != nil {
+		s.Problems = append(status.Unreadable(err), s.Problems...)
+	}
+	return s, err
+}
+
 // overviewPage still shows the charts when PostgreSQL is down.
 func (c *Console) overviewPage(r *http.Request) (view, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), overviewTimeout)
 	defer cancel()
-	page := overviewPage{Charts: charts(c.meter.Points())}
-	page.summary, page.Problem = c.summary.get(func() (s summary, err error) {
-		s.serviceStatus, err = c.getStatus(r.WithContext(ctx))
-		if err == nil {
-			s.Causes, err = c.letters.Groups(ctx, deadletter.Filter{}, overviewCauses)
-		}
-		if err == nil {
-			s.Subscriptions, err = subscription.Store{Pool: c.config.Pool, Schema: c.history.Schema, Registry: c.config.Registry}.List(ctx)
-		}
-		return s, err
-	})
+	latest, err := c.summary.get(func() (summary, error) { return c.summarise(r.WithContext(ctx)) })
+	if latest.Problems.Has(status.KindNATS) {
+		c.summary.expireSoon() // waiting for NATS made it slow to load, and cost PostgreSQL nothing
+	}
+	page := overviewPage{summary: latest, Unknown: err != nil, Charts: charts(c.meter.Points())}
 	ownedBy := func(name string) []status.Partition {
 		return slices.DeleteFunc(slices.Clone(page.Partitions), func(p status.Partition) bool { return p.Owner != name })
 	}

@@ -34,6 +34,15 @@ func (c *recent[T]) get(load func() (T, error)) (T, error) {
 	return value, err
 }
 
+// expireSoon keeps the value no longer than one that was quick to load.
+func (c *recent[T]) expireSoon() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if soon := time.Now().Add(keptAtLeast); soon.Before(c.until) {
+		c.until = soon
+	}
+}
+
 func (c *recent[T]) forget() {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -138,7 +138,7 @@ func TestTheConsoleSaysWhenPostgreSQLIsDown(t *testing.T) {
 	r := newConsole(t, env, func(c *Config) { c.Pool = pool })
 	proxy.Refuse()
 	proxy.Cut()
-	r.get("/").is(200, "The status cannot be read", "Throughput")
+	r.get("/").is(200, "PostgreSQL cannot be used", "Throughput")
 	r.get("/dead-letters").is(503, "Not available right now")
 	r.get("/api/v1/aggregates/account/a").is(503, `"unavailable"`)
 	r.post("/api/v1/commands/account/open/a?wait=0", `{"owner":"o"}`).is(202)

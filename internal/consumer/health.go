@@ -64,14 +64,16 @@ func (h *health) report(source int, err error) {
 	}
 }
 
-// problem returns one of the current problems, or nil.
-func (h *health) problem() error {
+// problem returns one of the current problems whose source is not ignored, or nil.
+func (h *health) problem(ignored ...int) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if len(h.problems) == 0 {
-		return nil
+	for _, source := range slices.Sorted(maps.Keys(h.problems)) {
+		if !slices.Contains(ignored, source) {
+			return h.problems[source]
+		}
 	}
-	return h.problems[slices.Min(slices.Collect(maps.Keys(h.problems)))]
+	return nil
 }
 
 // trying records that a batch has begun a try, until done is called.

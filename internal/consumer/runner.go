@@ -138,7 +138,8 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 	})
 	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
 		Role: lease.RoleConsumer, Slots: sessions, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
-		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Standby: config.Standby, Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
+		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Trouble: r.trouble, Standby: config.Standby,
+		Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
 	})
 	return rep
 }
@@ -261,9 +262,16 @@ func (r *Runner) Alive() error { return r.health.stuck(time.Now(), r.config.Hand
 
 // Ready returns why the runner cannot do its work, or nil. A replica that has no
 // partition, or that an operator has paused, is ready.
-func (r *Runner) Ready() error {
-	if !r.config.NATS.IsConnected() {
-		return errors.Transport(errors.Retryable, "", errors.New("not connected to NATS"))
+func (r *Runner) Ready() error { return cmp.Or(r.connected(), r.health.problem()) }
+
+// trouble is [Runner.Ready] without what a heartbeat that gets through disproves.
+func (r *Runner) trouble() error {
+	return cmp.Or(r.connected(), r.health.problem(sourceStartUp, sourceLeases))
+}
+
+func (r *Runner) connected() error {
+	if r.config.NATS.IsConnected() {
+		return nil
 	}
-	return r.health.problem()
+	return errors.Transport(errors.Retryable, "", errors.New("not connected to NATS"))
 }

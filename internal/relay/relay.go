@@ -101,7 +101,7 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 	}
 	r.keeper = lease.NewKeeper(pool, r.schema, lease.Config{
 		Role: lease.RoleRelay, Slots: 1, Build: config.Build, Logger: r.log, TTL: config.LeaseTTL,
-		Able: func() bool { return r.connected() == nil },
+		Able: func() bool { return r.connected() == nil }, Trouble: r.trouble,
 	})
 	r.metrics, err = newMetrics(r)
 	if err != nil {
@@ -153,7 +153,12 @@ func (r *Relay) Ready() error {
 	if !r.running.Load() {
 		return errors.New("the relay is not running")
 	}
-	if err := cmp.Or(r.keeper.Err(), r.connected()); err != nil {
+	return cmp.Or(r.keeper.Err(), r.trouble())
+}
+
+// trouble returns why a relay that can renew its lease cannot publish, or nil.
+func (r *Relay) trouble() error {
+	if err := r.connected(); err != nil {
 		return err
 	}
 	if t := r.term.Load(); t != nil {

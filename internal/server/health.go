@@ -1,12 +1,14 @@
 package server
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
 	"sync"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/status"
 )
 
 // Health answers the probes through the life of a process. While it starts and
@@ -17,6 +19,7 @@ type Health struct {
 	started  bool
 	draining bool
 	services []Service
+	problems status.Problems // of the whole service, as last seen
 }
 
 // waiting records why a step is held up, or with nil that it no longer is.
@@ -45,6 +48,31 @@ func (h *Health) stopping() {
 	h.draining, h.services = true, nil
 }
 
+func (h *Health) observed(problems status.Problems) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.problems = problems
+}
+
+// serviceProblems do not decide whether this process is ready. If a missing relay
+// made consumers unready, it would stall their rollout and take the console away.
+func (h *Health) serviceProblems() status.Problems {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.problems
+}
+
+// diskFailure returns the one outage of a server that a process may not meet in its own
+// work: once NATS has stopped storing commands, a consumer only finds that none arrive.
+func (h *Health) diskFailure() error {
+	for _, p := range h.serviceProblems() {
+		if p.Kind == status.KindNATSDisk {
+			return errors.New(p.Message)
+		}
+	}
+	return nil
+}
+
 // Alive fails if a service is stuck.
 func (h *Health) Alive() error {
 	services, _ := h.phase()
@@ -57,7 +85,7 @@ func (h *Health) Ready() error {
 	if err != nil {
 		return err
 	}
-	return firstFailure(services, Service.Ready)
+	return cmp.Or(h.diskFailure(), firstFailure(services, Service.Ready))
 }
 
 // phase returns the services if they are running, and otherwise why they are not.

@@ -11,6 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -25,8 +26,8 @@ const (
 // opsHandler serves /healthz, /readyz and, unless metrics is nil, /metrics.
 func opsHandler(state *Health, metrics prometheus.Gatherer) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("GET /healthz", probe(state.Alive))
-	mux.Handle("GET /readyz", probe(state.Ready))
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { answerProbe(w, state.Alive(), nil) })
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) { answerProbe(w, state.Ready(), state.serviceProblems()) })
 	if metrics == nil {
 		return mux
 	}
@@ -37,15 +38,20 @@ func opsHandler(state *Health, metrics prometheus.Gatherer) http.Handler {
 	return mux
 }
 
-func probe(check func() error) http.HandlerFunc {
-	return func(w http.ResponseWriter, _ *http.Request) {
-		w.Header().Set("Cache-Control", "no-store")
-		if err := check(); err != nil {
-			http.Error(w, wire.Printable(err.Error(), maxReason), http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = fmt.Fprintln(w, "ok") // the prober may have hung up
+// answerProbe gives this process's state in the status and the first line, and then a line for each of the service's problems.
+func answerProbe(w http.ResponseWriter, failure error, problems status.Problems) {
+	code, text := http.StatusOK, "ok\n"
+	if failure != nil {
+		code, text = http.StatusServiceUnavailable, wire.Printable(oneLine(failure), maxReason)+"\n"
 	}
+	for _, p := range problems {
+		text += fmt.Sprintf("%s: %s\n", p.Level, p.Message)
+	}
+	w.Header().Set("Cache-Control", "no-store")
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.WriteHeader(code)
+	_, _ = fmt.Fprint(w, text) // the prober may have hung up
 }
 
 // serveOps serves handler on addr until stop is called. Port 0 picks a free one.

@@ -128,6 +128,11 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 			return err
 		}
 	}
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	watching, stopWatching := context.WithCancel(ctx)
+	defer stopWatching()
+	watcher.Go(func() { h.watch(watching, gauges.js, state) })
 	return h.run(ctx, services, state, config.OnReady)
 }
 

@@ -135,7 +135,8 @@ func TestOnlyAStuckServiceFailsLiveness(t *testing.T) {
 	}{{false, true, "200 ok\n503 outage\n"}, {true, false, "503 stuck\n200 ok\n"}, {false, false, "200 ok\n200 ok\n"}} {
 		service.stuck.Store(c.stuck)
 		service.outage.Store(c.outage)
-		if got := ask(t, log, "/healthz") + ask(t, log, "/readyz"); got != c.want {
+		own, _, _ := strings.Cut(ask(t, log, "/readyz"), "\n") // the service's problems follow
+		if got := ask(t, log, "/healthz") + own + "\n"; got != c.want {
 			t.Errorf("got %q, want %q", got, c.want)
 		}
 	}

@@ -154,7 +154,7 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"warning, read models: live holds 1 events back: too long": func(p *patient) {
 			p.Exec(`INSERT INTO settle.held_events (copy, stream, version, reason) SELECT id, 'a/b', 1, 'too long' FROM settle.model_copies WHERE live`)
 		},
-		"problem, read models: commands wait until": func(p *patient) {
+		"problem, service: commands wait until": func(p *patient) {
 			p.Exec(`UPDATE settle.members SET catalog = catalog || '{"inline models": "users next"}'`)
 		},
 		"problem, service: the oldest entry of": func(p *patient) {

@@ -13,13 +13,6 @@ import (
 // not depend on which program or build asks.
 func (e *exam) readModels(ctx context.Context) (string, error) {
 	schema := postgres.Schema(e.Namespace)
-	standstill, err := subscription.ReadStandstill(ctx, e.pool, schema)
-	if err != nil {
-		return "", err
-	}
-	if standstill != nil {
-		e.found(Problem, "`consumer status` says what is left to do. A rollback ends the wait.", "commands wait until the consumers' inline read models are live")
-	}
 	statuses, err := subscription.Store{Pool: e.pool, Schema: schema}.List(ctx)
 	for _, s := range statuses {
 		switch {

@@ -41,13 +41,19 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	const fix = "Give it SETTLE_SERVICE from deploy/nats-permissions.conf."
 	granted := info.Data.Permissions
 	toRecover := publishedToRecover(e.Namespace)
+	toWatch := publishedToWatch(e.Namespace)
 	toForget := publishedToForget(e.Namespace)
-	toWork := slices.DeleteFunc(published(e.Namespace), func(subject string) bool { return subject == toForget || slices.Contains(toRecover, subject) })
+	toWork := slices.DeleteFunc(published(e.Namespace), func(subject string) bool {
+		return subject == toForget || slices.Contains(toRecover, subject) || slices.Contains(toWatch, subject)
+	})
 	if missing := granted.Publish.refuse(toWork); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not publish to %s", some(missing))
 	}
 	if missing := granted.Publish.refuse(toRecover); len(missing) > 0 {
 		e.found(Warning, fix, "this user may not publish to %s, so it cannot bring a lost stream back or mend the event stream after a stray", some(missing))
+	}
+	if missing := granted.Publish.refuse(toWatch); len(missing) > 0 {
+		e.found(Warning, fix, "this user may not publish to %s, so a full disk or account can go unnoticed", some(missing))
 	}
 	if missing := granted.Publish.refuse([]string{toForget}); len(missing) > 0 {
 		e.found(Warning, fix, "this user may not publish to %s, so it cannot finish forgetting a person", some(missing))
@@ -84,7 +90,12 @@ func published(ns wire.Namespace) []string {
 	} {
 		subjects = append(subjects, "$JS.API."+request)
 	}
-	return append(subjects, publishedToRecover(ns)...)
+	return slices.Concat(subjects, publishedToRecover(ns), publishedToWatch(ns))
+}
+
+// publishedToWatch returns the subjects that the service needs only to tell that NATS is full.
+func publishedToWatch(ns wire.Namespace) []string {
+	return []string{"$JS.API.INFO", "$JS.API.STREAM.MSG.DELETE." + ns.CommandStream()}
 }
 
 // publishedToRecover returns the subjects that the service needs only after a loss or a stray.

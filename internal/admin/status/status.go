@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/store/source"
+	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -24,6 +25,9 @@ type Report struct {
 
 	Lag       *Lag   `json:"lag"` // nil if NATS could not be asked
 	NATSError string `json:"nats_error,omitempty"`
+
+	Problems   Problems                 `json:"problems"`
+	Standstill *subscription.Standstill `json:"standstill,omitempty"`
 
 	Partitions  []Partition   `json:"partitions"`
 	Members     []Member      `json:"members"` // the live ones
@@ -51,7 +55,8 @@ type Member struct {
 	Build     string    `json:"build"`
 	StartedAt time.Time `json:"started_at"`
 	Leaving   bool      `json:"leaving"`
-	Leases    int       `json:"leases"` // a relay with none stands by
+	Leases    int       `json:"leases"`            // a relay with none stands by
+	Trouble   string    `json:"trouble,omitempty"` // what keeps it from working
 }
 
 // DeadLetters counts the unresolved dead letters.
@@ -61,11 +66,48 @@ type DeadLetters struct {
 	OldestAt  time.Time `json:"oldest_at,omitzero"`
 }
 
-// Read reports on a namespace. A failure of NATS, or a nil js, is not an
-// error: see Report.NATSError.
+// Read reports on a namespace. A failure of NATS, or a nil js, is not an error: see
+// Report.NATSError. After an error, the report has nothing but its Problems.
 func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Report, error) {
-	r := Report{Namespace: namespace}
-	schema := postgres.Schema(namespace)
+	r, err := diagnose(ctx, db, js, namespace)
+	if err != nil {
+		return Report{Problems: r.Problems}, err
+	}
+	if err := r.readBacklogs(ctx, db, js); err != nil {
+		return Report{Problems: append(Unreadable(err), r.Problems...)}, err
+	}
+	if err := probeDisk(ctx, db); postgres.IsDiskFull(err) {
+		r.Problems = append(Unreadable(err), r.Problems...)
+	}
+	r.judgeBacklogs()
+	return r, nil
+}
+
+// Diagnose returns the problems of the servers and the processes. It measures no
+// backlog and writes nothing, so it is cheap enough to call every few seconds.
+func Diagnose(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) Problems {
+	r, _ := diagnose(ctx, db, js, namespace) // the error is among the problems
+	return r.Problems
+}
+
+// diagnose asks both servers at once, so that one which hangs does not get the other blamed.
+func diagnose(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Report, error) {
+	ofNATS := make(chan Problems, 1)
+	go func() { ofNATS <- examineNATS(ctx, js, namespace) }()
+	r := Report{Namespace: namespace, Problems: Problems{}}
+	state, err := r.readProcesses(ctx, db)
+	r.Problems = append(r.Problems, <-ofNATS...)
+	if err != nil {
+		r.Problems = append(Unreadable(err), r.Problems...)
+		return r, err
+	}
+	r.judgeDatabase(state)
+	r.judgeProcesses()
+	return r, nil
+}
+
+func (r *Report) readProcesses(ctx context.Context, db postgres.Querier) (state databaseState, err error) {
+	schema := postgres.Schema(r.Namespace)
 	b := &pgx.Batch{}
 	b.Queue(`SELECT now(), set_config('jit', 'off', true)`).QueryRow(func(row pgx.Row) error { return row.Scan(&r.Time, nil) })
 	b.Queue(schema.SQL(selectHold)).QueryRow(r.scan)
@@ -79,28 +121,36 @@ func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, name
 		return p, err
 	}))
 	b.Queue(schema.SQL(`
-		SELECT m.role, m.name, m.build, m.started_at AT TIME ZONE 'UTC', m.leaving, (SELECT count(*) FROM settle.leases WHERE owner = m.id)
+		SELECT m.role, m.name, m.build, m.started_at AT TIME ZONE 'UTC', m.leaving, (SELECT count(*) FROM settle.leases WHERE owner = m.id),
+		       coalesce(m.trouble, '')
 		FROM settle.members m WHERE m.expires_at > now() ORDER BY m.role, m.started_at`),
 	).Query(postgres.CollectInto(&r.Members, pgx.RowToStructByPos[Member]))
-	b.Queue(schema.SQL(selectDeadLetters)).QueryRow(r.DeadLetters.scan)
+	state.queue(b)
 	if err := db.SendBatch(ctx, b).Close(); err != nil {
-		return Report{}, postgres.Classify("read the status", err)
+		return state, postgres.Classify("read the status", err)
 	}
 	r.Time = r.Time.UTC()
+	r.Standstill, err = subscription.ReadStandstill(ctx, db, schema)
+	return state, err
+}
 
+func (r *Report) readBacklogs(ctx context.Context, db postgres.Querier, js jetstream.JetStream) (err error) {
+	r.DeadLetters, err = CountDeadLetters(ctx, db, r.Namespace)
+	if err != nil {
+		return err
+	}
 	if err := r.readLag(ctx, db, js); err != nil {
 		r.NATSError, js = err.Error(), nil
 	}
 	if n := len(r.Partitions); n > 0 {
 		r.Partitions[n-1].Strays = true
 	}
-	var err error
-	r.Sources, err = source.List(ctx, db, schema)
+	r.Sources, err = source.List(ctx, db, postgres.Schema(r.Namespace))
 	if err != nil {
-		return Report{}, err
+		return err
 	}
-	r.Outbox, err = relay.ReadBacklog(ctx, db, js, namespace)
-	return r, err
+	r.Outbox, err = relay.ReadBacklog(ctx, db, js, r.Namespace)
+	return err
 }
 
 const selectDeadLetters = `

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -17,6 +18,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire"
 )
 
 // DefaultTTL is how long a member's leases outlast its last heartbeat.
@@ -41,6 +43,10 @@ type Config struct {
 	// Able, if set, reports whether this member could serve a slot now. One
 	// that has been unable for half a TTL leaves its slots to the others.
 	Able func() bool
+
+	// Trouble, if set, returns what keeps this member from working, or nil. Each
+	// heartbeat records it, for whoever asks how the service is doing.
+	Trouble func() error
 
 	Standby Standby // may be nil
 
@@ -135,7 +141,7 @@ func (k *Keeper) Run(ctx context.Context, work func(context.Context, Lease)) {
 	}
 	if k.joined && k.Err() == nil {
 		_ = within(steady, func(ctx context.Context) error { // the row expires by itself otherwise
-			_, err := k.heartbeat(ctx, 0, true)
+			_, err := k.heartbeat(ctx, 0, true, "")
 			return err
 		})
 	}
@@ -153,7 +159,7 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 				return err
 			}
 		}
-		r, err = k.heartbeat(ctx, k.config.TTL, leaving)
+		r, err = k.heartbeat(ctx, k.config.TTL, leaving, k.describeTrouble())
 		return err
 	})
 	k.report(err)
@@ -171,6 +177,17 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 	k.lastBeat = time.Now()
 	k.reconcile(ctx, r.slots)
 	k.rebalance(ctx, r, work)
+}
+
+func (k *Keeper) describeTrouble() string {
+	const maxBytes = 500
+	if k.config.Trouble == nil {
+		return ""
+	}
+	if err := k.config.Trouble(); err != nil {
+		return wire.Printable(strings.Join(strings.Fields(err.Error()), " "), maxBytes)
+	}
+	return ""
 }
 
 // report logs the start and the end of trouble, and nothing in between.

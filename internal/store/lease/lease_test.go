@@ -104,7 +104,7 @@ func member(t *testing.T, env *testenv.Env, ttl time.Duration) (*Keeper, slot) {
 	if err := k.join(t.Context()); err != nil {
 		t.Fatal(err)
 	}
-	r, err := k.heartbeat(t.Context(), ttl, false)
+	r, err := k.heartbeat(t.Context(), ttl, false, "")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -149,7 +149,7 @@ func TestSuccessorEndsTheTransactionsOfAnExpiredOwnerOnly(t *testing.T) {
 		t.Fatalf("a live owner's transaction got %s", code)
 	}
 
-	if _, err := old.heartbeat(t.Context(), 0, false); err != nil {
+	if _, err := old.heartbeat(t.Context(), 0, false, ""); err != nil {
 		t.Fatal(err)
 	}
 	if won := take(t, successor, s, true); won.Epoch != held.Epoch+1 || won.Unclean != 1 {

@@ -52,16 +52,16 @@ func (k *Keeper) join(ctx context.Context) error {
 }
 
 // heartbeat renews this member for ttl, and reads the roster.
-func (k *Keeper) heartbeat(ctx context.Context, ttl time.Duration, leaving bool) (roster, error) {
+func (k *Keeper) heartbeat(ctx context.Context, ttl time.Duration, leaving bool, trouble string) (roster, error) {
 	var r roster
 	b := &pgx.Batch{}
 	b.Queue(`SELECT set_config('synchronous_commit', 'off', true)`) // a lost heartbeat loses nothing
 	b.Queue(k.schema.SQL(`
 		WITH renewed AS (
-			UPDATE settle.members SET expires_at = now() + make_interval(secs => $2::float8), leaving = $3::boolean
+			UPDATE settle.members SET expires_at = now() + make_interval(secs => $2::float8), leaving = $3::boolean, trouble = nullif($4::text, '')
 			WHERE id = $1::uuid RETURNING id)
 		SELECT EXISTS (SELECT FROM renewed), EXISTS (SELECT FROM settle.service WHERE paused_at IS NOT NULL)`),
-		k.id, ttl.Seconds(), leaving,
+		k.id, ttl.Seconds(), leaving, trouble,
 	).QueryRow(func(row pgx.Row) error { return row.Scan(&r.joined, &r.paused) })
 	// A member that has been quiet for a while may be dead, so vacant slots are
 	// not set aside for it.

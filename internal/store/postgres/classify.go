@@ -3,6 +3,7 @@ package postgres
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"net"
 	"slices"
@@ -16,11 +17,15 @@ import (
 
 // SQLSTATEs that get a code or a treatment of their own.
 const (
-	stateLeaseLost       = "SE001" // raised by the function fence
-	stateLockTimeout     = "55P03"
-	stateUniqueViolation = "23505"
-	stateSerialization   = "40001"
-	stateDeadlock        = "40P01"
+	stateLeaseLost          = "SE001" // raised by the function fence
+	stateLockTimeout        = "55P03"
+	stateUniqueViolation    = "23505"
+	stateSerialization      = "40001"
+	stateDeadlock           = "40P01"
+	stateDiskFull           = "53100"
+	stateReadOnly           = "25006"
+	stateUnknownStatement   = "26000"
+	stateDuplicateStatement = "42P05"
 )
 
 // outageClasses are the classes of SQLSTATE that no command can cause: a lack of
@@ -28,10 +33,10 @@ const (
 var outageClasses = []string{"53", "58"}
 
 // transientClasses concern the session or the server, and not of the data: the
-// connection, a prepared statement that a pooler lost, an object that is not
+// connection, an object that is not
 // ready, an operator's intervention, and internal errors. Poolers also use the
 // last class for their own time-outs.
-var transientClasses = []string{"08", "26", "55", "57", "XX"}
+var transientClasses = []string{"08", "55", "57", "XX"}
 
 // outageStates cannot be caused by the data of one command.
 var outageStates = []string{
@@ -40,6 +45,7 @@ var outageStates = []string{
 	"57P02", "57P03", "57P05", // crash, starting up, idle session ended
 	"25006", "25P03", "25P04", // read-only after a failover, transaction timed out
 	"42501", "42P01", "3F000", // a missing grant, table or schema
+	stateUnknownStatement, stateDuplicateStatement, // a pooler that does not keep prepared statements
 }
 
 // Classify gives an error from pgx its code and class. It passes nil, and
@@ -54,10 +60,32 @@ func Classify(op string, err error) error {
 	case state == stateLockTimeout:
 		return newerr.Lock(errors.CodeLockBusy, op, err)
 	case IsOutage(err), IsContention(err), interrupted(err):
-		return newerr.Storage(errors.Retryable, op, err)
+		return newerr.Storage(errors.Retryable, op, explain(err))
 	default:
 		return newerr.Storage(errors.Permanent, op, err)
 	}
+}
+
+// explain names the server and the cause, which the driver's own words seldom do.
+func explain(err error) error {
+	var cause string
+	switch state := State(err); {
+	case IsContention(err), errors.Is(err, context.Canceled):
+		return err
+	case IsDiskFull(err):
+		cause = "PostgreSQL's disk is full"
+	case IsReadOnly(err):
+		cause = "PostgreSQL is read-only"
+	case state == stateUnknownStatement, state == stateDuplicateStatement:
+		cause = "the pooler before PostgreSQL does not keep prepared statements; connect with default_query_exec_mode=cache_describe"
+	case state != "":
+		cause = "PostgreSQL refuses"
+	case errors.Is(err, context.DeadlineExceeded), pgconn.Timeout(err):
+		cause = "PostgreSQL did not answer in time"
+	default:
+		cause = "no connection to PostgreSQL"
+	}
+	return fmt.Errorf("%s: %w", cause, err)
 }
 
 // IsOutage reports whether err shows the server to be unusable for anyone. A
@@ -81,8 +109,13 @@ func IsFatal(err error) bool {
 }
 
 // IsReadOnly reports whether the connection leads to a server that takes no
-// writes, as a former primary does after a failover.
-func IsReadOnly(err error) bool { return State(err) == "25006" }
+// writes, as a former primary does after a failover, or was given up for that reason.
+func IsReadOnly(err error) bool {
+	return State(err) == stateReadOnly || errors.Is(err, pgconn.ErrReadOnlyConnection)
+}
+
+// IsDiskFull reports whether the server had no room for a file.
+func IsDiskFull(err error) bool { return State(err) == stateDiskFull }
 
 // IsContention reports whether the server rolled back in favour of another transaction.
 func IsContention(err error) bool {

@@ -1,6 +1,8 @@
 package broker
 
 import (
+	"context"
+	"fmt"
 	"slices"
 
 	"github.com/nats-io/nats.go"
@@ -27,7 +29,28 @@ func Classify(op string, err error) error {
 		errors.Is(err, nats.ErrMaxPayload) || errors.Is(err, nats.ErrBadSubject) || errors.Is(err, nats.ErrBadHeaderMsg) {
 		return errors.Transport(errors.Permanent, op, err)
 	}
-	return errors.Transport(errors.Retryable, op, err)
+	return errors.Transport(errors.Retryable, op, explain(err))
+}
+
+// explain names the server and the cause, where the client library's own words do not.
+func explain(err error) error {
+	const codeAccountFull, codeServerFull = 10002, 10023
+	var cause string
+	switch api, _ := errors.AsType[*jetstream.APIError](err); {
+	case errors.Is(err, nats.ErrReconnectBufExceeded), errors.Is(err, nats.ErrDisconnected), errors.Is(err, nats.ErrConnectionReconnecting):
+		cause = "not connected to NATS"
+	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, nats.ErrTimeout):
+		cause = "NATS did not answer in time"
+	case diskFailureIn(err) != "":
+		cause = "NATS cannot write to its disk"
+	case api != nil && api.ErrorCode == codeAccountFull:
+		cause = "the NATS account is full"
+	case api != nil && api.ErrorCode == codeServerFull:
+		cause = "NATS has used up its max_file_store"
+	default:
+		return err
+	}
+	return fmt.Errorf("%s: %w", cause, err)
 }
 
 // IsRefusedLogin reports whether the server answered, and refused the credentials.
