@@ -11,7 +11,9 @@ import (
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/consumer/policy"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -66,9 +68,11 @@ func (t *turn) queueFailure(ctx context.Context, b *pgx.Batch, c *change, held h
 	}
 	b.Queue(t.Schema.SQL(`
 		UPDATE settle.held_events
-		SET attempts = $4::integer, due_at = clock_timestamp() + make_interval(secs => $5::float8), failed_at = clock_timestamp(), reason = $6::text
+		SET attempts = $4::integer, due_at = clock_timestamp() + make_interval(secs => $5::float8), failed_at = clock_timestamp(), reason = $6::text,
+		    cause = $7::text
 		WHERE (copy, stream, version) = ($1::integer, $2::text, $3::bigint)`),
-		t.id, c.Stream.String(), c.Version, attempt.Number, delay, wire.Printable(c.err.Error(), maxProblemBytes))
+		t.id, c.Stream.String(), c.Version, attempt.Number, delay, wire.Printable(c.err.Error(), maxProblemBytes),
+		journal.CauseOf(engine.FailureOf(c.err), engine.InboxName(t.model.Name, c.Stream.Aggregate), c.Type))
 	return nil
 }
 

@@ -85,16 +85,44 @@ func (x *erasure) addressed(subject string) (stream event.StreamID, command stri
 // blankNotes blanks the texts that say why something of the person's waits, or was left out.
 func (x *erasure) blankNotes(ctx context.Context, found *findings) error {
 	streams := x.streams(found)
-	lanes := postgres.Column(streams, laneOf)
+	addressed := slices.Clone(streams)
 	for key := range found.commands {
-		lanes = append(lanes, laneOf(&key.Stream))
+		addressed = append(addressed, key.Stream)
+	}
+	lanes := postgres.Column(addressed, laneOf)
+	notes, err := x.blankedActionNotes(ctx, addressed)
+	if err != nil {
+		return err
 	}
 	return x.write(ctx, "error texts", func(tx pgx.Tx) error {
 		b := &pgx.Batch{}
 		b.Queue(x.sql(`UPDATE settle.obligations SET reason = $2::text WHERE lane = ANY ($1::text[]) AND reason <> $2::text`), lanes, engine.Erased)
+		b.Queue(x.sql(`UPDATE settle.waits SET error = $2::text WHERE about && $1::text[] AND error <> $2::text`), names(addressed), engine.Erased)
+		for id, note := range notes {
+			b.Queue(x.sql(`UPDATE settle.operator_actions SET note = $2::text WHERE id = $1::bigint`), id, note)
+		}
 		b.Queue(x.sql(`UPDATE settle.held_events SET reason = $2::text WHERE stream = ANY ($1::text[]) AND reason <> $2::text`), names(streams), engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.skipped_events SET note = $2::text WHERE stream = ANY ($1::text[]) AND note NOT IN ('', $2::text)`), names(streams), engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.model_copies SET problem = $2::text WHERE problem <> $2::text AND events && $1::text[]`), x.person.Events(), engine.Erased)
 		return tx.SendBatch(ctx, b).Close()
 	})
+}
+
+// blankedActionNotes returns, by id, the notes that change of what operators have done to some streams, or to many at once.
+func (x *erasure) blankedActionNotes(ctx context.Context, streams []event.StreamID) (map[int64]string, error) {
+	notes := map[int64]string{}
+	return notes, x.scan(ctx, "the operators' notes", `
+		SELECT id, note FROM settle.operator_actions
+		WHERE note <> '' AND (aggregate_id IN ('', $1::text) OR aggregate || '/' || aggregate_id = ANY ($2::text[]))`, []any{names(streams)},
+		func(row pgx.Rows) error {
+			var (
+				id   int64
+				note string
+			)
+			err := row.Scan(&id, &note)
+			if blanked := x.person.Text(note); blanked != note {
+				notes[id] = blanked
+			}
+			return err
+		})
 }

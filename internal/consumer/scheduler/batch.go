@@ -41,11 +41,15 @@ type Work[S comparable, C any] struct {
 	Reserved  bool // the lane may load large states
 	FreeWaits int  // how often in a row the lane has waited without spending an attempt
 	NotFound  NotFoundPeriod
+	Waiver    Waiver // may name a command that has gone
 
 	Result Result[C]
 
 	lane *lane[S, C]
 }
+
+// Key returns the name of the lane.
+func (w *Work[S, C]) Key() string { return w.lane.key }
 
 // A Result is what a batch made of a lane. It starts as the result that leaves the lane as it was.
 type Result[C any] struct {
@@ -118,12 +122,12 @@ func (s *Scheduler[S, C]) take(l *lane[S, C], r *room) Work[S, C] {
 			r.fetches--
 		}
 	}
-	l.state = laneTaken
+	l.state, l.hurried = laneTaken, false
 	l.session.Taken++
 	// Deliveries only append to a taken lane, so the batch can share its commands.
 	return Work[S, C]{
 		Session: l.session.name, Commands: l.commands[:n:n], lane: l,
-		Reserved: l.reserved > 0, FreeWaits: l.freeWaits, NotFound: l.notFound.after(s.resumedAt),
+		Reserved: l.reserved > 0, FreeWaits: l.freeWaits, NotFound: l.notFound.after(s.resumedAt), Waiver: l.waiver,
 		Result: Result[C]{Needs: l.needs},
 	}
 }

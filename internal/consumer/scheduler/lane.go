@@ -33,6 +33,9 @@ type lane[S comparable, C any] struct {
 	takeLimit int  // how many commands a batch may take; 0 for any number
 	freeWaits int  // in a row, that spent no attempt
 
+	hurried bool   // an operator has asked for a try since a batch last took the lane
+	waiver  Waiver // of the latest such request
+
 	needs    int // bytes to reserve for large states; 0 if its states are small
 	reserved int // bytes that the lane holds of Limits.ReservedBytes
 
@@ -91,7 +94,7 @@ func (s *Scheduler[S, C]) endReservation(l *lane[S, C]) {
 // backOff makes a lane wait. The scheduler's timer is what counts: NATS also
 // delivers a nak'ed command again, but forgets the delay in a takeover.
 func (s *Scheduler[S, C]) backOff(now Time, l *lane[S, C], w Wait) {
-	if l.wait(now, w) {
+	if l.wait(now, w) || l.hurried && l.waiver.Seq == l.commands[0].Seq {
 		s.enqueue(l)
 		return
 	}

@@ -24,6 +24,7 @@ import (
 //	deliver SESSION LANE SEQ [creates] [group]
 //	finish BATCH [outage] [LANE:acked=N,wait=D,missing,detached,needs=N]...
 //	rejoin LANE
+//	try SESSION LANE SEQ
 //	pause, resume
 //	advance DURATION
 //
@@ -105,6 +106,8 @@ func (s *scenario) play(line string) {
 		s.finish(s.batches[must.Get(strconv.Atoi(words[1]))-1], words[2:])
 	case "rejoin":
 		s.Rejoin(s.detached[words[1]])
+	case "try":
+		s.TryNow(words[1], []scheduler.TryRequest{{Lane: words[2], Waiver: scheduler.Waiver{Seq: must.Get(strconv.ParseUint(words[3], 10, 64))}}})
 	case "pause", "resume":
 		s.SetPaused(s.now, words[0] == "pause")
 	case "advance":
@@ -149,6 +152,9 @@ func (s *scenario) show(effects scheduler.Effects[string, struct{}]) {
 				seqs = append(seqs, c.Seq)
 			}
 			fmt.Fprintf(&s.transcript, " %s%v", s.laneOf[seqs[0]], seqs)
+			if w.Waiver.Seq == seqs[0] {
+				s.transcript.WriteString(" waived")
+			}
 			if w.Reserved {
 				s.transcript.WriteString(" reserved")
 			}

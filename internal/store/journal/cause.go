@@ -1,10 +1,14 @@
 package journal
 
 import (
+	"fmt"
 	"hash/fnv"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/engine"
 )
 
 // maxPatternBytes is how much of a message tells one cause from another.
@@ -85,8 +89,18 @@ func isWordByte(c byte) bool {
 }
 
 // cause returns a hash that groups the failures which an operator would deal with together.
-func (e *Entry) cause() int64 {
+func (e *Entry) cause() int64 { return causeHash(e.Failure, e.Stream.Aggregate, e.Command) }
+
+// CauseOf names the cause of a command's failure, as its dead letter would.
+func CauseOf(f *engine.Failure, aggregate, command string) string {
+	return CauseName(f.Code, causeHash(f, aggregate, command))
+}
+
+// CauseName returns what operators call a cause.
+func CauseName(code errors.Code, hash int64) string { return fmt.Sprintf("%s-%012x", code, hash) }
+
+func causeHash(f *engine.Failure, aggregate, command string) int64 {
 	sum := fnv.New64a()
-	sum.Write(appendTexts(nil, string(e.Failure.Code), string(e.Failure.Stage), e.Stream.Aggregate, e.Command, Pattern(e.Failure.Message)))
+	sum.Write(appendTexts(nil, string(f.Code), string(f.Stage), aggregate, command, Pattern(f.Message)))
 	return int64(sum.Sum64() >> 16) // 48 bits are short enough to type
 }

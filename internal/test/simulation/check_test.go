@@ -65,6 +65,7 @@ func (w *world) checkStart(b *batch) {
 			violated("bounded", "%s is tried again %s early", a.name, s.notBefore[a]-w.now)
 		}
 		s.taken[a] = true
+		delete(s.hurried, a)
 		for _, c := range l.commands {
 			commands, bytes = commands+1, bytes+c.bytes
 		}
@@ -88,6 +89,23 @@ func (w *world) checkStart(b *batch) {
 	}
 }
 
+// checkHurried runs when the scheduler has taken an operator's request. Unless something
+// else holds the command up, it must be tried long before a backoff could end.
+func (w *world) checkHurried(s *session, c *command) {
+	const soon = 500 * ms
+	a, tries, askedAt := c.aggregate, c.tries, w.now
+	c.waived, s.hurried[a] = c.attempts+1, true
+	delete(s.notBefore, a)
+	if s.taken[a] || a.group != "" || a.stateBytes > 0 || c.takes > 0 || !a.exists {
+		return
+	}
+	w.after(soon, func() {
+		if c.tries == tries && c.verdict == "" && !s.closed && w.calmFrom < askedAt {
+			violated("try now", "command %d has not been tried %s after the request", c.seq, soon)
+		}
+	})
+}
+
 // checkGroupCall runs for each call of the reaction.
 func (w *world) checkGroupCall(b *batch) {
 	b.groupCalls = append(b.groupCalls, b.startedAt)
@@ -109,7 +127,7 @@ func (w *world) checkFinish(b *batch) {
 		if l.Result.Wait != nil {
 			s.notBefore[first.aggregate] = w.now + l.Result.Wait.Delay
 		}
-		if l.Result.Wait == nil || l.Result.Wait.Missing { // a creator may pass at once, and the rest follow it
+		if l.Result.Wait == nil || l.Result.Wait.Missing || s.hurried[first.aggregate] { // a creator may pass at once, and the rest follow it
 			delete(s.notBefore, first.aggregate)
 		}
 		if !l.Result.Detached {
@@ -150,6 +168,9 @@ func (w *world) checkRecord(d decision) {
 		if earlier.verdict == "" && (!c.creates || earlier.creates || a.exists) {
 			violated("in order", "command %d of %s is decided before %d", c.seq, a.name, earlier.seq)
 		}
+	}
+	if w.now < c.dueAt && !c.missing && c.waived != c.attempts+1 {
+		violated("bounded", "command %d has an attempt %s early, which no operator asked for", c.seq, c.dueAt-w.now)
 	}
 	if c.attempts == rules.MaxAttempts {
 		violated("bounded", "command %d has a further attempt after %d", c.seq, c.attempts)

@@ -41,6 +41,7 @@ type session struct {
 	held      int // commands that it has given to the scheduler and not seen acked
 	taken     map[*aggregate]bool
 	notBefore map[*aggregate]time.Duration
+	hurried   map[*aggregate]bool // by an operator, since a batch last took it
 }
 
 func (w *world) store(c *command) {
@@ -68,7 +69,7 @@ func (p *partition) moveTo(r *replica) {
 func (p *partition) open(r *replica) {
 	s := &session{
 		partition: p, replica: r, epoch: p.epoch,
-		counts: map[*command]uint64{}, taken: map[*aggregate]bool{}, notBefore: map[*aggregate]time.Duration{},
+		counts: map[*command]uint64{}, taken: map[*aggregate]bool{}, notBefore: map[*aggregate]time.Duration{}, hurried: map[*aggregate]bool{},
 	}
 	p.session, r.sessions = s, append(r.sessions, s)
 	var suspectsThrough uint64

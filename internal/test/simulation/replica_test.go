@@ -87,6 +87,25 @@ func (r *replica) pauseGroup(paused bool) {
 	r.input(func() { r.scheduler.SetGroupPaused(reaction, paused) })
 }
 
+// tryNow is an operator who asks for some commands to be tried, whether they wait, run or are behind others.
+func (r *replica) tryNow() {
+	w := r.world
+	for _, s := range r.sessions {
+		var requests []scheduler.TryRequest
+		for _, c := range w.stream {
+			if c.verdict == "" && w.chance(0.5) {
+				requests = append(requests, scheduler.TryRequest{Lane: c.aggregate.name, Waiver: scheduler.Waiver{Seq: c.seq, N: c.attempts}})
+			}
+		}
+		r.input(func() {
+			for _, seq := range r.scheduler.TryNow(s, requests) {
+				w.log("an operator asks for a try of %d", seq)
+				w.checkHurried(s, w.stream[seq-1])
+			}
+		})
+	}
+}
+
 // A batch follows the consumer's: it tries its spans, and lets the policy rule on a failure.
 type batch struct {
 	*replica
@@ -165,7 +184,7 @@ func (b *batch) decide(s span, result *scheduler.Result[copyOf], decisions []dec
 		case d.repeat:
 			decisions, result.Acked = append(decisions, d), at+1
 			continue
-		case w.now < c.dueAt && (!c.missing || !exists):
+		case w.now < c.dueAt && (!c.missing || !exists) && s.Waiver != scheduler.Waiver{Seq: c.seq, N: c.attempts}:
 			result.Wait = &scheduler.Wait{Delay: c.dueAt - w.now, NotFound: c.missing, Missing: c.missing}
 			return decisions
 		case a.stateBytes > 0 && !s.Reserved:
@@ -190,6 +209,7 @@ func (b *batch) decide(s span, result *scheduler.Result[copyOf], decisions []dec
 			Behind: s.NotFound.Behind(w.now, c.seq, s.Commands[at].Arrived),
 		})
 		decisions = append(decisions, d)
+		c.tries++
 		if d.ruling.Action == policy.Retry {
 			missing := d.err == errNotFound //nolint:errorlint // It is this very value.
 			result.Wait, result.FreeWait = &scheduler.Wait{Delay: d.ruling.Delay, NotFound: missing, Missing: missing}, d.ruling.Outcome == ""

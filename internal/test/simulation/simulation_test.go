@@ -61,6 +61,9 @@ func TestPlantedBugsAreCaught(t *testing.T) {
 		"a closed session keeps its reservations": {
 			"scheduler/session.go", "s.endReservation(l)", "", "alone|memory|nothing vanishes",
 		},
+		"a request for a try leaves the backoff running": {
+			"scheduler/operator.go", "if l.state == laneBackedOff {", "if false {", "try now",
+		},
 		"a command is blamed for one failure": {
 			"policy/batch.go", "case f.Outage:", "case f.Alone:\n\t\treturn DeadLetter\n\tcase f.Outage:", "bounded",
 		},

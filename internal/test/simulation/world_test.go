@@ -69,6 +69,9 @@ type command struct {
 	missing  bool // its latest attempt found no aggregate
 	verdict  journal.Outcome
 	acked    bool
+
+	tries  int // runs of its handler
+	waived int // the attempt that an operator has last asked for
 }
 
 // A world is one run.
@@ -115,6 +118,9 @@ func newWorld(seed uint64) *world {
 	}
 	for range w.random.IntN(5) {
 		w.after(time.Second+w.upTo(busyUntil), w.strike)
+	}
+	for range w.random.IntN(6) {
+		w.after(time.Second+w.upTo(2*busyUntil), func() { pick(w, w.replicas).tryNow() })
 	}
 	return w
 }
