@@ -23,6 +23,7 @@ linters:
     - errname
     - errorlint
     - exhaustive
+    - forbidigo
     - gocritic
     - gosec
     - govet
@@ -44,11 +45,19 @@ linters:
       - std-error-handling # Close, Flush, Remove and printing
     rules:
       - path: _test\.go
-        linters: [gosec, noctx, errname]
+        linters: [gosec, noctx, errname, forbidigo]
+      - path: (^|/)(bench|internal/test)/
+        linters: [forbidigo]
 
   settings:
     exhaustive:
       default-signifies-exhaustive: true
+    forbidigo:
+      forbid:
+        - pattern: ^jetstream\.New(WithDomain|WithAPIPrefix)?$
+          msg: use broker.API.Open, which knows the domain or the API prefix
+        - pattern: \.GetMsg$
+          msg: use broker.GetStored or GetNext, which ask the leader and are safe on a leaf link
     gosec:
       excludes:
         - G104 # unchecked errors are errcheck's

@@ -20,6 +20,6 @@ func (s *Service) Forget(ctx context.Context, aggregate, id string) (Erasure, er
 	if err != nil {
 		return Erasure{}, err
 	}
-	eraser := erasure.Eraser{Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Registry: s.process.Registry, Build: h.Build}
+	eraser := erasure.Eraser{Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, API: h.API, Registry: s.process.Registry, Build: h.Build}
 	return eraser.ForgetOne(ctx, event.StreamID{Aggregate: aggregate, ID: id}, "the program", false)
 }

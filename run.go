@@ -37,6 +37,11 @@ type Options struct {
 	NATSURL string
 	NATS    *nats.Conn
 
+	// NATSDomain is the JetStream domain of the streams, as behind a leaf node.
+	// NATSAPIPrefix is the prefix under which the account imports JetStream's API. Set one at most.
+	NATSDomain    string
+	NATSAPIPrefix string
+
 	Namespace string
 	Build     string
 
@@ -45,10 +50,11 @@ type Options struct {
 	Relay bool
 
 	// SkipMigrate only checks the schema and the streams, and creates nothing.
-	SkipMigrate bool
-	Partitions  int
-	Replicas    int // of each stream in NATS
-	EventMaxAge time.Duration
+	SkipMigrate    bool
+	Partitions     int
+	Replicas       int // of each stream in NATS
+	EventMaxAge    time.Duration
+	StreamMaxBytes int64 // of each stream, for an account that requires a limit
 
 	MaxAttempts      int
 	BackoffInitial   time.Duration
@@ -105,8 +111,10 @@ func (o Options) consumer() (service.Consumer, error) {
 
 func (o Options) server() (server.Config, error) {
 	namespace, err := wire.ParseNamespace(o.Namespace)
+	api, apiErr := broker.ParseAPI(o.NATSDomain, o.NATSAPIPrefix)
 	switch {
-	case err != nil:
+	case err != nil, apiErr != nil:
+		err = errors.Join(err, apiErr)
 	case (o.DatabaseURL == "") == (o.Pool == nil):
 		err = errors.New("set one of Options.DatabaseURL and Options.Pool")
 	case (o.NATSURL == "") == (o.NATS == nil):
@@ -115,6 +123,8 @@ func (o Options) server() (server.Config, error) {
 		err = fmt.Errorf("the count of partitions must be from 1 to %d", broker.MaxPartitions)
 	case o.Replicas < 0 || o.EventMaxAge < 0:
 		err = errors.New("neither Options.Replicas nor Options.EventMaxAge may be negative")
+	case o.StreamMaxBytes != 0 && o.StreamMaxBytes < broker.MinStreamBytes:
+		err = fmt.Errorf("a limit in Options.StreamMaxBytes must be at least %d", broker.MinStreamBytes)
 	default:
 		err = server.CheckBuildID(o.Build)
 	}
@@ -123,8 +133,8 @@ func (o Options) server() (server.Config, error) {
 	}
 	return server.Config{
 		Name: "settle", Build: o.Build, Logger: cmp.Or(o.Logger, slog.Default()),
-		Servers: server.Servers{DatabaseURL: o.DatabaseURL, Pool: o.Pool, NATS: server.NATS{URL: o.NATSURL}, Conn: o.NATS},
-		Streams: broker.Streams{Namespace: namespace, Partitions: o.Partitions, Replicas: o.Replicas, EventMaxAge: o.EventMaxAge},
+		Servers: server.Servers{DatabaseURL: o.DatabaseURL, Pool: o.Pool, NATS: server.NATS{URL: o.NATSURL}, Conn: o.NATS, API: api},
+		Streams: broker.Streams{Namespace: namespace, Partitions: o.Partitions, Replicas: o.Replicas, EventMaxAge: o.EventMaxAge, MaxBytes: o.StreamMaxBytes},
 		Migrate: !o.SkipMigrate, OpsAddr: o.OpsAddr, Metrics: o.Metrics, OnReady: o.OnReady,
 	}, err
 }

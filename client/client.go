@@ -89,10 +89,7 @@ func New(conn *nats.Conn, options Options) (*Client, error) {
 	options.StoreTimeout = cmp.Or(options.StoreTimeout, defaultStoreTimeout)
 	options.ResendAfter = cmp.Or(options.ResendAfter, defaultResendAfter)
 	options.Window = cmp.Or(options.Window, defaultWindow)
-	js, err := jetstream.New(conn)
-	if err != nil {
-		return nil, broker.Classify("open JetStream", err)
-	}
+	js := broker.API{}.Open(conn) // the client only publishes, which is the same in every domain
 	return &Client{options: options, namespace: namespace, js: js, inbox: newInbox(conn)}, nil
 }
 

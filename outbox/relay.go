@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // RelayOptions configure a [Relay]. The zero value publishes the namespace
@@ -22,6 +23,11 @@ type RelayOptions struct {
 	Build     string                // this program's version, for operators to read
 	Logger    *slog.Logger          // nil: slog.Default()
 	Metrics   prometheus.Registerer // nil: none
+
+	// NATSDomain is the JetStream domain of the streams, as behind a leaf node.
+	// NATSAPIPrefix is the prefix under which the account imports JetStream's API. Set one at most.
+	NATSDomain    string
+	NATSAPIPrefix string
 
 	// Publisher, if set, gets the enqueued messages in place of NATS, each with
 	// its key as [KeyMetadata]. Topics under "<namespace>." still go to NATS, if
@@ -56,7 +62,11 @@ func NewRelay(pool *pgxpool.Pool, conn *nats.Conn, options RelayOptions) (*Relay
 	if err != nil {
 		return nil, err
 	}
-	config := relay.Config{Namespace: namespace, Build: options.Build, Logger: options.Logger, Metrics: options.Metrics, EventTopic: options.EventTopic}
+	api, err := broker.ParseAPI(options.NATSDomain, options.NATSAPIPrefix)
+	if err != nil {
+		return nil, err
+	}
+	config := relay.Config{Namespace: namespace, API: api, Build: options.Build, Logger: options.Logger, Metrics: options.Metrics, EventTopic: options.EventTopic}
 	if publisher := options.Publisher; publisher != nil {
 		config.Publisher = func(ctx context.Context, m relay.Message) error {
 			return publisher.Publish(m.Topic, toWatermill(ctx, m))

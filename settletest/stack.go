@@ -141,8 +141,7 @@ func (s *Stack) Wait() {
 	s.t.Helper()
 	ctx, cancel := context.WithTimeout(s.t.Context(), waitTimeout)
 	defer cancel()
-	js, err := jetstream.New(s.NATS)
-	s.must(err)
+	js := broker.API{}.Open(s.NATS)
 	var lastReason string
 	for {
 		reason, err := s.busy(ctx, js)

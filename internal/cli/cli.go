@@ -38,6 +38,7 @@ type root struct {
 	DLQ         dlqCmd           `cmd:"" name:"dlq" help:"List, show, repair, redrive and discard dead letters."`
 	Pause       pauseCmd         `cmd:"" help:"Stop every consumer from taking commands, or stop one reaction or read model."`
 	Resume      resumeCmd        `cmd:"" help:"Undo pause."`
+	Sleep       sleepCmd         `cmd:"" hidden:"" help:"Do nothing for a while."`
 }
 
 // Config is what an application's main decides.
@@ -79,6 +80,6 @@ func Main(config Config) int {
 // registryFor returns the registry with the limit on events that a consumer has
 // under this --max-body. If NATS cannot be reached, its limits are left out.
 func (e *Env) registryFor(ctx context.Context, maxBody int) *engine.Registry {
-	conn, _ := e.NATS() // dry runs and replays need only PostgreSQL
-	return service.LimitEvents(ctx, e.Registry, conn, e.Namespace(), maxBody)
+	js, _ := e.JetStream() // dry runs and replays need only PostgreSQL
+	return service.LimitEvents(ctx, e.Registry, js, e.Namespace(), maxBody)
 }

@@ -17,7 +17,7 @@ func (c *doctorCmd) Run(ctx context.Context, env *Env) error {
 	if _, err := env.HostConfig(program.ServeFlags{}); err != nil {
 		return err // a URL that is not set is wrong usage, and no finding
 	}
-	findings := doctor.Examine(ctx, doctor.Target{Namespace: env.Namespace(), MaxBody: c.MaxBody, Postgres: env.UncheckedPool, NATS: env.NATS})
+	findings := doctor.Examine(ctx, doctor.Target{Namespace: env.Namespace(), MaxBody: c.MaxBody, Postgres: env.UncheckedPool, NATS: env.NATS, API: env.API})
 	if err := ctx.Err(); err != nil {
 		return err
 	}

@@ -75,7 +75,7 @@ func (c *forgetCmd) Run(ctx context.Context, env *Env) error {
 	}
 	var last string
 	eraser := erasure.Eraser{
-		Namespace: env.Namespace(), Pool: pool, NATS: conn, Registry: env.Registry, Build: env.Build(), Patience: c.Wait,
+		Namespace: env.Namespace(), Pool: pool, NATS: conn, API: env.API, Registry: env.Registry, Build: env.Build(), Patience: c.Wait,
 		Step: func(step string) {
 			if step != last && !c.DryRun {
 				env.Notef("%s\n", step)

@@ -22,7 +22,7 @@ type projectionsCmd struct {
 
 func (e *Env) subscriptions(ctx context.Context) (subscription.Store, error) {
 	pool, err := e.Pool(ctx)
-	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry, Build: e.Build(), NATS: e.NATS}, err
+	return subscription.Store{Pool: pool, Schema: e.Schema(), Registry: e.Registry, Build: e.Build(), JetStream: e.JetStream}, err
 }
 
 // modelStore is subscriptions for a subcommand that needs this build to declare a read model.

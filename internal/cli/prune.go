@@ -26,14 +26,11 @@ func (c *pruneCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	conn, err := env.NATS()
+	js, err := env.JetStream()
 	if err != nil {
 		return fmt.Errorf("prune must see which commands are still waiting in NATS: %w", err)
 	}
-	pruner, err := service.Pruner(env.Registry, policy, env.Namespace(), pool, conn)
-	if err != nil {
-		return err
-	}
+	pruner := service.Pruner(env.Registry, policy, env.Namespace(), pool, js)
 	var bar program.Progress
 	pruner.DryRun, pruner.Step = c.DryRun, func() { bar.Add(1) }
 	pruner.Begin = func(what string, batches int) {

@@ -26,7 +26,6 @@ import (
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/console/guard"
@@ -36,6 +35,7 @@ import (
 	"github.com/settle/settle/internal/server/service"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // Config describes a Console.
@@ -46,6 +46,7 @@ type Config struct {
 	Namespace wire.Namespace
 	Pool      *pgxpool.Pool
 	NATS      *nats.Conn
+	API       broker.API
 	Registry  *engine.Registry
 	Build     string
 	Logger    *slog.Logger
@@ -59,8 +60,8 @@ type Config struct {
 // ConfigFor describes the console of a consumer process, with no listener or token.
 func ConfigFor(ctx context.Context, h *server.Host, consumer service.Consumer) Config {
 	return Config{
-		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, Build: h.Build, Logger: h.Logger,
-		Registry: service.LimitEvents(ctx, consumer.Registry, h.NATS, h.Namespace, consumer.MaxBody),
+		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, API: h.API, Build: h.Build, Logger: h.Logger,
+		Registry: service.LimitEvents(ctx, consumer.Registry, h.JetStream(), h.Namespace, consumer.MaxBody),
 		MaxBody:  consumer.MaxBody, InboxPrefix: consumer.InboxPrefix, HandlerTimeout: consumer.HandlerTimeout,
 	}
 }
@@ -95,14 +96,14 @@ func New(config Config) (*Console, error) {
 		checks.Loopback = guard.IsLoopback(addr)
 	}
 	config.MaxBody = cmp.Or(config.MaxBody, wire.DefaultMaxBody)
-	js, jsErr := jetstream.New(config.NATS)
 	commands, err := ingress.New(ingress.Config{
 		Namespace: config.Namespace, NATS: config.NATS, MaxBody: config.MaxBody, Headers: config.Registry.AllowedHeaders(),
 		InboxPrefix: strings.TrimSuffix(cmp.Or(config.InboxPrefix, wire.DefaultInboxPrefix), "."),
 	})
-	if err := errors.Join(jsErr, err); err != nil {
+	if err != nil {
 		return nil, err
 	}
+	js := config.API.Open(config.NATS)
 	c := &Console{
 		config: config, js: js, commands: commands, jobs: newJobs(), guard: checks,
 		letters: deadletter.New(deadletter.Config{

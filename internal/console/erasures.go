@@ -22,7 +22,7 @@ func (c *Console) postForget(r *http.Request) (erasure.Report, error) {
 		return erasure.Report{}, err
 	}
 	config := c.config
-	eraser := erasure.Eraser{Namespace: config.Namespace, Pool: config.Pool, NATS: config.NATS, Registry: config.Registry, Build: config.Build}
+	eraser := erasure.Eraser{Namespace: config.Namespace, Pool: config.Pool, NATS: config.NATS, API: config.API, Registry: config.Registry, Build: config.Build}
 	report, err := eraser.ForgetOne(r.Context(), event.StreamID{Aggregate: r.PathValue("aggregate"), ID: r.PathValue("id")}, actorOf(r), options.DryRun)
 	if errors.CodeOf(err) == errors.CodeUnauthorized {
 		err = respond.Problemf(http.StatusForbidden, "%v", err)

@@ -16,6 +16,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // Config is the one declaration of the consumer's settings. Its tags are the
@@ -49,6 +50,7 @@ type Config struct {
 	Namespace wire.Namespace        `kong:"-"`
 	Pool      *pgxpool.Pool         `kong:"-"`
 	NATS      *nats.Conn            `kong:"-"`
+	API       broker.API            `kong:"-"`
 	Registry  *engine.Registry      `kong:"-"`
 	Build     string                `kong:"-"`
 	Logger    *slog.Logger          `kong:"-"`

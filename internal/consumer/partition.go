@@ -137,7 +137,7 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 		p.Logger.Warn("earlier owners died on this partition; running their commands one at a time",
 			"partition", p.lease.Slot, "deaths", p.lease.Unclean)
 	}
-	return openSession(ctx, p.replica, p.lease, consumer, reconnects, suspectsThrough)
+	return openSession(ctx, p.replica, p.lease, stream.CachedInfo(), consumer, reconnects, suspectsThrough)
 }
 
 // replaceConsumer gets twice the time after each try that ran out of it. A cluster makes

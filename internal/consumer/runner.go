@@ -69,12 +69,8 @@ func New(config Config) (*Runner, error) {
 	if err != nil {
 		return nil, err
 	}
-	js, err := jetstream.New(config.NATS)
-	if err != nil {
-		return nil, broker.Classify("use JetStream", err)
-	}
 	r := &Runner{
-		config: config, js: js, health: newHealth(config.Logger),
+		config: config, js: config.API.Open(config.NATS), health: newHealth(config.Logger),
 		db: &database{pool: config.Pool, schema: postgres.Schema(config.Namespace), shapes: releases.NewRecorder(config.Registry)},
 	}
 	r.metrics = newMetrics(config.Metrics, r.status, r.Ready)
@@ -110,7 +106,7 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 	config, registry := r.config, *r.config.Registry // a copy, since others share the original
 	lookup, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	registry.MaxEventBytes = broker.MaxEventBytes(lookup, config.NATS, config.Namespace, config.MaxBody)
+	registry.MaxEventBytes = broker.MaxEventBytes(lookup, r.js, config.Namespace, config.MaxBody)
 	registry.ReuseStates = true
 	config.Registry = &registry
 

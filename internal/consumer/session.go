@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/internal/consumer/pull"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -20,6 +21,7 @@ type session struct {
 	replica *replica
 	lease   lease.Lease
 	source  *pull.Session
+	stream  *jetstream.StreamInfo // as it was when the session began
 
 	// ctx ends with the session, and is the parent of its handlers' contexts.
 	ctx     context.Context
@@ -27,9 +29,11 @@ type session struct {
 	drained chan struct{} // closed once the session has ended and none of its lanes is in a batch
 }
 
-func openSession(ctx context.Context, r *replica, l lease.Lease, c jetstream.Consumer, reconnects, suspectsThrough uint64) (*session, error) {
-	s := &session{replica: r, lease: l, drained: make(chan struct{})}
-	source, err := pull.Open(r.NATS, reconnects, c, s)
+func openSession(
+	ctx context.Context, r *replica, l lease.Lease, stream *jetstream.StreamInfo, c jetstream.Consumer, reconnects, suspectsThrough uint64,
+) (*session, error) {
+	s := &session{replica: r, lease: l, stream: stream, drained: make(chan struct{})}
+	source, err := pull.Open(r.js, reconnects, c, s)
 	if err != nil {
 		return nil, err
 	}
@@ -64,8 +68,12 @@ func (s *session) Delivered(m *nats.Msg, d pull.Delivery) {
 	// The client drops headers that it cannot read. Parking the command gets
 	// them back, since it is then fetched whole.
 	headersDropped := m.Header == nil && m.Size() != len(m.Subject)+len(m.Reply)+len(m.Data)
+	delivered := message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.Seq, stored: d.Stored}
+	if headersDropped && broker.IsLarge(r.NATS, m.Size()+wire.HeaderRoom) && broker.IsRemote(r.NATS, s.stream) {
+		q.Pinned, delivered.garbled = true, []byte(broker.UnreadableHeader) // a direct read would lose them too, and the subject with them
+	}
 	if !headersDropped || q.Pinned {
-		q.Command = r.parser.parse(message{subject: m.Subject, headers: m.Header, data: m.Data, seq: d.Seq, stored: d.Stored}, address)
+		q.Command = r.parser.parse(delivered, address)
 	}
 	var group string
 	if reaction, _ := r.Registry.Inbox(address.Aggregate); reaction != nil {
@@ -104,7 +112,7 @@ func (s *session) fetch(seq uint64) *command {
 	r := s.replica
 	ctx, cancel := context.WithTimeout(s.ctx, requestTimeout)
 	defer cancel()
-	stored, err := broker.GetStored(ctx, r.NATS, r.Namespace.CommandStream(), seq)
+	stored, err := broker.GetStored(ctx, r.js, s.stream, seq)
 	if err != nil {
 		s.Failed(fmt.Errorf("fetch a parked command: %w", err))
 		return nil

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
 
@@ -37,7 +36,7 @@ func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStr
 	if err != nil {
 		return broker.Classify("look up stream "+namespace.EventStream(), err)
 	}
-	check, err := newStreamCheck(ctx, db, js.Conn(), namespace, stream.CachedInfo())
+	check, err := newStreamCheck(ctx, db, js, namespace, stream.CachedInfo())
 	if err == nil {
 		_, err = check.lastInPlace(ctx)
 	}
@@ -59,7 +58,7 @@ func (o offset) positionAt(sequence int64) int64 { return o.position + sequence 
 // the log as it is afterwards. Read in that order, a sound log has every event of the stream.
 type streamCheck struct {
 	db        postgres.Querier
-	conn      *nats.Conn
+	js        jetstream.JetStream
 	namespace wire.Namespace
 	info      *jetstream.StreamInfo
 
@@ -69,8 +68,8 @@ type streamCheck struct {
 	skimmed []uint64 // what skim has found, which spares strayAt its round trips
 }
 
-func newStreamCheck(ctx context.Context, db postgres.Querier, conn *nats.Conn, namespace wire.Namespace, info *jetstream.StreamInfo) (*streamCheck, error) {
-	c := &streamCheck{db: db, conn: conn, namespace: namespace, info: info}
+func newStreamCheck(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace, info *jetstream.StreamInfo) (*streamCheck, error) {
+	c := &streamCheck{db: db, js: js, namespace: namespace, info: info}
 	b := &pgx.Batch{}
 	b.Queue(c.schema().SQL(selectOffset), c.last(), info.Created).QueryRow(scanInto(&c.offset.sequence, &c.offset.position))
 	b.Queue(c.schema().SQL(eventlog.SelectEnd)).QueryRow(scanInto(&c.logEnd))
@@ -138,7 +137,7 @@ func (c *streamCheck) skim(ctx context.Context, after, through int64) (inPlace [
 func (c *streamCheck) get(ctx context.Context, sequence int64) (broker.Stored, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	got, err := broker.GetStored(ctx, c.conn, c.info.Config.Name, uint64(sequence))
+	got, err := broker.GetStored(ctx, c.js, c.info, uint64(sequence))
 	return got, broker.Classify("read stream "+c.info.Config.Name, err)
 }
 

@@ -161,7 +161,7 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 		e.confirmed = time.Now()
 		return nil
 	}
-	check, err := newStreamCheck(ctx, e.pool, e.conn, e.config.Namespace, info)
+	check, err := newStreamCheck(ctx, e.pool, e.js, e.config.Namespace, info)
 	if err != nil {
 		return err
 	}

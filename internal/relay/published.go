@@ -17,7 +17,7 @@ func Published(ctx context.Context, db postgres.Querier, js jetstream.JetStream,
 	if err != nil {
 		return 0, broker.Classify("look up stream "+namespace.EventStream(), err)
 	}
-	check, err := newStreamCheck(ctx, db, js.Conn(), namespace, stream.CachedInfo())
+	check, err := newStreamCheck(ctx, db, js, namespace, stream.CachedInfo())
 	if err != nil {
 		return 0, err
 	}

@@ -44,6 +44,7 @@ import (
 // Config is outbox.RelayOptions, which documents it, and the timing.
 type Config struct {
 	Namespace     wire.Namespace
+	API           broker.API
 	Build         string
 	Logger        *slog.Logger
 	Metrics       prometheus.Registerer
@@ -91,10 +92,7 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 	}
 	var err error
 	if conn != nil {
-		r.js, err = jetstream.New(conn)
-		if err != nil {
-			return nil, broker.Classify("use JetStream", err)
-		}
+		r.js = config.API.Open(conn)
 	}
 	if config.Publisher != nil {
 		r.external = isolate(config.Publisher)

@@ -54,8 +54,8 @@ type sender struct {
 }
 
 func newSender(t *term) *sender {
-	async, _ := jetstream.New(t.conn, jetstream.WithPublishAsyncTimeout(batchAckTimeout)) // New has passed on this connection
-	t.doubt.Store(true)                                                                   // NATS may have lost anything since the last term
+	async := t.config.API.Open(t.conn, jetstream.WithPublishAsyncTimeout(batchAckTimeout))
+	t.doubt.Store(true) // NATS may have lost anything since the last term
 	return &sender{
 		term: t, async: async, sweep: sweep{term: t}, refused: map[string]int64{},
 		warnings: rate.Sometimes{Interval: reminderInterval},

@@ -78,7 +78,7 @@ func (r *sourceReader) open(ctx context.Context) (err error) {
 		return err
 	}
 	r.inbox = newSourceInbox()
-	r.session, err = pull.Open(r.conn, reconnects, r.consumer, r.inbox)
+	r.session, err = pull.Open(r.js, reconnects, r.consumer, r.inbox)
 	return err
 }
 
@@ -136,11 +136,11 @@ func (r *sourceReader) consumerConfig(ctx context.Context, place source.Place, i
 		config.DeliverPolicy, config.OptStartTime = jetstream.DeliverByStartTimePolicy, &declared
 		return config, nil
 	}
-	last, err := broker.GetStored(ctx, r.conn, r.Stream, place.Sequence)
+	storedAt, err := broker.StoredAt(ctx, r.js, r.stream, place.Sequence)
 	switch {
 	case err != nil && !errors.Is(err, jetstream.ErrMsgNotFound):
 		return config, err
-	case err == nil && last.Time.UnixNano() == place.Stored:
+	case err == nil && storedAt.UnixNano() == place.Stored:
 		config.DeliverPolicy, config.OptStartSeq = jetstream.DeliverByStartSequencePolicy, place.Sequence+1
 	default:
 		config.DeliverPolicy, config.OptStartTime = jetstream.DeliverByStartTimePolicy, new(time.Unix(0, place.Stored))
@@ -198,5 +198,5 @@ func (r *sourceReader) explain(err error) error {
 	case errors.Is(err, context.DeadlineExceeded):
 		err = unanswered(r.conn)
 	}
-	return broker.Classify("read stream "+r.Stream, err)
+	return broker.Classify("read stream "+r.Stream, broker.ExplainConsumerLimit(err))
 }

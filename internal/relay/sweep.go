@@ -28,9 +28,10 @@ type sweep struct {
 	after  int64 // the id that the next page follows
 	urgent bool  // this pass follows a sign of loss
 
-	highest int64  // the highest sequence that the stream is known to have given out
-	leader  string // of the stream, on a cluster
-	missing error  // the stream does not exist
+	info    *jetstream.StreamInfo // of the stream, at the latest look that found it
+	highest int64                 // the highest sequence that the stream is known to have given out
+	leader  string                // of the stream, on a cluster
+	missing error                 // the stream does not exist
 }
 
 // A sent is an obligation as the sweep reads it.
@@ -63,7 +64,7 @@ func (s *sweep) lookAtStream(ctx context.Context) error {
 		s.leader = cluster.Leader
 		s.doubt.Store(true)
 	}
-	s.highest = lastSequence(stream)
+	s.info, s.highest = stream.CachedInfo(), lastSequence(stream)
 	return nil
 }
 
@@ -126,7 +127,7 @@ func (s *sweep) findLost(ctx context.Context, page []sent) error {
 		reads.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 			defer cancel()
-			stored, err := broker.GetStored(ctx, s.conn, name, uint64(o.sequence))
+			stored, err := broker.GetStored(ctx, s.js, s.info, uint64(o.sequence))
 			if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
 				return err
 			}

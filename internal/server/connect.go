@@ -29,6 +29,7 @@ const (
 type Servers struct {
 	DatabaseURL string
 	NATS        NATS
+	API         broker.API
 
 	// Connections that the caller owns. Each one replaces its settings above.
 	Pool *pgxpool.Pool

@@ -35,11 +35,7 @@ type gauges struct {
 }
 
 func newGauges(h *Host) (*gauges, error) {
-	js, err := jetstream.New(h.NATS)
-	if err != nil {
-		return nil, broker.Classify("use JetStream", err)
-	}
-	g := &gauges{host: h, js: js}
+	g := &gauges{host: h, js: h.JetStream()}
 	for _, collector := range []*cachedCollector{
 		newCachedCollector(g.readStream, waitingDesc, oldestDesc, partitionsDesc),
 		newCachedCollector(g.readDatabase, deadLettersDesc, membersDesc, leasesDesc),
@@ -74,7 +70,7 @@ func (g *gauges) readStream(ctx context.Context) ([]prometheus.Metric, error) {
 		return nil, err
 	}
 	info := stream.CachedInfo()
-	lag, err := status.MeasureLag(ctx, g.host.Pool, g.host.NATS, g.host.Namespace, info)
+	lag, err := status.MeasureLag(ctx, g.host.Pool, g.js, g.host.Namespace, info)
 	return []prometheus.Metric{
 		gauge(waitingDesc, lag.Waiting), gauge(oldestDesc, lag.OldestSeconds), gauge(partitionsDesc, broker.PartitionCount(info.Config)+1),
 	}, err

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -27,13 +26,6 @@ const (
 	flushTimeout = time.Second
 )
 
-// JetStream's codes for a stream that it will never create as asked.
-var neverCreated = []jetstream.ErrorCode{
-	10052, // the configuration is not valid
-	10065, // the subjects overlap those of another stream
-	10074, // several replicas, on a server that is not in a cluster
-}
-
 // Migrate does what [Serve] does before it starts any service. If ctx ends
 // first, the error says what it was waiting for.
 func Migrate(ctx context.Context, config Config) error {
@@ -47,7 +39,7 @@ func Migrate(ctx context.Context, config Config) error {
 // prepare connects to both servers at once, so that a mistake in one's
 // settings is reported even while the other is down. Call release whether or not it fails.
 func (h *Host) prepare(ctx context.Context, config Config, state *Health) (release func(), err error) {
-	h.Pool, h.NATS = config.Servers.Pool, config.Servers.Conn
+	h.Pool, h.NATS, h.API = config.Servers.Pool, config.Servers.Conn, config.Servers.API
 	release = func() {
 		if h.NATS != nil && config.Servers.Conn == nil {
 			_ = h.NATS.FlushTimeout(flushTimeout) // an ack that is lost here costs a redelivery
@@ -110,23 +102,18 @@ func (h *Host) connectNATS(config Config) (err error) {
 }
 
 func (h *Host) prepareStreams(ctx context.Context, config Config) error {
-	js, err := jetstream.New(h.NATS)
-	if err != nil {
-		return err
-	}
+	prepare := config.Streams.Check
 	if config.Migrate {
-		err = config.Streams.Ensure(ctx, js)
-	} else {
-		err = config.Streams.Check(ctx, js)
+		prepare = config.Streams.Ensure
 	}
-	api, _ := errors.AsType[*jetstream.APIError](err)
+	err := prepare(ctx, h.JetStream())
 	switch {
 	case err == nil:
 		return nil
-	case h.NATS.IsClosed(), api != nil && slices.Contains(neverCreated, api.ErrorCode):
+	case h.NATS.IsClosed():
 		return errors.Transport(errors.Permanent, "", err)
 	case errors.Is(err, nats.ErrNoResponders), errors.Is(err, jetstream.ErrJetStreamNotEnabled), errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount):
-		return fmt.Errorf("%w (is JetStream enabled, for the server and for this account?)", err)
+		return fmt.Errorf("%w (is JetStream enabled, for the server and for this account? Behind a leaf node, does --nats-domain name its domain?)", err)
 	}
 	return err
 }

@@ -9,17 +9,15 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // restoreStreams brings back the streams that NATS has lost while the process was not running.
 // PostgreSQL says how they were set up, so if one is missing this waits for schemaReady to be closed.
 func (h *Host) restoreStreams(ctx context.Context, schemaReady <-chan struct{}) error {
-	js, err := jetstream.New(h.NATS)
-	if err != nil {
-		return err
-	}
+	js := h.JetStream()
 	missing := func(name string) bool {
-		_, err := js.Stream(ctx, name)
+		_, err := broker.LookUp(ctx, js, name)
 		return errors.Is(err, jetstream.ErrStreamNotFound)
 	}
 	if !slices.ContainsFunc([]string{h.Namespace.CommandStream(), h.Namespace.EventStream(), h.Namespace.DeadLetterStream()}, missing) {

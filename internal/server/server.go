@@ -14,6 +14,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
@@ -54,6 +55,7 @@ type Host struct {
 	Namespace wire.Namespace
 	Pool      *pgxpool.Pool
 	NATS      *nats.Conn
+	API       broker.API
 	Build     string
 	Logger    *slog.Logger
 	Metrics   prometheus.Registerer
@@ -61,6 +63,9 @@ type Host struct {
 	// EnsureStreams creates a stream that has gone missing. It is nil if the process may not.
 	EnsureStreams func(context.Context) error
 }
+
+// JetStream returns a handle on the connection to NATS.
+func (h *Host) JetStream() jetstream.JetStream { return h.API.Open(h.NATS) }
 
 // A Service is one long-lived part of a process.
 type Service interface {

@@ -12,7 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
@@ -40,11 +40,11 @@ type Store struct {
 	Registry *engine.Registry
 
 	// The rest may be zero.
-	Build   string
-	Logger  *slog.Logger
-	Policy  policy.Policy              // for events that fail
-	Timeout time.Duration              // for a model's function, and for each of its statements
-	NATS    func() (*nats.Conn, error) // called only to take over from schema version 1
+	Build     string
+	Logger    *slog.Logger
+	Policy    policy.Policy                       // for events that fail
+	Timeout   time.Duration                       // for a model's function, and for each of its statements
+	JetStream func() (jetstream.JetStream, error) // called only to take over from schema version 1
 }
 
 func (s Store) log() *slog.Logger { return cmp.Or(s.Logger, slog.New(slog.DiscardHandler)) }

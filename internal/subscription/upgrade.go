@@ -180,34 +180,31 @@ func (s Store) deliveriesInLetters(ctx context.Context, tx pgx.Tx, m *engine.Sub
 
 func (s Store) deliveriesInNATS(ctx context.Context, m *engine.Subscriber, sources []string) (found []delivery, err error) {
 	const op = "read the deliveries that wait in NATS"
-	if s.NATS == nil {
+	if s.JetStream == nil {
 		return nil, refuse("read model %s is still as the previous version left it: run `consumer migrate`", m.Name)
 	}
-	conn, err := s.NATS()
+	js, err := s.JetStream()
 	if err != nil {
 		return nil, err
 	}
-	js, err := jetstream.New(conn)
-	if err != nil {
-		return nil, broker.Classify(op, err)
-	}
 	namespace := wire.Namespace(s.Schema)
-	stream, err := js.Stream(ctx, namespace.CommandStream())
+	stream, err := broker.LookUp(ctx, js, namespace.CommandStream())
 	if err != nil {
 		return nil, broker.Classify(op, err)
 	}
 	for _, source := range sources {
 		inbox := engine.InboxName(m.Name, source)
 		for next := uint64(1); ; {
-			msg, err := stream.GetMsg(ctx, next, jetstream.WithGetMsgSubject(string(namespace)+".part.*."+inbox+".>"))
+			msg, err := broker.GetNext(ctx, js, stream.CachedInfo(), next, string(namespace)+".part.*."+inbox+".>")
 			if errors.Is(err, jetstream.ErrMsgNotFound) {
 				break
 			}
 			if err != nil {
 				return nil, broker.Classify(op, err)
 			}
+			header, _ := msg.Header() // the relay wrote them, so they can be read
 			id := wire.UnescapeID(namespace.ParseAddress(msg.Subject).Spelling)
-			found, next = append(found, claimed(m, event.StreamID{Aggregate: inbox, ID: id}, msg.Header.Get(wire.HeaderCommandID))), msg.Sequence+1
+			found, next = append(found, claimed(m, event.StreamID{Aggregate: inbox, ID: id}, header.Get(wire.HeaderCommandID))), msg.Sequence+1
 		}
 	}
 	return found, nil

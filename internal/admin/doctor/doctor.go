@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 // checkTimeout bounds one check. NATS never answers a request that it forbids.
@@ -42,6 +43,7 @@ type Target struct {
 	MaxBody   int
 	Postgres  func(context.Context) (*pgxpool.Pool, error)
 	NATS      func() (*nats.Conn, error)
+	API       broker.API
 }
 
 // An exam is one run of the checks. A check that reaches a server or a stream
@@ -65,8 +67,9 @@ func Examine(ctx context.Context, target Target) []Finding {
 	e.run(ctx, "schema", e.pool != nil, e.schema)
 	e.run(ctx, "grants", e.pool != nil, e.grants)
 	e.run(ctx, "nats", true, e.connectNATS)
-	e.run(ctx, "permissions", e.js != nil, e.permissions)
 	e.run(ctx, "streams", e.js != nil, e.streamSettings)
+	e.run(ctx, "permissions", e.js != nil, e.permissions)
+	e.run(ctx, "account", e.js != nil, e.account)
 	e.run(ctx, "replicas", len(e.streams) > 0, e.replicas)
 	e.run(ctx, "agreement", e.migrated && len(e.streams) > 0, e.agreement)
 	e.run(ctx, "losses", e.migrated, e.losses)

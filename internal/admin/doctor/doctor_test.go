@@ -19,6 +19,7 @@ import (
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -192,13 +193,13 @@ func TestEachDocumentedPermissionIsChecked(t *testing.T) {
 	for _, match := range regexp.MustCompile(`"(.+?)"`).FindAllStringSubmatch(service, -1) {
 		allowed = append(allowed, match[1])
 	}
-	if missing := (rules{Allow: allowed}).refuse(published("settle")); len(allowed) == 0 || len(missing) > 0 {
+	if missing := (rules{Allow: allowed}).refuse(published(broker.API{}, "settle")); len(allowed) == 0 || len(missing) > 0 {
 		t.Fatalf("%d subjects are documented, without %q", len(allowed), missing)
 	}
 	for i, subject := range allowed {
 		// Without the first, doctor says that it cannot ask. Servers use the second only if configured to.
 		exempt := subject == userInfoSubject || strings.HasPrefix(subject, "$JS.ACK.*")
-		if others := (rules{Allow: slices.Delete(slices.Clone(allowed), i, i+1)}); !exempt && len(others.refuse(published("settle"))) == 0 {
+		if others := (rules{Allow: slices.Delete(slices.Clone(allowed), i, i+1)}); !exempt && len(others.refuse(published(broker.API{}, "settle"))) == 0 {
 			t.Errorf("doctor would not miss %s", subject)
 		}
 	}

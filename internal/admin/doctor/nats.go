@@ -13,9 +13,10 @@ import (
 )
 
 const (
-	oldestNATS = "2.10.27" // the oldest version on which the tests have passed
-	nearlyFull = 0.8
-	quorumSize = 3
+	oldestNATS  = "2.10.27" // the oldest version on which the tests have passed
+	nearlyFull  = 0.8
+	quorumSize  = 3
+	streamCount = 3
 )
 
 func (e *exam) connectNATS(context.Context) (string, error) {
@@ -38,8 +39,8 @@ func (e *exam) connectNATS(context.Context) (string, error) {
 	if _, err := conn.TLSConnectionState(); err != nil && isRemote(conn.ConnectedAddr()) {
 		e.found(Warning, "Use a tls:// URL, unless the network encrypts it.", "the connection is not encrypted")
 	}
-	e.js, err = jetstream.New(conn)
-	return "NATS " + version, err
+	e.js = e.API.Open(conn)
+	return "NATS " + version, nil
 }
 
 func isOlder(version, than string) bool {
@@ -57,9 +58,9 @@ func (e *exam) streamSettings(ctx context.Context) (string, error) {
 		stream, err := e.js.Stream(ctx, want.Name)
 		switch {
 		case errors.Is(err, jetstream.ErrStreamNotFound):
-			e.found(Problem, "Run `consumer migrate`, or check --namespace and NATS_URL.", "stream %s does not exist", want.Name)
+			e.found(Problem, "Run `consumer migrate`, or check --namespace, --nats-domain and NATS_URL.", "stream %s does not exist", want.Name)
 		case err != nil:
-			return "", fmt.Errorf("stream %s (is JetStream enabled for this account?): %w", want.Name, err)
+			return "", fmt.Errorf("stream %s (is JetStream enabled for this account, and is --nats-domain right?): %w", want.Name, err)
 		default:
 			e.streams = append(e.streams, stream.CachedInfo())
 			e.judgeStream(stream.CachedInfo(), want)
@@ -88,24 +89,32 @@ func (e *exam) judgeStream(info *jetstream.StreamInfo, want jetstream.StreamConf
 		e.found(Problem, recreate, "stream %s is sealed, or confirms nothing", name)
 	}
 	if c.MaxMsgSize > 0 && int(c.MaxMsgSize) < e.MaxBody+2*wire.HeaderRoom {
-		e.found(Warning, edit("--max-msg-size=-1"), "stream %s refuses messages over %d bytes", name, c.MaxMsgSize)
+		e.found(Warning, edit(fmt.Sprint("--max-msg-size=", e.MaxBody+2*wire.HeaderRoom)), "stream %s refuses messages over %d bytes", name, c.MaxMsgSize)
 	}
 	full := c.MaxMsgs > 0 && float64(info.State.Msgs) > nearlyFull*float64(c.MaxMsgs) ||
 		c.MaxBytes > 0 && float64(info.State.Bytes) > nearlyFull*float64(c.MaxBytes)
-	if full && c.Discard == jetstream.DiscardNew {
-		e.found(Warning, "Raise its limits with `nats stream edit`.", "stream %s is over 80%% full, and will refuse new messages", name)
+	if full {
+		consequence := "drop its oldest messages early"
+		if c.Discard == jetstream.DiscardNew {
+			consequence = "refuse new messages"
+		}
+		e.found(Warning, "Raise its limits with `nats stream edit`.", "stream %s is over 80%% full, and will %s", name, consequence)
 	}
 	if name != e.Namespace.CommandStream() && c.Retention != jetstream.LimitsPolicy {
 		e.found(Problem, recreate, "stream %s has %s retention, so one reader's ack removes a message for all", name, c.Retention)
 	}
-	if name == e.Namespace.DeadLetterStream() && (c.MaxAge > 0 || c.MaxMsgs > 0 || c.MaxBytes > 0 || c.MaxMsgsPerSubject != 1 || c.DenyPurge || c.DenyDelete) {
-		e.found(Problem, edit("--max-age=0 --max-msgs=-1 --max-bytes=-1 --max-msgs-per-subject=1")+" If it denies purges or deletes: "+recreate,
+	if fit, changed := broker.ForLeaf(e.js.Conn(), c); changed && name != e.Namespace.DeadLetterStream() && broker.IsRemote(e.js.Conn(), info) {
+		e.found(Problem, fmt.Sprintf("Run `consumer migrate` from here, or `nats stream edit %s --allow-direct --max-msg-size=%d`.", name, fit.MaxMsgSize),
+			"stream %s is in another cluster, and reading back a large message would close a leaf link on the way", name)
+	}
+	if name == e.Namespace.DeadLetterStream() && (c.MaxAge > 0 || c.MaxMsgs > 0 || c.MaxMsgsPerSubject != 1 || c.DenyPurge || c.DenyDelete) {
+		e.found(Problem, edit("--max-age=0 --max-msgs=-1 --max-msgs-per-subject=1")+" If it denies purges or deletes: "+recreate,
 			"stream %s cannot hold exactly the unresolved dead letters", name)
 	}
 }
 
 func (e *exam) replicas(context.Context) (string, error) {
-	if e.js.Conn().ConnectedClusterName() == "" {
+	if cluster := e.streams[0].Cluster; cluster == nil || cluster.Name == "" {
 		e.found(Warning, "Run three servers, or set sync_interval: always, which a client cannot see.",
 			"NATS is one server: by default it syncs every two minutes, so a power cut can lose commands that it has confirmed")
 		return "", nil

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -38,13 +40,17 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 	if err := json.Unmarshal(reply.Data, &info); err != nil {
 		return "", err
 	}
-	const fix = "Give it SETTLE_SERVICE from deploy/nats-permissions.conf."
+	fix := "Give it SETTLE_SERVICE from deploy/nats-permissions.conf."
+	if prefix := e.API.On(e.js.Conn()).Subject(""); prefix != jetstream.DefaultAPIPrefix {
+		fix += " Write " + prefix + " there in place of " + jetstream.DefaultAPIPrefix
+	}
 	granted := info.Data.Permissions
-	toRecover := publishedToRecover(e.Namespace)
-	toWatch := publishedToWatch(e.Namespace)
-	toForget := publishedToForget(e.Namespace)
-	toWork := slices.DeleteFunc(published(e.Namespace), func(subject string) bool {
-		return subject == toForget || slices.Contains(toRecover, subject) || slices.Contains(toWatch, subject)
+	api := e.API.On(e.js.Conn())
+	toRecover, toWatch, toForget := publishedToRecover(api, e.Namespace), publishedToWatch(api, e.Namespace), publishedToForget(api, e.Namespace)
+	remote := slices.ContainsFunc(e.streams, func(info *jetstream.StreamInfo) bool { return broker.IsRemote(e.js.Conn(), info) })
+	toWork := slices.DeleteFunc(published(api, e.Namespace), func(subject string) bool {
+		return subject == toForget || slices.Contains(toRecover, subject) || slices.Contains(toWatch, subject) ||
+			!remote && strings.HasPrefix(subject, api.Subject("DIRECT."))
 	})
 	if missing := granted.Publish.refuse(toWork); len(missing) > 0 {
 		e.found(Problem, fix, "this user may not publish to %s", some(missing))
@@ -71,37 +77,39 @@ func (e *exam) permissions(ctx context.Context) (string, error) {
 }
 
 // publishedToForget returns the subject that only an erasure needs.
-func publishedToForget(ns wire.Namespace) string { return "$JS.API.CONSUMER.LIST." + ns.EventStream() }
+func publishedToForget(api broker.API, ns wire.Namespace) string {
+	return api.Subject("CONSUMER.LIST." + ns.EventStream())
+}
 
 // published returns a sample of each kind of subject that the service publishes to.
-func published(ns wire.Namespace) []string {
+func published(api broker.API, ns wire.Namespace) []string {
 	commands, events, letters := ns.CommandStream(), ns.EventStream(), ns.DeadLetterStream()
 	subjects := []string{
 		"$JS.ACK." + commands + ".*.*.*.*.*.*", outgoing.WakeSubject(ns), wire.DefaultInboxPrefix + "*.*",
-		string(ns) + ".evt.*.*.*", string(ns) + ".dlq.*.*", string(ns) + ".cmd.*.*.*", publishedToForget(ns),
+		string(ns) + ".evt.*.*.*", string(ns) + ".dlq.*.*", string(ns) + ".cmd.*.*.*", publishedToForget(api, ns),
 	}
 	for _, request := range []string{
 		"STREAM.INFO." + commands, "STREAM.INFO." + events, "STREAM.INFO." + letters,
-		"STREAM.MSG.GET." + commands, "STREAM.MSG.GET." + events,
+		"STREAM.MSG.GET." + commands, "STREAM.MSG.GET." + events, "DIRECT.GET." + commands, "DIRECT.GET." + events,
 		"STREAM.PURGE." + letters, "STREAM.MSG.DELETE." + letters,
 		"CONSUMER.CREATE." + commands + ".*.*.*.*", "CONSUMER.DELETE." + commands + ".*", "CONSUMER.INFO." + commands + ".*",
 		"CONSUMER.NAMES." + commands, "CONSUMER.LIST." + commands, "CONSUMER.MSG.NEXT." + commands + ".*",
 		"CONSUMER.CREATE." + letters + ".*", "CONSUMER.DELETE." + letters + ".*", "CONSUMER.MSG.NEXT." + letters + ".*",
 	} {
-		subjects = append(subjects, "$JS.API."+request)
+		subjects = append(subjects, api.Subject(request))
 	}
-	return slices.Concat(subjects, publishedToRecover(ns), publishedToWatch(ns))
+	return slices.Concat(subjects, publishedToRecover(api, ns), publishedToWatch(api, ns))
 }
 
-// publishedToWatch returns the subjects that the service needs only to tell that NATS is full.
-func publishedToWatch(ns wire.Namespace) []string {
-	return []string{"$JS.API.INFO", "$JS.API.STREAM.MSG.DELETE." + ns.CommandStream()}
+// publishedToWatch returns the subjects that the service needs only to tell that NATS is full, or that its limits are too low.
+func publishedToWatch(api broker.API, ns wire.Namespace) []string {
+	return []string{api.Subject("INFO"), api.Subject("STREAM.MSG.DELETE." + ns.CommandStream())}
 }
 
 // publishedToRecover returns the subjects that the service needs only after a loss or a stray.
-func publishedToRecover(ns wire.Namespace) []string {
-	const create = "$JS.API.STREAM.CREATE."
-	return []string{create + ns.CommandStream(), create + ns.EventStream(), create + ns.DeadLetterStream(), "$JS.API.STREAM.MSG.DELETE." + ns.EventStream()}
+func publishedToRecover(api broker.API, ns wire.Namespace) []string {
+	create := api.Subject("STREAM.CREATE.")
+	return []string{create + ns.CommandStream(), create + ns.EventStream(), create + ns.DeadLetterStream(), api.Subject("STREAM.MSG.DELETE." + ns.EventStream())}
 }
 
 // refuse returns those of the subjects that the rules forbid.

@@ -46,6 +46,7 @@ type Eraser struct {
 	Namespace wire.Namespace
 	Pool      *pgxpool.Pool
 	NATS      *nats.Conn
+	API       broker.API
 	Registry  *engine.Registry
 	Build     string
 
@@ -120,10 +121,7 @@ type erasure struct {
 // Forget carries out a request, and reports on each person that it got to. After an error,
 // whoever is on record and not finished stays so until the request is made again.
 func (e *Eraser) Forget(ctx context.Context, request Request) ([]Report, error) {
-	js, err := jetstream.New(e.NATS)
-	if err != nil {
-		return nil, broker.Classify("use JetStream", err)
-	}
+	js := e.API.Open(e.NATS)
 	if err := e.check(ctx, request); err != nil {
 		return nil, err
 	}
@@ -155,9 +153,10 @@ func (e *Eraser) Forget(ctx context.Context, request Request) ([]Report, error) 
 			return reportsOf(erasures), err
 		}
 	}
-	if !request.DryRun {
-		err = e.finish(ctx, erasures)
+	if request.DryRun {
+		return reportsOf(erasures), nil
 	}
+	err := e.finish(ctx, erasures)
 	return reportsOf(erasures), err
 }
 

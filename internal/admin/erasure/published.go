@@ -47,14 +47,15 @@ func (x *erasure) unpublish(ctx context.Context) error {
 		}
 		x.subscribed = len(subscribers) > 0
 	}
-	return eachMessage(ctx, stream, filters, func(m *jetstream.RawStreamMsg) error {
+	return x.eachMessage(ctx, stream, filters, func(m broker.Stored) error {
 		e := eventOn(m.Subject)
 		e.Data = m.Data
-		e.Version, _ = strconv.ParseInt(m.Header.Get(wire.HeaderAggregateVersion), 10, 64)
+		header, _ := m.Header() // a stray's may be unreadable
+		e.Version, _ = strconv.ParseInt(header.Get(wire.HeaderAggregateVersion), 10, 64)
 		if e.Version > x.erased[e.Stream] && !x.report.DryRun {
 			return nil // it came after the erasure
 		}
-		e.SchemaVersion, _ = strconv.Atoi(m.Header.Get(wire.HeaderEventVersion)) // the first version has no header
+		e.SchemaVersion, _ = strconv.Atoi(header.Get(wire.HeaderEventVersion)) // the first version has no header
 		if blanked, err := x.person.Event(&e); err == nil && bytes.Equal(blanked, m.Data) {
 			return nil
 		}
@@ -89,7 +90,7 @@ func listSubscribers(ctx context.Context, stream jetstream.Stream) (all []*jetst
 }
 
 // yetToAcknowledge names a consumer that is still owed a message, or returns "".
-func yetToAcknowledge(consumers []*jetstream.ConsumerInfo, m *jetstream.RawStreamMsg) string {
+func yetToAcknowledge(consumers []*jetstream.ConsumerInfo, m broker.Stored) string {
 	for _, c := range consumers {
 		if c.AckFloor.Stream < m.Sequence && (c.NumPending > 0 || c.NumAckPending > 0) && wants(c.Config, m.Subject) {
 			return c.Name
@@ -154,7 +155,7 @@ func (x *erasure) deleteStrays(ctx context.Context, found *findings) error {
 		if err != nil {
 			return broker.Classify("look up the event stream", err)
 		}
-		switch m, err := broker.GetStored(ctx, x.NATS, x.Namespace.EventStream(), uint64(sequence)); {
+		switch m, err := broker.GetStored(ctx, x.js, stream.CachedInfo(), uint64(sequence)); {
 		case errors.Is(err, jetstream.ErrMsgNotFound):
 		case err != nil:
 			return broker.Classify("read the event stream", err)

@@ -285,8 +285,9 @@ func (r *rig) places(word string) (found []string) {
 		look(table, text)
 	}
 	for place, name := range map[string]string{"COMMANDS": r.Namespace.CommandStream(), "EVENTS": r.Namespace.EventStream(), "DEAD_LETTERS": r.Namespace.DeadLetterStream()} {
-		for sequence := range r.stream(name).CachedInfo().State.LastSeq {
-			m, err := broker.GetStored(r.t.Context(), r.NATS, name, sequence+1)
+		info := r.stream(name).CachedInfo()
+		for sequence := range info.State.LastSeq {
+			m, err := broker.GetStored(r.t.Context(), r.JS, info, sequence+1)
 			if !errors.Is(err, jetstream.ErrMsgNotFound) {
 				r.Check(err)
 				look(place, m.Subject+string(m.RawHeader)+string(m.Data))

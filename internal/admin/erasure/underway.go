@@ -86,7 +86,7 @@ func (x *erasure) awaitCommands(ctx context.Context) error {
 	for _, command := range x.person.Commands() {
 		filters = append(filters, prefix+command+".*")
 	}
-	return eachMessage(ctx, stream, filters, func(m *jetstream.RawStreamMsg) error {
+	return x.eachMessage(ctx, stream, filters, func(m broker.Stored) error {
 		to, command := x.addressed(m.Subject)
 		blanked, _ := x.person.Command(to, command, m.Data, false)
 		if bytes.Equal(blanked, m.Data) && (x.Registry.Readable(to.Aggregate, command, m.Data) || !x.person.Mentions(m.Data)) {
@@ -94,7 +94,7 @@ func (x *erasure) awaitCommands(ctx context.Context) error {
 		}
 		what := fmt.Sprintf("the verdict of %s to %s %q", wire.Printable(command, wire.MaxNameBytes), wire.Printable(to.Aggregate, wire.MaxNameBytes), to.ID)
 		return x.await(ctx, what, func() (bool, error) {
-			_, err := broker.GetStored(ctx, x.NATS, x.Namespace.CommandStream(), m.Sequence)
+			_, err := broker.GetStored(ctx, x.js, stream.CachedInfo(), m.Sequence)
 			if errors.Is(err, jetstream.ErrMsgNotFound) {
 				return true, nil
 			}
@@ -126,11 +126,11 @@ func (x *erasure) awaitReactions(ctx context.Context) error {
 func laneOf(s *event.StreamID) string { return s.Aggregate + "." + wire.EscapeID(s.ID) }
 
 // eachMessage visits the messages that match each filter, up to where the stream ended when it was looked up.
-func eachMessage(ctx context.Context, stream jetstream.Stream, filters []string, visit func(*jetstream.RawStreamMsg) error) error {
+func (x *erasure) eachMessage(ctx context.Context, stream jetstream.Stream, filters []string, visit func(broker.Stored) error) error {
 	info := stream.CachedInfo()
 	for _, filter := range filters {
 		for from := max(info.State.FirstSeq, 1); from <= info.State.LastSeq; {
-			m, err := stream.GetMsg(ctx, from, jetstream.WithGetMsgSubject(filter))
+			m, err := broker.GetNext(ctx, x.js, info, from, filter)
 			if errors.Is(err, jetstream.ErrMsgNotFound) || err == nil && m.Sequence > info.State.LastSeq {
 				break
 			}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
@@ -33,7 +32,7 @@ type Lag struct {
 
 // MeasureLag returns the lag of a command stream that has just been looked up.
 // If PostgreSQL does not answer, deliveries count as commands.
-func MeasureLag(ctx context.Context, db postgres.Querier, conn *nats.Conn, namespace wire.Namespace, info *jetstream.StreamInfo) (Lag, error) {
+func MeasureLag(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace, info *jetstream.StreamInfo) (Lag, error) {
 	state := info.State
 	lag := Lag{Waiting: int64(state.Msgs), Received: int64(state.LastSeq), Settled: int64(state.LastSeq - state.Msgs)}
 	if lag.Waiting == 0 {
@@ -51,7 +50,7 @@ func MeasureLag(ctx context.Context, db postgres.Querier, conn *nats.Conn, names
 		defer cancel()
 		oldest = info.TimeStamp
 		for _, aggregate := range aggregates {
-			first, err := broker.GetFirst(ctx, conn, info.Config.Name, string(namespace)+".part.*."+aggregate+".>")
+			first, err := broker.GetNext(ctx, js, info, 1, string(namespace)+".part.*."+aggregate+".>")
 			if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
 				return Lag{}, broker.Classify("read the command stream", err)
 			}
@@ -101,7 +100,7 @@ func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.
 	if err := consumers.Err(); err != nil {
 		return broker.Classify("list the consumers", err)
 	}
-	lag, err := MeasureLag(ctx, db, js.Conn(), r.Namespace, info)
+	lag, err := MeasureLag(ctx, db, js, r.Namespace, info)
 	if err != nil {
 		return err
 	}

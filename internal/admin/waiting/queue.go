@@ -32,17 +32,17 @@ func (s Service) AddQueues(ctx context.Context, js jetstream.JetStream, list []W
 	stream, err := js.Stream(ctx, s.Namespace.CommandStream())
 	for i := 0; i < len(list) && err == nil; i++ {
 		if w := &list[i]; w.Kind != waits.ReadModel {
-			w.Queue, err = s.queueOf(ctx, stream, w)
+			w.Queue, err = s.queueOf(ctx, js, stream.CachedInfo(), w)
 		}
 	}
 	return broker.Classify("read the queued commands", err)
 }
 
-func (s Service) queueOf(ctx context.Context, stream jetstream.Stream, w *Wait) (queue []Queued, err error) {
+func (s Service) queueOf(ctx context.Context, js jetstream.JetStream, stream *jetstream.StreamInfo, w *Wait) (queue []Queued, err error) {
 	to := event.ParseStreamID(w.Stream)
 	filter := fmt.Sprintf("%s.part.%d.%s.*.%s", s.Namespace, w.place.Part, to.Aggregate, wire.EscapeID(to.ID))
 	for from := uint64(1); len(queue) < maxQueued; {
-		m, err := stream.GetMsg(ctx, from, jetstream.WithGetMsgSubject(filter))
+		m, err := broker.GetNext(ctx, js, stream, from, filter)
 		if errors.Is(err, jetstream.ErrMsgNotFound) {
 			break
 		}
@@ -51,9 +51,10 @@ func (s Service) queueOf(ctx context.Context, stream jetstream.Stream, w *Wait) 
 		}
 		from = m.Sequence + 1
 		if m.Sequence != uint64(w.place.Number) {
+			header, _ := m.Header() // unreadable headers give no id
 			queue = append(queue, Queued{
 				Command:   wire.Printable(s.Namespace.ParseAddress(m.Subject).Command, wire.MaxNameBytes),
-				CommandID: wire.Printable(wire.ReadEnvelope(m.Header, nil).CommandID, wire.MaxIDBytes), Since: m.Time.UTC(),
+				CommandID: wire.Printable(wire.ReadEnvelope(header, nil).CommandID, wire.MaxIDBytes), Since: m.Time.UTC(),
 			})
 		}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/devstack/devlink"
@@ -26,6 +27,7 @@ import (
 type Env struct {
 	Name   string // of the program, for messages that suggest a command
 	Flags  *Flags
+	API    broker.API // from the flags
 	Logger *slog.Logger
 	Stdin  io.Reader
 	Stdout io.Writer // results
@@ -47,6 +49,10 @@ func (p Program) newEnv(name string) (*Env, error) {
 	if err := server.CheckBuildID(cmp.Or(flags.Build, p.Build)); err != nil {
 		return nil, usageError{err}
 	}
+	api, err := broker.ParseAPI(strings.TrimSpace(flags.NATSDomain), strings.TrimSpace(flags.NATSAPIPrefix))
+	if err != nil {
+		return nil, usageError{err}
+	}
 	var level slog.Level
 	if err := level.UnmarshalText([]byte(flags.LogLevel)); err != nil {
 		return nil, usageError{err}
@@ -56,7 +62,7 @@ func (p Program) newEnv(name string) (*Env, error) {
 	if flags.LogFormat == "text" || flags.LogFormat == "auto" && IsTerminal(os.Stderr) {
 		handler = slog.NewTextHandler(os.Stderr, options)
 	}
-	return &Env{Name: name, Flags: flags, Logger: slog.New(handler), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, program: p}, nil
+	return &Env{Name: name, Flags: flags, API: api, Logger: slog.New(handler), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr, program: p}, nil
 }
 
 // Build returns the id of this build.
@@ -154,6 +160,15 @@ func (e *Env) UncheckedPool(ctx context.Context) (*pgxpool.Pool, error) {
 // server that is down.
 func (e *Env) NATS() (*nats.Conn, error) { return e.ProducerNATS(broker.ServiceInbox(e.Namespace())) }
 
+// JetStream returns a handle on the connection of [Env.NATS].
+func (e *Env) JetStream() (jetstream.JetStream, error) {
+	conn, err := e.NATS()
+	if err != nil {
+		return nil, err
+	}
+	return e.API.Open(conn), nil
+}
+
 // ProducerNATS is [Env.NATS] with another inbox prefix. An Env has one connection,
 // so a subcommand calls only one of the two.
 func (e *Env) ProducerNATS(inbox string) (*nats.Conn, error) {
@@ -176,7 +191,10 @@ func (e *Env) HostConfig(flags ServeFlags) (server.Config, error) {
 	config := server.Config{
 		Name: e.Name, Build: e.Build(), Logger: e.Logger, Migrate: flags.Migrate, Pprof: flags.Pprof,
 		OpsAddr: cmp.Or(flags.OpsAddr, ":"+e.program.OpsPort),
-		Streams: broker.Streams{Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: time.Duration(flags.Streams.EventMaxAge)},
+		Servers: server.Servers{API: e.API},
+		Streams: broker.Streams{
+			Namespace: e.Namespace(), Replicas: flags.Streams.Replicas, EventMaxAge: time.Duration(flags.Streams.EventMaxAge), MaxBytes: flags.Streams.StreamMaxBytes,
+		},
 	}
 	if flags.Streams.Partitions != nil {
 		config.Streams.Partitions = *flags.Streams.Partitions

@@ -36,6 +36,9 @@ type Flags struct {
 	NATSCert    string `group:"Connection" name:"nats-cert" placeholder:"FILE" help:"Client certificate for NATS, as PEM."`
 	NATSKey     string `group:"Connection" name:"nats-key" placeholder:"FILE" help:"Key of the client certificate, as PEM."`
 
+	NATSDomain    string `group:"Connection" name:"nats-domain" placeholder:"NAME" help:"JetStream domain of the streams, as behind a leaf node."`
+	NATSAPIPrefix string `group:"Connection" name:"nats-api-prefix" placeholder:"SUBJECT" help:"Prefix under which the account imports JetStream's API."`
+
 	LogLevel  string `group:"Logs" enum:"debug,info,warn,error" default:"info" help:"One of ${enum}."`
 	LogFormat string `group:"Logs" enum:"auto,text,json" default:"auto" help:"One of ${enum}. Auto is text on a terminal."`
 	Build     string `group:"Logs" placeholder:"ID" help:"Name of this build, kept with every decision."`
@@ -59,6 +62,8 @@ type StreamFlags struct {
 	Partitions  *int         `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
 	Replicas    int          `group:"Streams" help:"Copies of each stream, when it is created. The default is 3 on a cluster, and otherwise 1."`
 	EventMaxAge timespec.Age `group:"Streams" default:"7d" help:"How long NATS keeps events, when their stream is created."`
+
+	StreamMaxBytes int64 `group:"Streams" placeholder:"BYTES" help:"Limit on the size of each stream, when it is created. The default is none."`
 }
 
 // Validate implements kong's check of a parsed struct.
@@ -70,6 +75,8 @@ func (f StreamFlags) Validate() error {
 		return fmt.Errorf("--replicas must be from 1 to %d", maxReplicas)
 	case time.Duration(f.EventMaxAge) < time.Second:
 		return errors.New("--event-max-age must be at least 1s")
+	case f.StreamMaxBytes != 0 && f.StreamMaxBytes < broker.MinStreamBytes:
+		return fmt.Errorf("--stream-max-bytes must be at least %d", broker.MinStreamBytes)
 	}
 	return nil
 }

@@ -48,5 +48,5 @@ func CreateConsumer(ctx context.Context, stream jetstream.Stream, filter string,
 		MaxDeliver:    -1,
 		MemoryStorage: true, // its state is thrown away at the first doubt, so the server need not keep writing it
 	})
-	return consumer, broker.Classify("create a consumer", err)
+	return consumer, broker.Classify(fmt.Sprintf("create the consumer of partition %d", partition), broker.ExplainConsumerLimit(err))
 }

@@ -43,8 +43,8 @@ type Session struct {
 	inbox      string
 	sub        *nats.Subscription
 
-	stream, name string
-	maxBatch     int // the consumer's limit on a pull, which it inherits from the server; 0 for none
+	next     string // the subject of a pull
+	maxBatch int    // the consumer's limit on a pull, which it inherits from the server; 0 for none
 
 	pulls     atomic.Int64
 	request   atomic.Pointer[request] // in flight, or nil
@@ -69,11 +69,12 @@ type request struct {
 
 // Open starts listening for a consumer's messages. Reconnects is the
 // connection's count from before the consumer was made.
-func Open(conn *nats.Conn, reconnects uint64, consumer jetstream.Consumer, listener Listener) (*Session, error) {
-	info := consumer.CachedInfo()
+func Open(js jetstream.JetStream, reconnects uint64, consumer jetstream.Consumer, listener Listener) (*Session, error) {
+	conn, info := js.Conn(), consumer.CachedInfo()
 	s := &Session{
 		conn: conn, consumer: consumer, listener: listener, reconnects: reconnects, inbox: conn.NewInbox(), opened: time.Now(),
-		stream: info.Stream, name: info.Name, maxBatch: info.Config.MaxRequestBatch, backlog: int(info.NumPending),
+		next:     broker.APIOf(js).Subject("CONSUMER.MSG.NEXT." + info.Stream + "." + info.Name),
+		maxBatch: info.Config.MaxRequestBatch, backlog: int(info.NumPending),
 	}
 	s.caughtUp.Store(info.NumPending == 0)
 	sub, err := conn.Subscribe(s.inbox+".*", s.receive)
@@ -104,7 +105,7 @@ func (s *Session) Pull(messages, bytes int, deep bool) error {
 	inbox := s.inbox + "." + strconv.FormatInt(s.pulls.Add(1), 10)
 	s.heardAt.Store(int64(time.Since(s.opened)))
 	s.request.Store(&request{inbox: inbox, messages: messages, bytes: bytes})
-	return broker.Classify("pull", s.conn.PublishRequest("$JS.API.CONSUMER.MSG.NEXT."+s.stream+"."+s.name, inbox,
+	return broker.Classify("pull", s.conn.PublishRequest(s.next, inbox,
 		fmt.Appendf(nil, `{"batch":%d,"max_bytes":%d,"expires":%d,"idle_heartbeat":%d}`, messages, bytes, expiry, beat)))
 }
 

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/admin/deadletter"
@@ -63,8 +62,8 @@ func (c *Consumer) readModels(ctx context.Context, h *server.Host) (server.Servi
 	}
 	models, err := follower.New(ctx, h, subscription.Store{
 		Pool: h.Pool, Schema: postgres.Schema(h.Namespace), Registry: c.Registry, Build: h.Build, Logger: h.Logger, Timeout: config.HandlerTimeout,
-		Policy: policy.Policy{MaxAttempts: config.MaxAttempts, BackoffInitial: config.BackoffInitial, BackoffMax: config.BackoffMax},
-		NATS:   func() (*nats.Conn, error) { return h.NATS, nil },
+		Policy:    policy.Policy{MaxAttempts: config.MaxAttempts, BackoffInitial: config.BackoffInitial, BackoffMax: config.BackoffMax},
+		JetStream: func() (jetstream.JetStream, error) { return h.JetStream(), nil },
 	})
 	c.Standby = models
 	return models, err
@@ -82,7 +81,7 @@ func (c *Consumer) consumer(ctx context.Context, h *server.Host) (server.Service
 		return nil, err
 	}
 	config := c.Config
-	config.Namespace, config.Pool, config.NATS = h.Namespace, h.Pool, h.NATS
+	config.Namespace, config.Pool, config.NATS, config.API = h.Namespace, h.Pool, h.NATS, h.API
 	config.Build, config.Logger, config.Metrics = h.Build, h.Logger, h.Metrics
 	return consumer.New(config)
 }
@@ -91,7 +90,7 @@ func (c *Consumer) consumer(ctx context.Context, h *server.Host) (server.Service
 func (c Consumer) deadLetters(ctx context.Context, h *server.Host) (server.Service, error) {
 	letters := deadletter.New(deadletter.Config{
 		Namespace: h.Namespace, Pool: h.Pool, NATS: h.NATS, HandlerTimeout: c.HandlerTimeout, MaxBody: c.MaxBody,
-		Registry: LimitEvents(ctx, c.Registry, h.NATS, h.Namespace, c.MaxBody),
+		Registry: LimitEvents(ctx, c.Registry, h.JetStream(), h.Namespace, c.MaxBody),
 	})
 	work := background(func(ctx context.Context) { <-ctx.Done() })
 	if c.AutoRepair {
@@ -101,29 +100,25 @@ func (c Consumer) deadLetters(ctx context.Context, h *server.Host) (server.Servi
 }
 
 func (c Consumer) retention(_ context.Context, h *server.Host) (server.Service, error) {
-	pruner, err := Pruner(c.Registry, c.Retention, h.Namespace, h.Pool, h.NATS)
-	if err != nil {
-		return nil, err
-	}
+	pruner := Pruner(c.Registry, c.Retention, h.Namespace, h.Pool, h.JetStream())
 	return retention.NewService(pruner, h.Build, h.Logger, h.Metrics)
 }
 
 // Pruner returns a pruner that keeps whatever the registry's read models and
 // reactions have not received yet.
-func Pruner(registry *engine.Registry, keep retention.Policy, namespace wire.Namespace, pool *pgxpool.Pool, conn *nats.Conn) (retention.Pruner, error) {
-	js, err := jetstream.New(conn)
+func Pruner(registry *engine.Registry, keep retention.Policy, namespace wire.Namespace, pool *pgxpool.Pool, js jetstream.JetStream) retention.Pruner {
 	p := retention.Pruner{Pool: pool, JetStream: js, Namespace: namespace, Policy: keep}
 	for _, s := range registry.Subscribers() {
 		p.Subscriptions = append(p.Subscriptions, s.Name)
 	}
-	return p, err
+	return p
 }
 
 // LimitEvents returns a copy of registry whose limit on events follows from the
-// limit on bodies and from the limits of NATS. The connection may be nil.
-func LimitEvents(ctx context.Context, registry *engine.Registry, conn *nats.Conn, namespace wire.Namespace, maxBody int) *engine.Registry {
+// limit on bodies and from the limits of NATS. The handle may be nil.
+func LimitEvents(ctx context.Context, registry *engine.Registry, js jetstream.JetStream, namespace wire.Namespace, maxBody int) *engine.Registry {
 	limited := *registry
-	limited.MaxEventBytes = broker.MaxEventBytes(ctx, conn, namespace, cmp.Or(maxBody, wire.DefaultMaxBody))
+	limited.MaxEventBytes = broker.MaxEventBytes(ctx, js, namespace, cmp.Or(maxBody, wire.DefaultMaxBody))
 	return &limited
 }
 

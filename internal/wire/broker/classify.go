@@ -34,18 +34,17 @@ func Classify(op string, err error) error {
 
 // explain names the server and the cause, where the client library's own words do not.
 func explain(err error) error {
-	const codeAccountFull, codeServerFull = 10002, 10023
 	var cause string
-	switch api, _ := errors.AsType[*jetstream.APIError](err); {
+	switch {
 	case errors.Is(err, nats.ErrReconnectBufExceeded), errors.Is(err, nats.ErrDisconnected), errors.Is(err, nats.ErrConnectionReconnecting):
 		cause = "not connected to NATS"
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, nats.ErrTimeout):
 		cause = "NATS did not answer in time"
 	case diskFailureIn(err) != "":
 		cause = "NATS cannot write to its disk"
-	case api != nil && api.ErrorCode == codeAccountFull:
+	case codeOf(err) == codeAccountFull:
 		cause = "the NATS account is full"
-	case api != nil && api.ErrorCode == codeServerFull:
+	case codeOf(err) == codeServerFull:
 		cause = "NATS has used up its max_file_store"
 	default:
 		return err

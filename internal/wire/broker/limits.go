@@ -3,7 +3,6 @@ package broker
 import (
 	"context"
 
-	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/wire"
@@ -11,16 +10,15 @@ import (
 
 // MaxEventBytes returns the limit on an event's data. An event may be a little
 // larger than the largest command, and must fit the server and the event stream,
-// since one that NATS refused would hold up all later ones. A nil conn, or a
+// since one that NATS refused would hold up all later ones. A nil js, or a
 // stream that cannot be looked up, sets no limit of its own.
-func MaxEventBytes(ctx context.Context, conn *nats.Conn, namespace wire.Namespace, maxBody int) int {
+func MaxEventBytes(ctx context.Context, js jetstream.JetStream, namespace wire.Namespace, maxBody int) int {
 	limit := maxBody + wire.HeaderRoom
-	if conn == nil {
+	if js == nil {
 		return limit
 	}
-	largest := int(conn.MaxPayload())
-	js, _ := jetstream.New(conn) // only an option can make it fail
-	if events, err := js.Stream(ctx, namespace.EventStream()); err == nil && events.CachedInfo().Config.MaxMsgSize > 0 {
+	largest := int(js.Conn().MaxPayload())
+	if events, err := LookUp(ctx, js, namespace.EventStream()); err == nil && events.CachedInfo().Config.MaxMsgSize > 0 {
 		largest = min(largest, int(events.CachedInfo().Config.MaxMsgSize))
 	}
 	return min(limit, max(largest-wire.HeaderRoom, largest/2))

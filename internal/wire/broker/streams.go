@@ -22,13 +22,14 @@ const (
 	DefaultEventMaxAge = 7 * 24 * time.Hour
 )
 
-// Streams describes the three streams of a namespace. Replicas and EventMaxAge
-// apply when a stream is created; an existing stream is never changed.
+// Streams describes the three streams of a namespace. Replicas, EventMaxAge and
+// MaxBytes apply when a stream is created. An existing one is changed only by [ForLeaf].
 type Streams struct {
 	Namespace   wire.Namespace
 	Partitions  int // 0 accepts the count of an existing stream, and creates the default
 	Replicas    int // 0: ClusterReplicas on a cluster, and otherwise 1
 	EventMaxAge time.Duration
+	MaxBytes    int64 // of each stream; 0 for no limit
 }
 
 // Commands returns the configuration of the command stream.
@@ -41,6 +42,7 @@ func (s Streams) Commands() jetstream.StreamConfig {
 		Retention:        jetstream.WorkQueuePolicy,
 		Discard:          jetstream.DiscardNew,
 		Replicas:         s.Replicas,
+		MaxBytes:         s.MaxBytes,
 	}
 }
 
@@ -59,6 +61,7 @@ func (s Streams) Events() jetstream.StreamConfig {
 		Subjects:    []string{string(s.Namespace) + ".evt.>"},
 		MaxAge:      cmp.Or(s.EventMaxAge, DefaultEventMaxAge),
 		Replicas:    s.Replicas,
+		MaxBytes:    s.MaxBytes,
 	}
 }
 
@@ -70,10 +73,12 @@ func (s Streams) DeadLetters() jetstream.StreamConfig {
 		Subjects:          []string{string(s.Namespace) + ".dlq.>"},
 		MaxMsgsPerSubject: 1, // publishing one again replaces it
 		Replicas:          s.Replicas,
+		MaxBytes:          s.MaxBytes,
 	}
 }
 
-// Ensure creates the streams that are missing, then does what Check does.
+// Ensure creates the streams that are missing, does what Check does, and makes
+// those whose messages Settle reads back fit for a leaf link, if they are remote.
 func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 	for _, config := range []jetstream.StreamConfig{s.Commands(), s.Events(), s.DeadLetters()} {
 		if err := s.create(ctx, js, config); err != nil {
@@ -81,59 +86,97 @@ func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 		}
 	}
 	// While another process creates a stream, a cluster can briefly report it missing.
-	return s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
+	streams, err := s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
+	for _, info := range streams {
+		if err == nil && info.Config.Name != s.Namespace.DeadLetterStream() {
+			err = fitForLeaf(ctx, js, info)
+		}
+	}
+	return err
 }
 
-// create gives a stream on a cluster ClusterReplicas, unless s has a count.
+// create gives a missing stream on a cluster ClusterReplicas, unless s has a count.
 func (s Streams) create(ctx context.Context, js jetstream.JetStream, config jetstream.StreamConfig) error {
-	const codeNotClustered, codeNoPeers = 10074, 10005
-	if s.Replicas != 0 || js.Conn().ConnectedClusterName() == "" {
-		return CreateIfMissing(ctx, js, config)
+	if _, err := LookUp(ctx, js, config.Name); !errors.Is(err, jetstream.ErrStreamNotFound) {
+		return Classify("look up stream "+config.Name, err)
+	}
+	if err := s.checkConsumerRoom(ctx, js, config); err != nil {
+		return err // before the count of partitions is fixed
+	}
+	if s.Replicas != 0 || isLoneServer(js) {
+		return createStream(ctx, js, config)
 	}
 	replicated := config
 	replicated.Replicas = ClusterReplicas
-	err := CreateIfMissing(ctx, js, replicated)
-	switch api, _ := errors.AsType[*jetstream.APIError](err); {
-	case api != nil && api.ErrorCode == codeNotClustered: // a lone server may have a cluster's name
-		return CreateIfMissing(ctx, js, config)
-	case api != nil && api.ErrorCode == codeNoPeers:
+	err := createStream(ctx, js, replicated)
+	switch code := codeOf(err); {
+	case code == codeNotClustered:
+		return createStream(ctx, js, config)
+	case code == codeNoPeers:
 		return fmt.Errorf("%w (on a cluster, a stream gets %d replicas unless --replicas says otherwise)", err, ClusterReplicas)
 	}
 	return err
 }
 
+// isLoneServer reports whether JetStream is certain to be one server, which a leaf node cannot tell of its hub.
+func isLoneServer(js jetstream.JetStream) bool {
+	local, _ := js.Conn().ConnectedServerJetStream()
+	return local && js.Conn().ConnectedClusterName() == "" && APIOf(js).On(js.Conn()).Subject("") == jetstream.DefaultAPIPrefix
+}
+
 // CreateIfMissing creates a stream, unless one of its name exists.
 func CreateIfMissing(ctx context.Context, js jetstream.JetStream, config jetstream.StreamConfig) error {
-	_, err := js.Stream(ctx, config.Name)
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		_, err = js.CreateStream(ctx, config)
+	if _, err := LookUp(ctx, js, config.Name); !errors.Is(err, jetstream.ErrStreamNotFound) {
+		return Classify("look up stream "+config.Name, err)
 	}
+	return createStream(ctx, js, config)
+}
+
+func createStream(ctx context.Context, js jetstream.JetStream, config jetstream.StreamConfig) error {
+	ctx, cancel := oneRequest(ctx, js)
+	defer cancel()
+	_, err := js.CreateStream(ctx, config)
 	if errors.Is(err, jetstream.ErrStreamNameAlreadyInUse) {
 		return nil
 	}
-	return Classify("create stream "+config.Name, err)
+	return classifyCreation(config, err)
 }
 
 // Check returns a permanent error that says what to do if a stream is missing,
 // or is set up in a way that would break a guarantee.
 func (s Streams) Check(ctx context.Context, js jetstream.JetStream) error {
-	return s.check(ctx, js, func(name string) error {
-		return unfit(name, "does not exist: run `consumer migrate`, or check --namespace and NATS_URL")
+	_, err := s.check(ctx, js, func(name string) error {
+		return unfit(name, "does not exist: run `consumer migrate`, or check --namespace, --nats-domain and NATS_URL")
 	})
+	return err
 }
 
-func (s Streams) check(ctx context.Context, js jetstream.JetStream, missing func(name string) error) error {
+func (s Streams) check(ctx context.Context, js jetstream.JetStream, missing func(name string) error) (found []*jetstream.StreamInfo, _ error) {
 	for _, name := range []string{s.Namespace.CommandStream(), s.Namespace.EventStream(), s.Namespace.DeadLetterStream()} {
-		stream, err := js.Stream(ctx, name)
+		stream, err := LookUp(ctx, js, name)
 		if errors.Is(err, jetstream.ErrStreamNotFound) {
-			return missing(name)
+			return nil, missing(name)
 		}
 		if err != nil {
-			return Classify("look up stream "+name, err)
+			return nil, Classify("look up stream "+name, err)
 		}
-		if err := s.CheckConfig(stream.CachedInfo().Config); err != nil {
-			return err
+		info := stream.CachedInfo()
+		if err := cmp.Or(s.CheckConfig(info.Config), s.checkConsumerRoom(ctx, js, info.Config)); err != nil {
+			return nil, err
 		}
+		found = append(found, info)
+	}
+	return found, nil
+}
+
+// checkConsumerRoom passes if the account does not say what it allows. A partition
+// that then gets no consumer keeps its replica from being ready.
+func (s Streams) checkConsumerRoom(ctx context.Context, js jetstream.JetStream, config jetstream.StreamConfig) error {
+	if config.Name != s.Namespace.CommandStream() {
+		return nil
+	}
+	if err := CheckConsumerRoom(ctx, js, config, PartitionCount(config)); !errors.IsRetryable(err) {
+		return err
 	}
 	return nil
 }
