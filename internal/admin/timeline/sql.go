@@ -3,11 +3,12 @@ package timeline
 import (
 	"context"
 	"slices"
-	"time"
+	"strings"
 
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgtype"
+	"golang.org/x/text/unicode/norm"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -27,41 +28,24 @@ func (r Reader) queueEventless(b *pgx.Batch, stream event.StreamID, through int6
 		ORDER BY j.seq DESC`), stream.String(), through, limit).Query(postgres.CollectInto(into, scanDecision))
 }
 
-// causes finds the decisions that appended events. Most are the stream's own.
-// An event does not name the stream of its command, so a decision of another
-// stream is found by the event's time.
+// causes finds the decisions that appended events.
 func (r Reader) causes(ctx context.Context, stream event.StreamID, events []event.Record) ([]*Decision, error) {
-	commandID := func(e *event.Record) string { return e.CommandID }
-	found, err := postgres.Select(ctx, r.DB, "read the journal", scanDecision, r.Schema.SQL(`
-		SELECT `+journal.Columns+`, NULL::bigint
-		FROM (SELECT DISTINCT unnest($2::text[])) AS want (command_id)
-		CROSS JOIN LATERAL (
-			SELECT * FROM settle.journal WHERE stream = $1::text AND command_id = want.command_id AND appended > 0 OFFSET 0) j`),
-		stream.String(), postgres.Column(events, commandID))
-	if err != nil {
-		return nil, err
-	}
-	foreign := slices.DeleteFunc(slices.Clone(events), func(e event.Record) bool { return e.CommandID == "" || causeOf(e, found) != nil })
-	if len(foreign) == 0 {
-		return found, nil
-	}
-	others, err := postgres.Select(ctx, r.DB, "read the journal", scanDecision, r.Schema.SQL(`
-		SELECT `+journal.Columns+`, NULL::bigint
-		FROM (SELECT DISTINCT * FROM unnest($1::timestamptz[], $2::text[])) AS want (decided_at, command_id)
-		CROSS JOIN LATERAL (SELECT * FROM settle.journal WHERE decided_at = want.decided_at OFFSET 0) j
-		WHERE j.command_id = want.command_id AND j.outcome = 'applied' AND j.detail IS NOT NULL`),
-		postgres.Column(foreign, func(e *event.Record) time.Time { return e.Time }), postgres.Column(foreign, commandID))
-	return append(found, others...), err
+	writers, err := journal.FindWriters(ctx, r.DB, r.Schema, stream, events)
+	return postgres.Column(writers, func(e *journal.Entry) *Decision { return newDecision(*e, 0) }), err
 }
 
 // scanDecision reads [journal.Columns], and then the id of a dead letter or NULL.
 func scanDecision(row pgx.CollectableRow) (*Decision, error) {
 	var letter pgtype.Int8
 	e, err := journal.Scan(row, &letter)
+	return newDecision(e, letter.Int64), err
+}
+
+func newDecision(e journal.Entry, letter int64) *Decision {
 	return &Decision{
 		Key: e.Key, N: e.N, Command: e.Command, Outcome: e.Outcome, Attempt: e.Attempt, Build: e.Build,
-		Redriven: e.Redrive != uuid.Nil, Handled: e.Handled, Body: e.Body, Failure: e.Failure, DeadLetter: letter.Int64, entry: e,
-	}, err
+		Redriven: e.Redrive != uuid.Nil, Handled: e.Handled, Body: e.Body, Failure: e.Failure, DeadLetter: letter, entry: e,
+	}
 }
 
 // A Head is an aggregate that has events.
@@ -72,7 +56,7 @@ type Head struct {
 }
 
 // Find lists up to limit aggregates of one kind whose ids start with prefix, in
-// byte order, beginning after an id.
+// byte order, beginning after an id. An accent matches whether it is composed with its letter or not.
 func (r Reader) Find(ctx context.Context, aggregate, prefix, after string, limit int) ([]Head, error) {
 	err := wire.CheckName("aggregate name", aggregate)
 	for _, id := range []string{prefix, after} {
@@ -83,6 +67,20 @@ func (r Reader) Find(ctx context.Context, aggregate, prefix, after string, limit
 	if err != nil {
 		return nil, err
 	}
+	heads := []Head{}
+	for _, spelling := range slices.Compact([]string{norm.NFC.String(prefix), prefix, norm.NFD.String(prefix)}) {
+		found, err := r.findExactly(ctx, aggregate, spelling, after, limit)
+		if err != nil {
+			return nil, err
+		}
+		heads = append(heads, found...)
+	}
+	slices.SortFunc(heads, func(a, b Head) int { return strings.Compare(a.AggregateID, b.AggregateID) })
+	heads = slices.Compact(heads)
+	return heads[:min(len(heads), limit)], nil
+}
+
+func (r Reader) findExactly(ctx context.Context, aggregate, prefix, after string, limit int) ([]Head, error) {
 	// The prefix is tested after the LIMIT, so that the scan does not go on to the end of the index.
 	return postgres.Select(ctx, r.DB, "find aggregates", pgx.RowToStructByPos[Head], r.Schema.SQL(`
 		SELECT $1::text, substr(stream, length($1::text) + 2), version FROM (

@@ -11,21 +11,32 @@ import (
 	"slices"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go/jetstream"
+
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/deadletter"
+	"github.com/settle/settle/internal/admin/trace"
+	"github.com/settle/settle/internal/admin/waiting"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/wire"
 )
 
 // A Reader reads timelines.
 type Reader struct {
-	DB       postgres.Querier
+	DB       *pgxpool.Pool
 	Schema   postgres.Schema
 	Registry *engine.Registry
+}
+
+// Traces returns the reader of traces for the same service.
+func (r Reader) Traces() trace.Reader {
+	return trace.Reader{Pool: r.DB, Schema: r.Schema, Registry: r.Registry}
 }
 
 // An Item is one step in an aggregate's past.
@@ -36,6 +47,8 @@ type Item struct {
 	// another stream if a command to that aggregate wrote to this one.
 	Decision *Decision      `json:"decision"`
 	Events   []event.Record `json:"events"` // oldest first; the rest of a decision's events may be on the next page
+
+	trace.Neighbours
 }
 
 // A Decision is as much of a journal entry as a timeline shows.
@@ -55,11 +68,17 @@ type Decision struct {
 	entry journal.Entry
 }
 
+// Ref traces the decision's command.
+func (d *Decision) Ref() trace.Ref { return trace.Ref{ID: d.CommandID, In: d.Stream} }
+
 // A Page is a run of items, newest first.
 type Page struct {
 	Version int64  `json:"version"` // of the aggregate, now
 	Items   []Item `json:"items"`
 	Next    string `json:"next,omitempty"` // the cursor of the older items
+
+	// Waiting has the aggregate's commands, and the reactions to its events, that have failed and will be tried again. Only the first page has it.
+	Waiting []waiting.Wait `json:"waiting,omitempty"`
 }
 
 // A cursor holds a place in each of the two lists that a timeline merges.
@@ -116,7 +135,44 @@ func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, li
 	if at.version > 0 || len(eventless) > 0 {
 		page.Next = fmt.Sprintf("%d-%d", at.version, at.seq)
 	}
-	return page, nil
+	if from == "" {
+		listing, err := r.waits().List(ctx, waiting.Filter{Aggregate: stream.Aggregate, AggregateID: stream.ID}, "", maxWaits)
+		if err != nil {
+			return page, err
+		}
+		page.Waiting = listing.Waits
+	}
+	return page, r.addNeighbours(ctx, page.Items)
+}
+
+const (
+	maxWaits     = 100 // an aggregate has one for its commands, and one for each reaction and read model
+	queueTimeout = 2 * time.Second
+)
+
+func (r Reader) waits() waiting.Service {
+	return waiting.Service{Pool: r.DB, Namespace: wire.Namespace(r.Schema)}
+}
+
+// AddQueues names the first commands behind each of a page's waits. Only NATS knows them,
+// and if it does not answer, the page still has their number.
+func (r Reader) AddQueues(ctx context.Context, js jetstream.JetStream, page *Page) {
+	ctx, cancel := context.WithTimeout(ctx, queueTimeout)
+	defer cancel()
+	_ = r.waits().AddQueues(ctx, js, page.Waiting) // see above
+}
+
+func (r Reader) addNeighbours(ctx context.Context, items []Item) error {
+	all, err := r.Traces().Neighbours(ctx, postgres.Column(items, func(item *Item) trace.Centre {
+		if item.Decision == nil {
+			return trace.Centre{Events: item.Events}
+		}
+		return trace.Centre{Decision: &item.Decision.entry, Events: item.Events}
+	}))
+	for i := range all {
+		items[i].Neighbours = all[i]
+	}
+	return err
 }
 
 // follows reports whether a decision came after an event. It compares times, which
@@ -138,9 +194,7 @@ func (p *Page) add(e event.Record, cause *Decision) {
 
 func causeOf(e event.Record, candidates []*Decision) *Decision {
 	for _, d := range candidates {
-		if slices.ContainsFunc(d.entry.Reads(), func(read journal.Read) bool {
-			return read.Stream == e.Stream && read.Version < e.Version && e.Version <= read.Version+int64(read.Appended)
-		}) {
+		if d.entry.Wrote(&e) {
 			return d
 		}
 	}
