@@ -63,14 +63,7 @@ func (c *change) printPrediction(p *deadletter.Prediction) error {
 	}
 	printWouldEmit(env, p.Events)
 	for _, m := range p.Messages {
-		switch {
-		case m.Cancel:
-			env.Printf("    cancels  %s\n", m.Timer)
-		case m.Command != "":
-			env.Printf("    sends  %s %s  %s\n", m.Command, m.Stream, m.Body)
-		default:
-			env.Printf("    sends  %s  %s\n", m.Topic, m.Body)
-		}
+		env.Printf("    %s  %s\n", m.Describe(), m.Body)
 	}
 	return nil
 }

@@ -32,7 +32,7 @@ func printReplayResult(env *Env, r *replay.Result) error {
 			env.Printf("    event %s on %s: %s\n", e.Type, e.Stream, e.Data)
 		}
 		for _, m := range v.Messages {
-			env.Printf("    message %s: %s\n", m.Name(), m.Timer+string(m.Body))
+			env.Printf("    %s  %s\n", m.Describe(), m.Body)
 		}
 	}
 	for _, line := range r.Lines() {

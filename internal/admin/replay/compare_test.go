@@ -92,7 +92,7 @@ func TestMessagesAreCompared(t *testing.T) {
 		sent(engine.Message{Command: "pay", Body: []byte(`{"amount":1}`), At: at}, engine.Message{Topic: "a.b", Body: []byte{0xff}}, engine.Message{Cancel: true, Timer: "late"}),
 		sent(engine.Message{Command: "pay", Body: []byte(`{"amount":2}`)}, engine.Message{Topic: "a.b", Body: []byte{0xfe}}))
 	want := []string{
-		"- message cancel: late", `messages.pay.at: "2030-01-01T00:00:00Z" -> (absent)`,
+		`- withdraw this aggregate's timer "late", at once`, `messages.pay.at: "2030-01-01T00:00:00Z" -> (absent)`,
 		"messages.pay.body.amount: 1 -> 2", `messages["a.b"].bytes: "/w==" -> "/g=="`,
 	}
 	if !slices.Equal(lines, want) {

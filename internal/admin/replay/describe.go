@@ -32,10 +32,10 @@ func (r *Result) Lines() []string {
 			add("+ event %s on %s: %.200s", e.versionedType(), e.Stream, string(e.Data))
 		}
 		for _, m := range d.MessagesRemoved {
-			add("- message %s: %.200s", m.Name(), m.Timer+string(m.Body))
+			add("- %s", m.Line())
 		}
 		for _, m := range d.MessagesAdded {
-			add("+ message %s: %.200s", m.Name(), m.Timer+string(m.Body))
+			add("+ %s", m.Line())
 		}
 		if d.Reordered {
 			add("the order of events or messages differs")

@@ -2,6 +2,8 @@ package replay
 
 import (
 	"encoding/json"
+	"fmt"
+	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -168,6 +170,16 @@ func (m *Message) Name() string {
 		return m.Command
 	}
 	return m.Topic
+}
+
+// Describe says what the message does, to whom and when.
+func (m Message) Describe() string {
+	return engine.Message{Stream: m.Stream, Command: m.Command, Topic: m.Topic, At: m.At, Timer: m.Timer, Cancel: m.Cancel}.Describe()
+}
+
+// Line is [Message.Describe] with the start of any body.
+func (m Message) Line() string {
+	return strings.TrimSuffix(fmt.Sprintf("%s: %.200s", m.Describe(), string(m.Body)), ": ")
 }
 
 func messagesOf(sent []engine.Message) []Message {
