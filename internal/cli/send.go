@@ -35,6 +35,8 @@ type sendCmd struct {
 	ExpectedVersion *int64 `env:"-" placeholder:"N" help:"Apply only at this version of the aggregate."`
 	CorrelationID   string `env:"-" placeholder:"ID" help:"Carried on to events and dead letters."`
 
+	DryRun bool `env:"-" help:"Decide the command with this build on current state, print the result, and send nothing."`
+
 	Header []string `env:"-" short:"H" sep:"none" placeholder:"NAME:VALUE" help:"A further header, for middleware. May be repeated."`
 
 	File  string `env:"-" short:"f" placeholder:"FILE" help:"Send the commands in a file of JSON Lines or a JSON array; - is standard input."`
@@ -56,6 +58,8 @@ func (c *sendCmd) Validate() error {
 		return errors.New("--timeout and --max-body must be above zero")
 	case c.File == "" && c.ID == "":
 		return errors.New("give AGGREGATE COMMAND ID [JSON], or --file FILE")
+	case c.File != "" && c.DryRun:
+		return errors.New("--dry-run takes one command, and no --file")
 	case c.File == "" && c.Batch != "":
 		return errors.New("--batch goes with --file")
 	case c.File != "" && (c.Aggregate != "" || c.CommandID != "" || c.ExpectedVersion != nil):
@@ -84,15 +88,18 @@ func (c *sendCmd) Run(ctx context.Context, env *Env) error {
 			return err
 		}
 	}
+	command := client.Command{
+		Aggregate: c.Aggregate, Name: c.Command, AggregateID: c.ID, Body: body,
+		ID: c.CommandID, ExpectedVersion: c.ExpectedVersion, CorrelationID: c.CorrelationID, Header: c.header,
+	}
+	if c.DryRun {
+		return c.dryRun(ctx, env, command)
+	}
 	sender, err := c.client(env)
 	if err != nil {
 		return err
 	}
 	defer sender.Close()
-	command := client.Command{
-		Aggregate: c.Aggregate, Name: c.Command, AggregateID: c.ID, Body: body,
-		ID: c.CommandID, ExpectedVersion: c.ExpectedVersion, CorrelationID: c.CorrelationID, Header: c.header,
-	}
 	if err := sender.Check(command); err != nil {
 		return program.Usagef("%w", err)
 	}
