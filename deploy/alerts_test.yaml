@@ -121,6 +121,7 @@ tests:
     input_series:
       - {series: 'settle_dead_letters{job="settle",instance="a",status="open"}', values: 0x9 3x50}
       - {series: 'settle_dead_letters{job="settle",instance="a",status="redriving"}', values: 5x60}
+      - {series: 'settle_dead_letters{job="settle",instance="a",status="rejected"}', values: 7x60}
     alert_rule_test:
       - {alertname: SettleDeadLetters, eval_time: 2m}
       - {alertname: SettleDeadLetters, eval_time: 24m}

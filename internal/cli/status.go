@@ -92,7 +92,7 @@ func printStatus(env *Env, r *status.Report) error {
 	for _, p := range r.Problems {
 		env.Notef("%s: %s.\n  %s\n", p.Level, p.Message, strings.ReplaceAll(p.Fix, "`consumer ", "`"+env.Name+" "))
 	}
-	if r.DeadLetters.Open > 0 {
+	if r.DeadLetters.Faults() > 0 {
 		env.Notef("For the causes of the dead letters, run \"%s dlq list --group\".\n", env.Name)
 	}
 	return nil

@@ -19,7 +19,7 @@ var (
 	waitingDesc     = prometheus.NewDesc("settle_commands_waiting", "Commands that are stored and have no verdict, deliveries to reactions aside.", nil, nil)
 	oldestDesc      = prometheus.NewDesc("settle_commands_oldest_age_seconds", "How long the oldest of them has waited.", nil, nil)
 	partitionsDesc  = prometheus.NewDesc("settle_partitions", "Partitions of the command stream, with the one for stray subjects.", nil, nil)
-	deadLettersDesc = prometheus.NewDesc("settle_dead_letters", "Unresolved dead letters.", []string{"status"}, nil)
+	deadLettersDesc = prometheus.NewDesc("settle_dead_letters", "Unresolved dead letters. Open business rejections have the status rejected.", []string{"status"}, nil)
 	lossAgeDesc     = prometheus.NewDesc("settle_stream_loss_age_seconds", "How long ago NATS was last found to have lost data; +Inf if never.", []string{"stream"}, nil)
 	membersDesc     = prometheus.NewDesc("settle_members", "Live consumers and relays.", []string{"role"}, nil)
 	leasesDesc      = prometheus.NewDesc("settle_leases_held", "Leases that have a live owner.", []string{"role"}, nil)
@@ -82,7 +82,10 @@ func (g *gauges) readDatabase(ctx context.Context) ([]prometheus.Metric, error) 
 	if err != nil {
 		return nil, err
 	}
-	metrics := []prometheus.Metric{gauge(deadLettersDesc, letters.Open, "open"), gauge(deadLettersDesc, letters.Redriving, "redriving")}
+	metrics := []prometheus.Metric{
+		gauge(deadLettersDesc, letters.Faults(), "open"), gauge(deadLettersDesc, letters.Rejected, "rejected"),
+		gauge(deadLettersDesc, letters.Redriving, "redriving"),
+	}
 	rows, _ := h.Pool.Query(ctx, postgres.Schema(h.Namespace).SQL(`
 		SELECT wanted, count(DISTINCT m.id), count(l.id)
 		FROM unnest($1::text[]) AS wanted

@@ -67,7 +67,7 @@ func (e *exam) service(ctx context.Context) (string, error) {
 			e.found(levels[p.Level], p.Fix, "%s", p.Message)
 		}
 	}
-	if open := report.DeadLetters.Open; open > 0 {
+	if open := report.DeadLetters.Faults(); open > 0 {
 		e.found(Warning, "Run `consumer dlq list`, then redrive, repair or discard them.", "open dead letters: %d", open)
 	}
 	members := map[string]int{}

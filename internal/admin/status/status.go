@@ -63,6 +63,7 @@ type Member struct {
 type DeadLetters struct {
 	Open      int64     `json:"open"`
 	Redriving int64     `json:"redriving"`
+	Rejected  int64     `json:"rejected"` // of Open, the business rejections
 	OldestAt  time.Time `json:"oldest_at,omitzero"`
 }
 
@@ -154,12 +155,16 @@ func (r *Report) readBacklogs(ctx context.Context, db postgres.Querier, js jetst
 }
 
 const selectDeadLetters = `
-	SELECT count(*) FILTER (WHERE status = 'open'), count(*) FILTER (WHERE status = 'redriving'), min(failed_at)
+	SELECT count(*) FILTER (WHERE status = 'open'), count(*) FILTER (WHERE status = 'redriving'),
+	       count(*) FILTER (WHERE status = 'open' AND code = 'rejected'), min(failed_at)
 	FROM settle.dead_letters WHERE status IN ('open', 'redriving')`
+
+// Faults counts the open letters that need an operator. A business rejection has had its answer.
+func (d DeadLetters) Faults() int64 { return d.Open - d.Rejected }
 
 func (d *DeadLetters) scan(row pgx.Row) error {
 	var oldest *time.Time
-	err := row.Scan(&d.Open, &d.Redriving, &oldest)
+	err := row.Scan(&d.Open, &d.Redriving, &d.Rejected, &oldest)
 	if oldest != nil {
 		d.OldestAt = oldest.UTC()
 	}
