@@ -21,6 +21,7 @@ const (
 type AdminFlags struct {
 	AdminAddr  string `group:"Console" placeholder:"127.0.0.1:8080" help:"Address of the console and the JSON API, or off. Port 0 picks a free one."`
 	AdminToken string `group:"Console" placeholder:"TOKEN" help:"Secret that the console and the API ask for. Needed on any address but loopback."`
+	AdminURL   string `group:"Console" placeholder:"URL" help:"Where browsers find the console behind a proxy, such as https://ops.example.com/settle."`
 }
 
 func (f AdminFlags) checkAdmin() error {
@@ -31,7 +32,8 @@ func (f AdminFlags) checkAdmin() error {
 	if err := program.CheckAddr("--admin-addr", addr); err != nil {
 		return err
 	}
-	return console.CheckAccess(addr, f.AdminToken)
+	_, err := console.ParsePublicURL(f.AdminURL, f.AdminToken)
+	return cmp.Or(console.CheckAccess(addr, f.AdminToken), err)
 }
 
 // listen fails if an address from --admin-addr is taken. If the default address is
@@ -63,6 +65,7 @@ func (c *RunCmd) console(env *Env, dev *Dev) []server.Factory {
 		consumer.Registry = env.Registry
 		config := console.ConfigFor(ctx, h, consumer)
 		config.Listener, config.Token = listener, c.AdminToken
+		config.PublicURL, _ = console.ParsePublicURL(c.AdminURL, c.AdminToken) // checkAdmin has passed it
 		admin, err := console.New(config)
 		if err != nil {
 			_ = listener.Close() // it has served nobody

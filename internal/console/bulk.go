@@ -1,34 +1,45 @@
 package console
 
 import (
+	"cmp"
+	"math"
 	"net/http"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/repair"
-	"github.com/settle/settle/internal/base/wait"
-	"github.com/settle/settle/internal/console/ingress"
 )
 
 // formWait is how long a form's answer waits for the change that it has started,
 // so that the next page usually shows the end of it.
 const formWait = 2 * time.Second
 
+// bulkRequest reads all of a request but its rate. It waits for no verdict: a job's page reads those.
 func bulkRequest(r *http.Request) (deadletter.Request, error) {
-	filter, filterErr := filterOf(r)
-	rate, rateErr := integer(r, "rate", 0)
+	filter, err := filterOf(r)
 	filter.All = true // the operator approves the count
 	request := deadletter.Request{
 		Verb: deadletter.Verb(r.FormValue("verb")), Actor: actorOf(r), Filter: filter, Mode: repair.Mode(r.FormValue("mode")),
-		Note: r.FormValue("note"), Rate: float64(rate), DryRun: r.FormValue("dry_run") != "",
+		Note: r.FormValue("note"), DryRun: r.FormValue("dry_run") != "",
 		WithEarlier: r.FormValue("earlier") == "take", Overtake: r.FormValue("earlier") == "overtake", Approval: r.FormValue("approval"),
 	}
-	if request.Verb != deadletter.Discard {
-		request.Wait = ingress.MaxWait
+	if r.FormValue("action") == "guess" {
+		request.Mode, request.DryRun = repair.Aggressive, true
 	}
-	return request, errors.Join(filterErr, rateErr)
+	return request, err
+}
+
+func rateOf(r *http.Request) (float64, error) {
+	text := cmp.Or(strings.TrimSpace(r.FormValue("rate")), "0")
+	rate, err := strconv.ParseFloat(text, 64)
+	if err != nil || rate < 0 || math.IsNaN(rate) || math.IsInf(rate, 0) {
+		return 0, errors.Invalid("the rate must be a number of letters a second, such as 40 or 0.5, and is %.40q", text)
+	}
+	return rate, nil
 }
 
 // A bulkForm is a form that starts a bulk change, with the report that the operator approves.
@@ -39,10 +50,16 @@ type bulkForm struct {
 	Action  string // holds the filter and the approval
 	Recount string // the page that counts the same letters
 	Back    string
+
+	Rate        string // as it was typed
+	RateProblem error
 }
 
 func formFor(request deadletter.Request, report deadletter.Report) bulkForm {
 	form := bulkForm{Report: report, Request: request, Count: report.Planned}
+	if request.Rate > 0 {
+		form.Rate = strconv.FormatFloat(request.Rate, 'f', -1, 64)
+	}
 	earlier := ""
 	switch {
 	case request.WithEarlier:
@@ -71,6 +88,8 @@ func (c *Console) bulkPage(r *http.Request) (view, error) {
 		return view{}, err
 	}
 	page := bulkPage{bulkForm: formFor(request, report)}
+	page.Rate = r.FormValue("rate")
+	_, page.RateProblem = rateOf(r)
 	if request.Verb == deadletter.Repair {
 		page.Count = report.Selected // only the preview has a plan
 	}
@@ -80,7 +99,7 @@ func (c *Console) bulkPage(r *http.Request) (view, error) {
 	page.Causes.Groups = slices.DeleteFunc(page.Causes.Groups, func(g deadletter.Group) bool {
 		return g.Code == errors.CodeRejected && report.RejectionsLeftOut > 0 || g.Code == errors.CodeIDConflict && report.ConflictsLeftOut > 0
 	})
-	return view{template: "bulk", Title: sentence(request.Verb), Section: "dead-letters", Data: page}, err
+	return view{template: "bulk", status: statusOf(page.RateProblem), Title: sentence(request.Verb), Section: "dead-letters", Data: page}, err
 }
 
 func (c *Console) startBulk(r *http.Request) (view, error) {
@@ -91,47 +110,16 @@ func (c *Console) startBulk(r *http.Request) (view, error) {
 	if request.Approval == "" && !request.DryRun {
 		return view{}, errors.Invalid("a bulk change must come from the page that counts its dead letters, and a repair from its preview")
 	}
-	j, err := c.jobs.start(&deadletter.Operation{Request: request, MaxResults: jobResults}, c.runOperation)
+	request.Rate, err = rateOf(r)
+	if err != nil {
+		return c.bulkPage(r) // it shows the problem at the field
+	}
+	if err := c.letters.Check(request); err != nil {
+		return view{}, err
+	}
+	j, err := c.jobs.start(r.Context(), request)
 	if err != nil {
 		return view{}, err
 	}
 	return showJob(r, j)
-}
-
-func (c *Console) stopJob(r *http.Request) (view, error) {
-	j, err := c.jobs.find(r.PathValue("job"))
-	if err != nil {
-		return view{}, err
-	}
-	j.stop()
-	return showJob(r, j)
-}
-
-func showJob(r *http.Request, j *job) (view, error) {
-	wait.Sleep(r.Context(), formWait, j.done)
-	return seeOther("/jobs/" + j.id)
-}
-
-type jobPage struct {
-	bulkForm
-	Self     string
-	Finished bool
-	Stopped  bool
-	Problem  error
-}
-
-func (c *Console) jobPage(r *http.Request) (view, error) {
-	j, err := c.jobs.find(r.PathValue("job"))
-	if err != nil {
-		return view{}, err
-	}
-	page := jobPage{Self: r.URL.Path, Finished: j.finished()}
-	page.bulkForm = formFor(j.operation.Request, j.operation.Report()) // after Finished, so that the last page has it all
-	if page.Finished && j.err != nil {
-		page.Stopped = j.stopped.Err() != nil
-		if !page.Stopped {
-			page.Problem = j.err
-		}
-	}
-	return view{template: "job", Title: sentence(j.operation.Verb), Section: "dead-letters", Data: page}, nil
 }

@@ -6,6 +6,7 @@
 //	embedded.go   the same on a program's own server, under a path and behind its sign-in
 //	overview.go   status, charts (traffic.go, chart.go), pause and resume
 //	letters.go    finding dead letters; letter.go works on one, bulk.go on many
+//	jobs.go       runs bulk changes in the background; job.go shows them
 //	change.go     redrives, repairs and discards, for the API and the pages
 //	aggregates.go timelines and states
 //	replay.go     deciding again
@@ -19,6 +20,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"net/url"
 	"strings"
 	"time"
 
@@ -40,8 +42,9 @@ import (
 
 // Config describes a Console.
 type Config struct {
-	Listener net.Listener // from [Listen]; nil for an [Embedded] console
-	Token    string       // empty for none
+	Listener  net.Listener // from [Listen]; nil for an [Embedded] console
+	Token     string       // empty for none
+	PublicURL url.URL      // from [ParsePublicURL]
 
 	Namespace wire.Namespace
 	Pool      *pgxpool.Pool
@@ -70,6 +73,7 @@ func ConfigFor(ctx context.Context, h *server.Host, consumer service.Consumer) C
 type Console struct {
 	config   Config
 	guard    guard.Guard
+	site     *site          // of the admin address
 	mux      *http.ServeMux // every route of the admin address
 	private  *http.ServeMux // the routes that need an actor
 	js       jetstream.JetStream
@@ -87,7 +91,7 @@ type Console struct {
 
 // New returns a Console, which serves once it is run.
 func New(config Config) (*Console, error) {
-	checks := guard.Guard{Token: config.Token, Namespace: string(config.Namespace), DB: config.Pool}
+	checks := guard.Guard{Token: config.Token, Namespace: string(config.Namespace), Public: config.PublicURL, DB: config.Pool}
 	if config.Listener != nil {
 		addr := config.Listener.Addr().String()
 		if err := CheckAccess(addr, config.Token); err != nil { // a name may have resolved to anything
@@ -105,7 +109,7 @@ func New(config Config) (*Console, error) {
 	}
 	js := config.API.Open(config.NATS)
 	c := &Console{
-		config: config, js: js, commands: commands, jobs: newJobs(), guard: checks,
+		config: config, js: js, commands: commands, site: newSite(config.PublicURL.Path), guard: checks,
 		letters: deadletter.New(deadletter.Config{
 			Namespace: config.Namespace, Pool: config.Pool, Registry: config.Registry, NATS: config.NATS,
 			HandlerTimeout: config.HandlerTimeout, MaxBody: config.MaxBody,
@@ -115,6 +119,7 @@ func New(config Config) (*Console, error) {
 		working: make(chan struct{}, min(maxWorking, max(1, config.Pool.Stat().MaxConns()/2))), replaying: make(chan struct{}, 1),
 		waiting: make(chan struct{}, maxWaiting),
 	}
+	c.jobs = newJobs(c.letters, c.runOperation, config.Logger)
 	c.private = c.privateRoutes()
 	c.mux = c.routes()
 	return c, nil

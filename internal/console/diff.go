@@ -16,6 +16,36 @@ type diff struct{ Before, After []textRun }
 type textRun struct {
 	Text    string
 	Changed bool
+	Omitted int // bytes that are left out here, in place of any Text
+}
+
+const (
+	// maxUnchanged is the longest unchanged run that a diff shows whole. Of a longer one it shows diffContext at each end.
+	maxUnchanged = 2000
+	diffContext  = 200
+)
+
+// showChange compares whole texts, however long, and leaves out what is far from any change.
+func showChange(before, after string) diff {
+	d := compare(showLines(before), showLines(after))
+	return diff{shorten(d.Before), shorten(d.After)}
+}
+
+func shorten(runs []textRun) (short []textRun) {
+	for _, run := range runs {
+		limit, kept := maxUnchanged, diffContext
+		if run.Changed {
+			limit, kept = maxBlock, maxBlock/4
+		}
+		if len(run.Text) <= limit {
+			short = append(short, run)
+			continue
+		}
+		head, tail := strings.ToValidUTF8(run.Text[:kept], ""), strings.ToValidUTF8(run.Text[len(run.Text)-kept:], "")
+		short = append(short,
+			textRun{Text: head, Changed: run.Changed}, textRun{Omitted: len(run.Text) - len(head) - len(tail)}, textRun{Text: tail, Changed: run.Changed})
+	}
+	return short
 }
 
 func compare(before, after string) diff {

@@ -1,12 +1,9 @@
 package console
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/http"
-	"path"
-	"regexp"
 	"strings"
 	"sync"
 	"time"
@@ -18,9 +15,6 @@ import (
 
 // maxActor leaves room in the record for how a request came, and from which address.
 const maxActor = 160
-
-// plainPath matches the paths that are the same in a URL, a page and a route.
-var plainPath = regexp.MustCompile(`^(/[\w.~-]+)*$`)
 
 var errNotRunning = respond.Problemf(http.StatusServiceUnavailable, "Settle is not running here: it is starting, or has stopped")
 
@@ -43,7 +37,7 @@ type Embedded struct {
 // name. It panics if prefix is not a plain path, or actor is nil.
 func (e *Embedded) Handler(prefix string, actor func(*http.Request) string) http.Handler {
 	root := strings.TrimSuffix(prefix, "/")
-	if !plainPath.MatchString(root) || root != "" && root != path.Clean(root) {
+	if !isRoot(root) {
 		panic(fmt.Sprintf(`settle: the console's prefix must be a path such as "/admin", of letters, digits and -._~, and is %q`, prefix))
 	}
 	if actor == nil {
@@ -165,14 +159,13 @@ func (m *mount) serve(w http.ResponseWriter, r *http.Request) error {
 	case r.URL.Path == root:
 		http.Redirect(w, r, root+"/", http.StatusSeeOther)
 		return nil
-	case !strings.HasPrefix(cmp.Or(r.URL.RawPath, r.URL.Path), root+"/"):
+	case !m.site.holds(r.URL):
 		return respond.Problemf(http.StatusNotFound, "the console is under %s/, and was given the path %.200s: do not strip its prefix", root, r.URL.Path)
 	}
 
-	ctx, cancel := context.WithCancel(context.WithValue(r.Context(), siteKey{}, m.site))
+	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
-	r = r.Clone(ctx) // the program's middleware may still read the original
-	r.URL.Path, r.URL.RawPath = strings.TrimPrefix(r.URL.Path, root), strings.TrimPrefix(r.URL.RawPath, root)
+	r = m.site.enter(ctx, r)      // the program's middleware may still read the original
 	r.Header.Del("Authorization") // the program's credential must not reach the journal
 	if err := checkPath(r.URL); err != nil {
 		return err

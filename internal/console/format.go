@@ -5,10 +5,12 @@ import (
 	"encoding/json"
 	"fmt"
 	"html/template"
+	"math"
 	"net/url"
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/wire"
@@ -36,7 +38,7 @@ var functions = template.FuncMap{
 	"ago":       func(t time.Time) string { return ago(time.Since(t)) },
 	"stamp":     func(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000 UTC") },
 	"iso":       func(t time.Time) string { return t.UTC().Format(time.RFC3339) },
-	"compare":   func(a, b any) diff { return compare(showBlock(asText(a)), showBlock(asText(b))) },
+	"compare":   func(a, b any) diff { return showChange(asText(a), asText(b)) },
 	"timeline":  timelineURL,
 	"stream":    func(aggregate, id string) event.StreamID { return event.StreamID{Aggregate: aggregate, ID: id} },
 	"withQuery": withQuery,
@@ -56,15 +58,25 @@ func showID(v any) string {
 	return wire.Printable(id, maxLine)
 }
 
-// showBlock is wire.Printable for text whose lines should stay lines.
+// showBlock is showLines for the start of a text. It says if there is more.
 func showBlock(text string) string {
+	if len(text) <= maxBlock {
+		return showLines(text)
+	}
+	end := maxBlock
+	for end > maxBlock-utf8.UTFMax && !utf8.RuneStart(text[end]) {
+		end--
+	}
+	return fmt.Sprintf("%s\n… cut here, of %s in all", showLines(text[:end]), plural(len(text), "byte"))
+}
+
+// showLines is wire.Printable for text whose lines and indentation should stay as they are.
+func showLines(text string) string {
 	var out strings.Builder
 	for line := range strings.Lines(text) {
-		if out.Len() >= maxBlock {
-			return out.String() + "…"
-		}
-		content := strings.TrimSuffix(strings.TrimSuffix(line, "\n"), "\r")
-		out.WriteString(wire.Printable(strings.ReplaceAll(content, "\t", "  "), maxBlock-out.Len()))
+		content := strings.TrimLeft(line, "\t")
+		out.WriteString(strings.Repeat("  ", len(line)-len(content)))
+		out.WriteString(wire.Printable(strings.TrimSuffix(strings.TrimSuffix(content, "\n"), "\r"), math.MaxInt))
 		if strings.HasSuffix(line, "\n") {
 			out.WriteByte('\n')
 		}
@@ -123,13 +135,13 @@ func ago(d time.Duration) string {
 // tone names the colour of an outcome or a status.
 func tone(word string) string {
 	switch word {
-	case "applied", "live", "duplicate", "resolved", "repaired", "exact_match", "match_within_tolerance":
+	case "applied", "live", "duplicate", "resolved", "repaired", "exact_match", "match_within_tolerance", "finished":
 		return "good"
-	case "rejected", "retry", "paused", "replay_failed", "unrepaired", "refused":
+	case "rejected", "retry", "paused", "replay_failed", "unrepaired", "refused", "stopped", "interrupted":
 		return "warn"
-	case "dead_lettered", "open", "mismatch", "blocked":
+	case "dead_lettered", "open", "mismatch", "blocked", "failed":
 		return "bad"
-	case "redriving", "pending", "redrive", "changed", "building":
+	case "redriving", "pending", "redrive", "changed", "building", "running", "waiting_for_verdicts":
 		return "info"
 	}
 	return "plain"

@@ -1,9 +1,11 @@
 package console
 
 import (
+	"math/rand/v2"
 	"strings"
 	"testing"
 	"time"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/require"
 )
@@ -55,5 +57,22 @@ func TestShownTextHidesNothing(t *testing.T) {
 	require.Equal(t, "a\n  \\x00\\xff\\u202e\\rb", showBlock("a\r\n\t\x00\xff\u202e\rb"))
 	require.Equal(t, `"alice "`, showID("alice "))
 	require.Equal(t, "{\n  \"n\": 9007199254740993\n}", showJSON(`{"n":9007199254740993}`))
-	require.Less(t, len(showBlock(strings.Repeat("line\n", maxBlock))), maxBlock+10)
+	require.Less(t, len(showBlock(strings.Repeat("line\n", maxBlock))), maxBlock+100)
+}
+
+func TestTheEditorsEscapesLoseNoByte(t *testing.T) {
+	t.Parallel()
+	pieces := []string{`\`, "x", "4", "e", "{", "}", "\t", "\n", "\r", "\x00", "\xe9", "\u202e", "\u00a0", "\uFFFD", "é", `"`}
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 5000 {
+		var text strings.Builder
+		for range random.IntN(10) {
+			text.WriteString(pieces[random.IntN(len(pieces))])
+		}
+		shown := escapeLines(text.String())
+		require.Equal(t, text.String(), unescapeHidden(shown), shown)
+		require.True(t, utf8.ValidString(shown) && !strings.ContainsAny(shown, "\r\x00\u202e"), shown)
+	}
+	const ordinary = "{\n\t\"a\": \"\\\"\\u00e9\\n C:\\\\x1 é\"\n}"
+	require.Equal(t, ordinary, escapeLines(ordinary))
 }

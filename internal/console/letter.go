@@ -5,9 +5,9 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"net/url"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/settle/settle/errors"
@@ -15,7 +15,6 @@ import (
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/console/respond"
 	"github.com/settle/settle/internal/store/journal"
-	"github.com/settle/settle/internal/wire"
 )
 
 type letterPage struct {
@@ -24,47 +23,16 @@ type letterPage struct {
 	Seen     string      // the time of its latest failure, which exposes a form that was filled in before that
 	Editable bool
 	Draft    draft
+	Edit     deadletter.Edit // how the draft differs from the letter
 	Note     string
-	Overtake bool // the operator has agreed to run it ahead of Behind
+	Why      string // the note for a discard
+	Overtake bool   // the operator has agreed to run it ahead of Behind
 
 	Mode       repair.Mode
 	Proposal   *deadletter.Proposal
 	Approval   string // of the proposal
 	Prediction *deadletter.Prediction
 	Problem    error // with what was just asked
-}
-
-// A draft is the editor's fields.
-type draft struct{ Aggregate, AggregateID, Command, Body string }
-
-// asTyped does to text what a browser's text area would.
-var asTyped = strings.NewReplacer("\r\n", "\n", "\r", "\n", "\x00", "\uFFFD")
-
-func draftOf(d *deadletter.Detail) draft {
-	body := d.Body
-	if d.EditedBody != nil {
-		body = d.EditedBody
-	}
-	return draft{
-		Aggregate: wire.Printable(d.Aggregate, maxLine), AggregateID: wire.Printable(d.AggregateID, maxLine),
-		Command: wire.Printable(d.Command, maxLine), Body: asTyped.Replace(strings.ToValidUTF8(string(body), "\uFFFD")),
-	}
-}
-
-// changes leaves out each field that the operator left alone, so that it keeps
-// its exact bytes, which a form cannot carry.
-func (d draft) changes(from draft) (e deadletter.Edit) {
-	changed := func(now, before string) string {
-		if now == before {
-			return ""
-		}
-		return now
-	}
-	e.Aggregate, e.AggregateID, e.Command = changed(d.Aggregate, from.Aggregate), changed(d.AggregateID, from.AggregateID), changed(d.Command, from.Command)
-	if d.Body != from.Body {
-		e.Body = append(deadletter.Bytes{}, d.Body...)
-	}
-	return e
 }
 
 func (c *Console) loadLetter(r *http.Request) (*letterPage, error) {
@@ -89,11 +57,24 @@ func (c *Console) showLetter(ctx context.Context, page *letterPage) view {
 	if page.Proposal == nil && page.Editable && page.NextStep.Verb == deadletter.Repair {
 		page.Problem = cmp.Or(page.Problem, c.diagnose(ctx, page))
 	}
-	v := view{template: "letter", Title: fmt.Sprint("Dead letter #", page.ID), Section: "dead-letters", Data: page}
-	if page.Problem != nil {
-		v.status = respond.ProblemOf(page.Problem).Status
+	return view{template: "letter", status: statusOf(page.Problem), Title: fmt.Sprint("Dead letter #", page.ID), Section: "dead-letters", Data: page}
+}
+
+// letterBody serves the exact bytes that arrived, or those that one of the letter's actions sent.
+func (c *Console) letterBody(r *http.Request) (view, error) {
+	d, err := c.getLetter(r)
+	if err != nil {
+		return view{}, err
 	}
-	return v
+	token := r.FormValue("action")
+	if token == "" {
+		return view{download: &download{fmt.Sprintf("dead-letter-%d.txt", d.ID), d.Body}}, nil
+	}
+	i := slices.IndexFunc(d.Actions, func(a deadletter.Action) bool { return a.Token.String() == token && a.Body != nil })
+	if i < 0 {
+		return view{}, respond.Problemf(http.StatusNotFound, "dead letter %d has no such edit", d.ID)
+	}
+	return view{download: &download{fmt.Sprintf("dead-letter-%d-edited.txt", d.ID), d.Actions[i].Body}}, nil
 }
 
 // filter matches the page's letter until it fails again.
@@ -126,47 +107,79 @@ func (c *Console) submit(ctx context.Context, page *letterPage, request deadlett
 	return err
 }
 
+// read takes what the operator has typed. All of a letter's buttons send the one form, so none loses any of it.
+func (p *letterPage) read(form url.Values) {
+	if original := p.Draft; form.Has("body") && form.Get("action") != "revert" {
+		p.Draft = typedDraft(form)
+		p.Edit = p.Draft.changes(original)
+	}
+	p.Mode, p.Note, p.Why, p.Overtake = repair.Mode(form.Get("mode")), form.Get("note"), form.Get("why"), form.Has("overtake")
+}
+
 // letterAction answers a failure with the same page, so that no edit is lost.
 func (c *Console) letterAction(r *http.Request) (view, error) {
 	page, err := c.loadLetter(r)
 	if err != nil {
 		return view{}, err
 	}
-	ctx, form, original := r.Context(), r.PostForm, page.Draft
-	if form.Has("body") {
-		page.Draft = draft{form.Get("aggregate"), form.Get("aggregate_id"), form.Get("command"), asTyped.Replace(form.Get("body"))}
+	page.read(r.PostForm)
+	changed, err := c.actOnLetter(r, page)
+	if changed && err == nil {
+		return seeOther(fmt.Sprint("/dead-letters/", page.ID))
 	}
-	page.Mode, page.Note, page.Overtake = repair.Mode(form.Get("mode")), form.Get("note"), form.Has("overtake")
+	page.Problem = err
+	return c.showLetter(r.Context(), page), nil
+}
+
+// actOnLetter does what the button says, and reports whether that is a change.
+func (c *Console) actOnLetter(r *http.Request, page *letterPage) (change bool, err error) {
+	ctx, form := r.Context(), r.PostForm
+	if form.Get("seen") != page.Seen {
+		return false, respond.Problemf(http.StatusConflict, "this command has failed again since the page was loaded: look at it once more")
+	}
 	request := deadletter.Request{
-		Verb: deadletter.Redrive, Actor: actorOf(r), Filter: page.filter(), Edit: page.Draft.changes(original),
-		Note: page.Note, Overtake: page.Overtake, Wait: formWait,
+		Verb: deadletter.Redrive, Actor: actorOf(r), Filter: page.filter(), Edit: page.Edit, Note: page.Note, Overtake: page.Overtake, Wait: formWait,
 	}
-	switch action := form.Get("action"); {
-	case form.Get("seen") != page.Seen:
-		page.Problem = respond.Problemf(http.StatusConflict, "this command has failed again since the page was loaded: look at it once more")
-	case action == "diagnose":
-		page.Problem = c.diagnose(ctx, page)
-		return c.showLetter(ctx, page), nil
-	case action == "dry-run":
+	switch action := form.Get("action"); action {
+	case "revert":
+		return false, nil
+	case "guess":
+		page.Mode = repair.Aggressive
+		return false, c.diagnose(ctx, page)
+	case "diagnose":
+		return false, c.diagnose(ctx, page)
+	case "dry-run":
 		request.DryRun = true
-		page.Problem = c.submit(ctx, page, request)
-		return c.showLetter(ctx, page), nil
-	case action == "repair" && form.Get("approval") == "":
-		page.Problem = errors.Invalid("a repair must come from the page that shows it")
-	case action == "repair":
+	case "repair":
+		if page.Edited() {
+			return false, respond.Problemf(http.StatusConflict, "the repair is of the command as it failed, and you have edited that: redrive your edit, or drop it")
+		}
+		if form.Get("approval") == "" {
+			return false, errors.Invalid("a repair must come from the page that shows it")
+		}
 		request.Verb, request.Mode, request.Approval = deadletter.Repair, page.Mode, form.Get("approval")
-		page.Problem = c.submit(ctx, page, request)
-	case action == "discard":
-		request.Verb, request.Wait, request.Overtake = deadletter.Discard, 0, false
-		page.Problem = c.submit(ctx, page, request)
+	case "discard":
+		request = deadletter.Request{Verb: deadletter.Discard, Actor: request.Actor, Filter: request.Filter, Note: cmp.Or(page.Why, page.Note)}
 	default:
 		request.Verb = deadletter.Verb(action)
-		page.Problem = c.submit(ctx, page, request)
 	}
-	if page.Problem != nil {
-		return c.showLetter(ctx, page), nil //nolint:nilerr // The page shows the problem.
-	}
-	return seeOther(fmt.Sprint("/dead-letters/", page.ID))
+	return !request.DryRun, c.submit(ctx, page, request)
+}
+
+// Edited reports whether the editor holds anything but the command as it failed.
+func (p *letterPage) Edited() bool { return !p.Edit.IsZero() }
+
+// LastBody returns what an edit of the body is compared with.
+func (p *letterPage) LastBody() deadletter.Bytes { return lastBody(&p.Detail) }
+
+// OffersRepair reports whether the main action is the proposed repair. An edit takes its place.
+func (p *letterPage) OffersRepair() bool {
+	return p.Proposal != nil && p.Proposal.Fixed != nil && !p.Edited()
+}
+
+// OffersRedrive reports whether the main action is to redrive what the editor holds.
+func (p *letterPage) OffersRedrive() bool {
+	return !p.OffersRepair() && (p.Edited() || p.NextStep.Verb == deadletter.Redrive || p.Prediction != nil && p.Prediction.Outcome.Passed())
 }
 
 // A historyItem is an attempt or an action.

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"net/http"
 	"strconv"
 
@@ -96,12 +97,25 @@ type search struct {
 	Filter deadletter.Filter
 	Since  string // as it was typed
 	Self   string
-	Listed bool // letter by letter, and not by cause
+	Listed bool              // letter by letter, and not by cause
+	Group  *deadletter.Group // if the filter names a cause
+
+	Problem  error // with the filter, which the page shows beneath it
+	BadSince bool
 }
 
 func searchOf(r *http.Request, listed bool) search {
-	filter, _ := filterOf(r) // the page's own query reports any error
-	return search{Filter: filter, Since: r.FormValue("since"), Self: r.URL.RequestURI(), Listed: listed}
+	filter, err := filterOf(r)
+	_, sinceErr := timeOf(r, "since")
+	return search{
+		Filter: filter, Since: r.FormValue("since"), Self: r.URL.RequestURI(), Listed: listed,
+		Problem: cmp.Or(err, filter.Validate()), BadSince: sinceErr != nil,
+	}
+}
+
+// Advised reports whether a verb is the likeliest cure for all that the search matches.
+func (s search) Advised(verb deadletter.Verb) bool {
+	return s.Group != nil && s.Group.NextStep.Verb == verb
 }
 
 // Changeable reports whether the search can have open letters.
@@ -122,29 +136,42 @@ type causesPage struct {
 
 func (c *Console) causesPage(r *http.Request) (v view, err error) {
 	page := causesPage{search: searchOf(r, false)}
-	page.Grouping, err = c.getCauses(r)
+	if page.Problem == nil {
+		page.Grouping, err = c.getCauses(r)
+	}
 	if err == nil {
 		page.repairList, err = c.getRepairs(r)
 	}
-	return view{template: "causes", Title: "Dead letters", Section: "dead-letters", Data: page}, err
+	return view{template: "causes", status: statusOf(page.Problem), Title: "Dead letters", Section: "dead-letters", Data: page}, err
 }
 
 type lettersPage struct {
 	search
 	deadletter.Listing
-	Group *deadletter.Group // if the filter names a cause
-	Older bool
+	Closings map[int64]*deadletter.Closing
+	Older    bool
 }
 
 func (c *Console) lettersPage(r *http.Request) (v view, err error) {
 	page := lettersPage{search: searchOf(r, true), Older: r.FormValue("cursor") != ""}
-	page.Listing, err = c.getLetters(r)
-	if err == nil && page.Filter.Cause != "" {
-		var causes deadletter.Grouping
-		causes, err = c.getCauses(r)
-		if len(causes.Groups) > 0 {
-			page.Group = &causes.Groups[0]
-		}
+	if page.Problem == nil {
+		err = c.findLetters(r, &page)
 	}
-	return view{template: "letters", Title: "Dead letters", Section: "dead-letters", Data: page}, err
+	return view{template: "letters", status: statusOf(page.Problem), Title: "Dead letters", Section: "dead-letters", Data: page}, err
+}
+
+func (c *Console) findLetters(r *http.Request, page *lettersPage) (err error) {
+	page.Listing, err = c.getLetters(r)
+	if err != nil {
+		return err
+	}
+	page.Closings, err = c.letters.Closings(r.Context(), page.Letters)
+	if err != nil || page.Filter.Cause == "" {
+		return err
+	}
+	causes, err := c.getCauses(r)
+	if len(causes.Groups) > 0 {
+		page.Group = &causes.Groups[0]
+	}
+	return err
 }

@@ -63,6 +63,8 @@ func (c *Console) privateRoutes() *http.ServeMux {
 		"GET /api/v1/erasures":                             endpoint(c, c.getErasures),
 		"POST /api/v1/replay":                              endpoint(c, c.postReplay),
 
+		"GET /dead-letters/{letter}/body": c.page(c.letterBody),
+
 		"GET /{$}":                    c.page(c.overviewPage),
 		"POST /pause":                 c.page(thenOverview(c.pause)),
 		"POST /resume":                c.page(thenOverview(c.resume)),
@@ -70,6 +72,8 @@ func (c *Console) privateRoutes() *http.ServeMux {
 		"GET /dead-letters/list":      c.page(c.lettersPage),
 		"GET /dead-letters/{letter}":  c.page(c.letterPage),
 		"POST /dead-letters/{letter}": c.page(c.letterAction),
+		"GET /sign-in":                c.page(signedIn),
+		"GET /jobs":                   c.page(c.jobsPage),
 		"GET /bulk":                   c.page(c.bulkPage),
 		"POST /bulk":                  c.page(c.startBulk),
 		"GET /jobs/{job}":             c.page(c.jobPage),
@@ -101,6 +105,7 @@ func staticFiles() http.Handler {
 
 // ServeHTTP screens every request, whatever its path.
 func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	r = c.site.enter(r.Context(), r)
 	if err := cmp.Or(c.guard.Screen(w, r), checkPath(r.URL)); err != nil {
 		c.fail(w, r, err)
 		return
@@ -146,18 +151,6 @@ func (c *Console) serveAs(name string, w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	c.private.ServeHTTP(w, r)
-}
-
-func (c *Console) challenge(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("WWW-Authenticate", `Bearer realm="settle"`)
-	switch {
-	case isAPI(r):
-		c.fail(w, r, respond.Problemf(http.StatusUnauthorized, "send the admin token as Authorization: Bearer TOKEN"))
-	case r.Method == http.MethodGet:
-		c.render(w, r, signInView(signInPage{Next: r.URL.RequestURI()}))
-	default:
-		c.render(w, r, signInView(signInPage{Next: "/"}))
-	}
 }
 
 // unrouted tells a wrong method from a wrong path.

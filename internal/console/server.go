@@ -49,7 +49,7 @@ func (c *Console) URL() string {
 	if host, port, _ := net.SplitHostPort(addr); net.ParseIP(host).IsUnspecified() {
 		addr = net.JoinHostPort("localhost", port)
 	}
-	return "http://" + addr
+	return "http://" + addr + c.site.root
 }
 
 // Run serves until ctx ends. A command that still waits for its verdict is then

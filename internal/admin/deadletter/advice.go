@@ -28,21 +28,22 @@ var adviceByCode = map[errors.Code]Advice{
 	errors.CodeCrashed:           {"Its handler killed the process, and will again. Deploy a fix before you redrive.", Redrive},
 }
 
-func advise(d *Detail, ofSource bool) Advice {
-	switch advice, known := adviceByCode[d.Code]; {
-	case d.Status == Redriving:
+// advise takes whether the letter's own aggregate is known to exist by now.
+func (s *Service) advise(l *Letter, exists bool) Advice {
+	switch advice, known := adviceByCode[l.Code]; {
+	case l.Status == Redriving:
 		return Advice{Text: "It has been redriven, and awaits its verdict. If that does not come, check that a relay and a consumer are running."}
-	case !d.unresolved():
-		return Advice{Text: "Nothing: it has been " + string(d.Status) + "."}
-	case d.EventHandler:
+	case !l.unresolved():
+		return Advice{Text: "Nothing: it has been " + string(l.Status) + "."}
+	case s.config.Registry.IsEventHandler(l.Aggregate):
 		return Advice{"An event handler failed on an event. Fix the cause, then redrive it to handle that event again.", Redrive}
-	case ofSource && advice.Verb == Repair:
+	case s.config.Registry.Source(l.Aggregate) != nil && advice.Verb == Repair:
 		return Advice{"A source refused this message. Fix its function and redrive, redrive with an edited body, or discard it.", Redrive}
-	case d.Code == errors.CodeNotFound && d.State != nil && d.State.Version > 0:
+	case l.Code == errors.CodeNotFound && exists:
 		return Advice{"An aggregate that it needs did not exist. Its own does now, so a redrive may pass.", Redrive}
 	case known:
 		return advice
-	case d.Class == errors.Retryable:
+	case l.Class == errors.Retryable:
 		return Advice{"It ran out of attempts on a failure that may have passed. Redrive it once the cause is gone.", Redrive}
 	default:
 		return Advice{"It will fail the same way until the cause is fixed. Then redrive it.", Redrive}

@@ -212,8 +212,9 @@ func (s *Service) queueActions(b *pgx.Batch, request Request, changes []change) 
 		b.Queue(s.schema.SQL(`
 			WITH closed AS (
 				UPDATE settle.dead_letters SET status = 'discarded', closed_at = now() WHERE id = ANY ($1::bigint[]))
-			INSERT INTO settle.dead_letter_actions (dead_letter, token, action, actor, note)
-			SELECT unnest($1::bigint[]), unnest($2::uuid[]), 'discard', $3::text, $4::text`), ids, tokens, actor, note)
+			INSERT INTO settle.dead_letter_actions (dead_letter, token, action, actor, note, job)
+			SELECT unnest($1::bigint[]), unnest($2::uuid[]), 'discard', $3::text, $4::text, nullif($5::bigint, 0)`),
+			ids, tokens, actor, note, request.Job)
 		return nil
 	}
 	steps := make([]string, len(changes))
@@ -236,14 +237,14 @@ func (s *Service) queueActions(b *pgx.Batch, request Request, changes []change) 
 			RETURNING d.id, m.token, d.command_id, d.stream AS from_stream, d.journal_id AS from_journal_id, m.stream, m.journal_id, m.command,
 			          CASE WHEN m.edited THEN m.body ELSE coalesce(d.edited_body, d.body) END, nullif(m.changes, '')::json)
 		INSERT INTO settle.dead_letter_actions (dead_letter, token, command_id, from_stream, from_journal_id, stream, journal_id, command, body,
-		                                        changes, action, actor, note, overtakes)
-		SELECT *, 'redrive', $9::text, $10::text, $11::boolean FROM marked`),
+		                                        changes, action, actor, note, overtakes, job)
+		SELECT *, 'redrive', $9::text, $10::text, $11::boolean, nullif($12::bigint, 0) FROM marked`),
 		ids, tokens,
 		postgres.Column(changes, func(m *change) string { return m.target.Stream.String() }),
 		postgres.Column(changes, func(m *change) string { return m.target.CommandID }),
 		postgres.Column(changes, func(m *change) string { return m.command }),
 		postgres.Column(changes, func(m *change) bool { return m.body != nil }),
 		postgres.Column(changes, func(m *change) []byte { return append([]byte{}, m.body...) }),
-		steps, actor, note, request.Overtake)
+		steps, actor, note, request.Overtake, request.Job)
 	return nil
 }

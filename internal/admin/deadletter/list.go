@@ -74,6 +74,30 @@ func checkLimit(limit int) (int, error) {
 	return cmp.Or(limit, DefaultLimit), nil
 }
 
+// A Closing says when a letter was resolved or discarded, and who last acted on it.
+type Closing struct {
+	Time  time.Time
+	Actor string
+}
+
+// Closings returns, by id, those of the letters that are closed.
+func (s *Service) Closings(ctx context.Context, letters []Letter) (map[int64]*Closing, error) {
+	var (
+		closings = map[int64]*Closing{}
+		id       int64
+		closing  Closing
+	)
+	rows, _ := s.config.Pool.Query(ctx, s.schema.SQL(`
+		SELECT d.id, d.closed_at, coalesce((SELECT actor FROM settle.dead_letter_actions WHERE dead_letter = d.id ORDER BY acted_at DESC LIMIT 1), '')
+		FROM settle.dead_letters d WHERE d.id = ANY ($1::bigint[]) AND d.closed_at IS NOT NULL`),
+		postgres.Column(letters, func(l *Letter) int64 { return l.ID })) // ForEachRow returns the error
+	_, err := pgx.ForEachRow(rows, []any{&id, &closing.Time, &closing.Actor}, func() error {
+		closings[id] = new(closing)
+		return nil
+	})
+	return closings, postgres.Classify("read who closed dead letters", err)
+}
+
 // A Group is the letters that have one cause.
 type Group struct {
 	Cause     string       `json:"cause"` // for [Filter]
@@ -87,7 +111,8 @@ type Group struct {
 	Redriving int64     `json:"redriving"` // of Count
 	FirstAt   time.Time `json:"first_at"`
 	LastAt    time.Time `json:"last_at"`
-	Example   int64     `json:"example"` // the id of its oldest letter
+	Example   int64     `json:"example"`   // the id of its oldest letter
+	NextStep  Advice    `json:"next_step"` // for those that are open
 }
 
 // A Grouping is the largest groups, largest first, and the totals of all.
@@ -111,6 +136,8 @@ func (s *Service) Groups(ctx context.Context, f Filter, limit int) (Grouping, er
 		l, err := scanLetter(row, &g.Count, &g.Redriving, &g.FirstAt, &g.LastAt, &all.Causes, &all.Letters)
 		g.Cause, g.Code, g.Stage, g.Aggregate, g.Command, g.Example = l.Cause, l.Code, l.Stage, l.Aggregate, l.Command, l.ID
 		g.Pattern, g.FirstAt, g.LastAt = journal.Pattern(l.Message), g.FirstAt.UTC(), g.LastAt.UTC()
+		l.Status = Open
+		g.NextStep = s.advise(&l, false)
 		return g, err
 	}))
 	err = s.send(ctx, "group dead letters", b)

@@ -68,6 +68,7 @@ func TestFiltersAndPages(t *testing.T) {
 	equal(t, "the largest group", must.Get(r.Groups(r.ctx, Filter{}, 1)), Grouping{Causes: 3, Letters: 4, Groups: []Group{{
 		Cause: third.Cause, Code: errors.CodeNotFound, Stage: errors.StageExecution, Aggregate: "account", Command: "deposit",
 		Pattern: `account "…" does not exist`, Count: 2, FirstAt: r.show(2).FailedAt, LastAt: third.FailedAt, Example: 2,
+		NextStep: adviceByCode[errors.CodeNotFound],
 	}}})
 }
 

@@ -36,8 +36,9 @@ type Operation struct {
 	// proposal or prediction, its receipt, and its verdict.
 	OnResult func(Result) error
 
-	MaxResults int // that the report keeps
-	MaxAwaited int // how many verdicts are waited for; 0 for all
+	MaxResults int  // that the report keeps
+	EditsFirst bool // the report keeps guesses and other edits in preference to earlier letters
+	MaxAwaited int  // how many verdicts are waited for; 0 for all
 
 	maxMatches int // how many letters the filter may select; 0 for all
 
@@ -114,7 +115,7 @@ func (s *Service) newRun(o *Operation) *run {
 
 // start selects the letters, and plans a redrive or a discard.
 func (s *Service) start(ctx context.Context, o *Operation) (*run, error) {
-	if err := s.checkRequest(o.Request); err != nil {
+	if err := s.Check(o.Request); err != nil {
 		return nil, err
 	}
 	r := s.newRun(o)

@@ -74,9 +74,13 @@ type Receipt struct {
 	Token  uuid.UUID `json:"token,omitzero"` // of its redrive
 }
 
-// Done counts the letters that the request has reached.
-func (r Report) Done() int64 {
-	return max(total(r.Diagnoses), total(r.Predictions), total(r.Effects))
+// Progress returns how many letters the request has reached, and how many it will.
+// A repair diagnoses them all before it redrives any, which counts only in a dry run.
+func (r Report) Progress(dryRun bool) (done, all int64) {
+	if dryRun {
+		return total(r.Diagnoses) + total(r.Predictions), r.Selected
+	}
+	return total(r.Effects), r.Planned + r.OvertakingLeftOut
 }
 
 func total[K comparable](counts map[K]int64) (sum int64) {
@@ -109,7 +113,7 @@ func (o *Operation) record(results ...Result) error {
 	o.updateReport(func(r *Report) {
 		for _, result := range results {
 			r.count(result)
-			r.keep(result, o.MaxResults)
+			r.keep(result, o.MaxResults, o.EditsFirst)
 		}
 	})
 	if o.OnResult == nil {
@@ -126,13 +130,13 @@ func (o *Operation) record(results ...Result) error {
 func (r *Report) count(result Result) {
 	switch p := result.Proposal; {
 	case result.Verdict != nil:
-		increment(&r.Verdicts, result.Verdict.Outcome)
+		add(&r.Verdicts, result.Verdict.Outcome, 1)
 	case result.Receipt != nil:
-		increment(&r.Effects, result.Receipt.Effect)
+		add(&r.Effects, result.Receipt.Effect, 1)
 	case result.Prediction != nil:
-		increment(&r.Predictions, result.Prediction.Outcome)
+		add(&r.Predictions, result.Prediction.Outcome, 1)
 	default:
-		increment(&r.Diagnoses, p.Outcome)
+		add(&r.Diagnoses, p.Outcome, 1)
 		if p.Outcome == repair.Repaired && p.Guess {
 			r.Guesses++
 		}
@@ -142,21 +146,45 @@ func (r *Report) count(result Result) {
 	}
 }
 
-func increment[K comparable](counts *map[K]int64, key K) {
+func add[K comparable](counts *map[K]int64, key K, n int64) {
 	if *counts == nil {
 		*counts = map[K]int64{}
 	}
-	(*counts)[key]++
+	(*counts)[key] += n
 }
 
-// keep stores a letter's result, in place of an earlier step's. Letters first come in the order of their ids.
-func (r *Report) keep(result Result, limit int) {
-	switch i, known := slices.BinarySearchFunc(r.Results, result.ID, func(r Result, id int64) int { return cmp.Compare(r.ID, id) }); {
-	case known:
+func (r *Report) find(id int64) (index int, known bool) {
+	return slices.BinarySearchFunc(r.Results, id, func(r Result, id int64) int { return cmp.Compare(r.ID, id) })
+}
+
+// keep stores a letter's result, in place of an earlier step's. The results stay in the order of their ids.
+func (r *Report) keep(result Result, limit int, editsFirst bool) {
+	i, known := r.find(result.ID)
+	if known {
 		r.Results[i] = result
-	case len(r.Results) < limit:
-		r.Results = slices.Insert(r.Results, i, result)
-	default:
-		r.Truncated = true
+		return
 	}
+	r.Results = slices.Insert(r.Results, i, result)
+	if len(r.Results) <= limit {
+		return
+	}
+	dropped := len(r.Results) - 1
+	if editsFirst {
+		dropped, _ = r.find(slices.MaxFunc(r.Results, CompareEditsFirst).ID)
+	}
+	r.Results, r.Truncated = slices.Delete(r.Results, dropped, dropped+1), true
+}
+
+// CompareEditsFirst orders results as an operator should review them: guesses, other edits, and then the rest.
+func CompareEditsFirst(a, b Result) int {
+	rank := func(p *Proposal) int {
+		switch {
+		case p == nil || p.Fixed == nil:
+			return 2
+		case p.Guess:
+			return 0
+		}
+		return 1
+	}
+	return cmp.Or(cmp.Compare(rank(a.Proposal), rank(b.Proposal)), cmp.Compare(a.ID, b.ID))
 }

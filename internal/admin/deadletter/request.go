@@ -1,6 +1,7 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"time"
@@ -57,12 +58,15 @@ type Request struct {
 	Wait        time.Duration `json:"-"`
 	WaitForEach bool          `json:"-"`
 
+	// Job is the id of the [Job] that carries the request out, if one does.
+	Job int64 `json:"-"`
+
 	// Assist is [repair.Options.Assist]. It runs a program, so it never comes from JSON.
 	Assist func(ctx context.Context, prompt []byte) ([]byte, error) `json:"-"`
 }
 
-// checkRequest refuses a request that cannot be carried out, whatever is stored.
-func (s *Service) checkRequest(r Request) error {
+// Check refuses a request that cannot be carried out, whatever is stored.
+func (s *Service) Check(r Request) error {
 	switch {
 	case r.Verb != Redrive && r.Verb != Repair && r.Verb != Discard:
 		return errors.Invalid("the verb must be redrive, repair or discard, not %.40q", r.Verb)
@@ -89,7 +93,7 @@ func (s *Service) checkRequest(r Request) error {
 	case r.Filter.Status != "" && r.Filter.Status != Open:
 		return errors.Invalid("cannot %s dead letters by the status %.40q: only open ones can be changed", r.Verb, r.Filter.Status)
 	}
-	return s.checkEdit(r.Edit, r.Filter)
+	return cmp.Or(s.checkEdit(r.Edit, r.Filter), r.Filter.Validate())
 }
 
 // newLimiter returns the request's rate limit, and the size of page that suits it.

@@ -11,6 +11,7 @@
 //	commit.go    writes the changes, a page at a time
 //	identity.go  keeps copies of one command from applying twice
 //	wait.go      waits for the verdicts of redrives
+//	job.go       keeps the record of an operation that runs in the background
 //	auto.go      repairs new letters in the background
 //
 // A redrive is a row in dead_letter_actions, which holds what is to run, and an

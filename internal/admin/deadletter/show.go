@@ -49,6 +49,23 @@ type Detail struct {
 	EventHandler bool `json:"event_handler,omitempty"`
 }
 
+// Resolution returns the outcome of the redrive that resolved the letter. It is
+// empty for any other letter, and once retention has pruned the decisions.
+func (d *Detail) Resolution() (outcome Outcome) {
+	if d.Status != Resolved || len(d.Actions) == 0 {
+		return ""
+	}
+	for _, a := range slices.Backward(d.History) {
+		if a.Redrive == d.Actions[len(d.Actions)-1].Token {
+			return Outcome(a.Outcome)
+		}
+		if a.Outcome == journal.Applied {
+			outcome = Duplicate
+		}
+	}
+	return outcome
+}
+
 // An Attempt is one decision on a letter's command.
 type Attempt struct {
 	Time      time.Time       `json:"time"`
@@ -127,7 +144,7 @@ func (s *Service) Show(ctx context.Context, id int64) (Detail, error) {
 	var err error
 	d.State, err = s.state(ctx, stream)
 	d.CanDryRun, d.EventHandler = s.whyNoDryRun(&d.Letter) == "", s.config.Registry.IsEventHandler(d.Aggregate)
-	d.NextStep = advise(&d, s.config.Registry.Source(d.Aggregate) != nil)
+	d.NextStep = s.advise(&d.Letter, d.State != nil && d.State.Version > 0)
 	return d, err
 }
 

@@ -104,24 +104,27 @@ func (s *Service) poll(ctx context.Context, waiting []Receipt, each func(Receipt
 	return left, nil
 }
 
+// decisionOfAction joins the action a to its letter d, and to the journal row j that
+// gave it its verdict, if any did. A redrive whose id turns out to be taken is decided
+// under another, which the letter then has, or had at its next action.
+const decisionOfAction = `
+	CROSS JOIN LATERAL (SELECT * FROM settle.dead_letters WHERE id = a.dead_letter LIMIT 1) d
+	LEFT JOIN LATERAL (
+		SELECT outcome, version, appended, detail FROM settle.journal
+		WHERE d.redrive IS DISTINCT FROM a.token AND stream = a.stream AND outcome <> 'retry'
+		  AND command_id = ANY (ARRAY[a.journal_id, d.journal_id] ||
+		                        ARRAY(SELECT from_journal_id FROM settle.dead_letter_actions WHERE dead_letter = d.id))
+		  AND strpos(detail::text, a.token::text) > 0
+		LIMIT 1) j ON true`
+
 func (s *Service) verdicts(ctx context.Context, receipts []Receipt) (map[uuid.UUID]Verdict, error) {
 	verdicts := map[uuid.UUID]Verdict{}
 	b := postgres.NewPinnedBatch()
-	// A redrive whose id turns out to be taken is decided under another, which
-	// the letter then has, or had at its next action.
 	b.Queue(s.schema.SQL(`
 		SELECT a.token, d.id, d.status, d.redrive IS NOT DISTINCT FROM a.token, coalesce(j.outcome, ''),
 		       coalesce(j.version + j.appended, 0), j.detail
 		FROM unnest($1::uuid[]) AS want (token)
-		CROSS JOIN LATERAL (SELECT * FROM settle.dead_letter_actions WHERE token = want.token LIMIT 1) a
-		CROSS JOIN LATERAL (SELECT * FROM settle.dead_letters WHERE id = a.dead_letter LIMIT 1) d
-		LEFT JOIN LATERAL (
-			SELECT outcome, version, appended, detail FROM settle.journal
-			WHERE d.redrive IS DISTINCT FROM a.token AND stream = a.stream AND outcome <> 'retry'
-			  AND command_id = ANY (ARRAY[a.journal_id, d.journal_id] ||
-			                        ARRAY(SELECT from_journal_id FROM settle.dead_letter_actions WHERE dead_letter = d.id))
-			  AND strpos(detail::text, a.token::text) > 0
-			LIMIT 1) j ON true`),
+		CROSS JOIN LATERAL (SELECT * FROM settle.dead_letter_actions WHERE token = want.token LIMIT 1) a `+decisionOfAction),
 		postgres.UUIDColumn(receipts, func(r *Receipt) [16]byte { return r.Token }),
 	).Query(func(rows pgx.Rows) error {
 		for rows.Next() {

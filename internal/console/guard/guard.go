@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"strings"
 
 	"github.com/settle/settle/internal/console/respond"
@@ -26,6 +27,9 @@ type Guard struct {
 	Namespace string // keeps apart the cookies of services on one host
 	Loopback  bool   // the server listens on loopback alone
 
+	// Public is where browsers find the server behind a proxy, with no final slash. It may be zero.
+	Public url.URL
+
 	DB postgres.Querier // holds the sessions that were ended by signing out
 }
 
@@ -40,13 +44,21 @@ func (g Guard) Screen(w http.ResponseWriter, r *http.Request) error {
 	h.Set("Cross-Origin-Resource-Policy", "same-origin")
 	h.Set("Cache-Control", "no-store")
 
-	if g.Loopback && !IsLoopback(r.Host) {
-		return respond.Problemf(http.StatusForbidden, "this address answers only to localhost, and the Host header is %.100q", r.Host)
+	if g.Loopback && !IsLoopback(r.Host) && !g.isPublicHost(r.Host) {
+		return respond.Problemf(http.StatusForbidden, "this address answers only to localhost, and the Host header is %.100q: behind a proxy, set --admin-url", r.Host)
 	}
-	if new(http.CrossOriginProtection).Check(r) != nil {
+	var origins http.CrossOriginProtection
+	if g.Public.Host != "" { // a proxy may have replaced the Host header, which an origin is otherwise compared with
+		_ = origins.AddTrustedOrigin(g.Public.Scheme + "://" + g.Public.Host) // it is well formed
+	}
+	if origins.Check(r) != nil {
 		return respond.Problemf(http.StatusForbidden, "a page from another origin may not change anything here")
 	}
 	return nil
+}
+
+func (g Guard) isPublicHost(host string) bool {
+	return g.Public.Host != "" && strings.EqualFold((&url.URL{Host: host}).Hostname(), g.Public.Hostname())
 }
 
 // IsLoopback reports whether a host, with or without a port, can only mean this

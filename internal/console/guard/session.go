@@ -1,6 +1,7 @@
 package guard
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/rand"
@@ -97,7 +98,7 @@ func (g Guard) sql(statement string) string { return postgres.Schema(g.Namespace
 // setCookie uses SameSite=Lax, so that a link in an alert opens signed in.
 func (g Guard) setCookie(w http.ResponseWriter, r *http.Request, value string, maxAge int) {
 	http.SetCookie(w, &http.Cookie{ //nolint:gosec // Secure follows the scheme that the browser used.
-		Name: g.cookieName(), Value: value, Path: "/", MaxAge: maxAge, HttpOnly: true, SameSite: http.SameSiteLaxMode,
+		Name: g.cookieName(), Value: value, Path: cmp.Or(g.Public.Path, "/"), MaxAge: maxAge, HttpOnly: true, SameSite: http.SameSiteLaxMode,
 		Secure: strings.HasPrefix(r.Header.Get("Origin"), "https://"),
 	})
 }

@@ -18,10 +18,22 @@ async function refresh() {
     } catch {
       // The notice below says so.
     }
-    document.getElementById("stale").hidden = fresh !== null;
-    if (fresh && getSelection().isCollapsed && !live.querySelector("[aria-busy], :active")) swap(live, fresh);
+    const hindrance = fresh ? whyHeld(live) : "The console is not answering. This page keeps trying.";
+    const notice = document.getElementById("stale");
+    notice.hidden = !hindrance;
+    notice.querySelector("span").textContent = hindrance;
+    if (!hindrance && !live.querySelector("[aria-busy], :active")) swap(live, fresh);
   }
   setTimeout(refresh, refreshEvery);
+}
+
+// whyHeld says what of the reader's a swap would take away, if anything.
+function whyHeld(live) {
+  const selection = getSelection();
+  if (selection.toString().trim() && selection.containsNode(live, true)) return "Updates wait while text is selected.";
+  const inUse = (field) => field === document.activeElement || field.value !== field.defaultValue;
+  if ([...live.querySelectorAll("input:not([type=checkbox], [type=radio]), textarea")].some(inUse)) return "Updates wait while you fill in a field.";
+  return "";
 }
 
 // swap keeps the keyboard's place, and whatever the reader has unfolded.
@@ -64,6 +76,19 @@ document.addEventListener("submit", (event) => {
   if (form.method !== "post") return;
   if (form.hasAttribute("aria-busy")) event.preventDefault();
   form.setAttribute("aria-busy", "true");
+});
+
+// An edit takes the place of what the page offered or predicted for the text before it.
+document.addEventListener("input", ({ target }) => {
+  if (!target.matches("[data-edit]")) return;
+  target.form.toggleAttribute("data-edited", true);
+  target.form.querySelectorAll("[data-until-edit]").forEach((part) => (part.hidden = true));
+  target.form.querySelectorAll("[data-after-edit]").forEach((part) => (part.hidden = false));
+  target.form.querySelector("[data-sends-edit]")?.classList.add("primary");
+});
+
+addEventListener("beforeunload", (event) => {
+  if (document.querySelector("form[data-edited]:not([aria-busy])")) event.preventDefault();
 });
 
 // Going back may restore a page as it was left, in the middle of a submission.
