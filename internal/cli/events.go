@@ -10,7 +10,6 @@ import (
 	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/store/eventsql"
-	"github.com/settle/settle/internal/store/postgres"
 )
 
 type eventsCmd struct {
@@ -32,7 +31,7 @@ func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	loader := eventsql.Loader{DB: pool, Schema: postgres.Schema(env.Namespace()), Registry: env.Registry}
+	loader := eventsql.Loader{DB: pool, Schema: env.Schema(), Registry: env.Registry}
 	var version int64
 	for page, err := range eventsql.Events(ctx, pool, loader.Schema, eventsql.Range{Stream: stream, Through: eventsql.Latest}) {
 		if err == nil {
@@ -66,10 +65,7 @@ func (c *eventsCmd) Run(ctx context.Context, env *Env) error {
 
 func noEvents(env *Env, stream event.StreamID) error {
 	err := fmt.Errorf("%s has no events in namespace %s", stream, env.Namespace())
-	var known []string
-	for _, a := range env.Registry.Aggregates() {
-		known = append(known, a.Name)
-	}
+	known := env.Registry.AggregateNames()
 	if len(known) == 0 || slices.Contains(known, stream.Aggregate) {
 		return err
 	}

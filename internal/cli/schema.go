@@ -31,6 +31,10 @@ type schemaEntry struct {
 }
 
 func (c *schemaCmd) Run(env *Env) error {
+	write := env.PrintIndentedJSON
+	if env.JSON {
+		write = env.PrintJSON
+	}
 	all := schemaEntries(env)
 	entries := slices.DeleteFunc(slices.Clone(all), func(e schemaEntry) bool {
 		return c.Aggregate != "" && e.Aggregate != c.Aggregate || c.Kind != "any" && e.Kind != c.Kind ||
@@ -44,17 +48,15 @@ func (c *schemaCmd) Run(env *Env) error {
 		}
 		return errors.New("no such schema; this build has: " + strings.Join(known, ", "))
 	case c.AsyncAPI:
-		return printAsyncAPI(env, entries)
+		document, err := describeAsyncAPI(env, entries)
+		if err != nil {
+			return err
+		}
+		return write(document)
 	case c.Name != "" && len(entries) > 1:
 		return program.Usagef("%s is both a command and an event: choose with --kind", c.Name)
-	case c.Name != "" && env.JSON:
-		return env.PrintJSON(entries[0].Schema)
 	case c.Name != "":
-		return env.PrintIndentedJSON(entries[0].Schema)
-	}
-	write := env.PrintIndentedJSON
-	if env.JSON {
-		write = env.PrintJSON
+		return write(entries[0].Schema)
 	}
 	for _, entry := range entries {
 		if err := write(entry); err != nil {
@@ -64,8 +66,8 @@ func (c *schemaCmd) Run(env *Env) error {
 	return nil
 }
 
-// printAsyncAPI prints the document of the chosen entries.
-func printAsyncAPI(env *Env, chosen []schemaEntry) error {
+// describeAsyncAPI returns the document of the chosen entries.
+func describeAsyncAPI(env *Env, chosen []schemaEntry) (*asyncapi.Document, error) {
 	aggregates := env.Registry.Aggregates()
 	for i, a := range aggregates {
 		leftOut := func(kind, name string) bool {
@@ -74,14 +76,7 @@ func printAsyncAPI(env *Env, chosen []schemaEntry) error {
 		aggregates[i].Commands = slices.DeleteFunc(a.Commands, func(c engine.CommandInfo) bool { return leftOut("command", c.Name) })
 		aggregates[i].Events = slices.DeleteFunc(a.Events, func(e engine.EventInfo) bool { return leftOut("event", e.Name) })
 	}
-	document, err := asyncapi.Describe(env.Namespace(), env.Build(), aggregates, env.Registry.AllowedHeaders())
-	switch {
-	case err != nil:
-		return err
-	case env.JSON:
-		return env.PrintJSON(document)
-	}
-	return env.PrintIndentedJSON(document)
+	return asyncapi.Describe(env.Namespace(), env.Build(), aggregates, env.Registry.AllowedHeaders())
 }
 
 func schemaEntries(env *Env) []schemaEntry {

@@ -26,7 +26,7 @@ type unmarshaler func(data []byte, into any) error
 
 func unmarshalerFor(t reflect.Type) unmarshaler {
 	unmarshal := json.Unmarshal
-	if holdsInterface(t, map[reflect.Type]bool{}) {
+	if body.Reaches(t, func(part reflect.Type) bool { return part.Kind() == reflect.Interface }) {
 		unmarshal = unmarshalExact
 	}
 	if !body.HoldsTime(t) {
@@ -57,26 +57,6 @@ func unmarshalExact(data []byte, into any) error {
 		return errors.New("text follows the JSON value")
 	}
 	return nil
-}
-
-func holdsInterface(t reflect.Type, seen map[reflect.Type]bool) bool {
-	if seen[t] {
-		return false
-	}
-	seen[t] = true
-	switch t.Kind() {
-	case reflect.Pointer, reflect.Slice, reflect.Array, reflect.Map:
-		return holdsInterface(t.Elem(), seen)
-	case reflect.Struct:
-		for f := range t.Fields() {
-			if holdsInterface(f.Type, seen) {
-				return true
-			}
-		}
-		return false
-	default:
-		return t.Kind() == reflect.Interface
-	}
 }
 
 // decode returns a pointer to the command that a body holds, in its own form or an upcaster's.

@@ -23,8 +23,8 @@ const Erased = "erased"
 
 // A Person blanks one person's data in events, commands and texts. It is for one goroutine.
 //
-// Equal strings get equal placeholders, and different ones different, so what was unique or
-// matched still is and does. Nobody can test a guess against a placeholder without the salt.
+// Equal strings get equal placeholders and different strings different ones, so unique values stay
+// unique and matching values still match. Nobody can test a guess without the salt.
 type Person struct {
 	ID event.StreamID
 
@@ -106,8 +106,8 @@ func (p *Person) Event(e *event.Record) ([]byte, error) {
 	if !ok {
 		return nil, errors.Invalid("event %d of %s is not strict JSON, or is nested too deeply", e.Version, label(e.Stream))
 	}
-	for _, key := range b.Undeclared {
-		if named {
+	if named {
+		for _, key := range b.Undeclared {
 			p.Undeclared[fmt.Sprintf("%s.%s", NameOf(e), printableName(key))] = true
 		}
 	}

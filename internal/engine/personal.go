@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -34,14 +35,10 @@ type personalType struct {
 	subjects        []body.Subject // of any of its versions
 }
 
-// about reports whether the type can hold data of a person who is an aggregate of a kind.
+// about reports whether the type can hold data of a person who is an aggregate of a kind:
+// a tag names that kind, or the type is that kind's own and has a tag that names none.
 func (t personalType) about(kind string) bool {
-	return t.names(kind) || t.aggregate == kind && slices.Contains(t.subjects, body.Subject{})
-}
-
-// names reports whether one of the type's tags names a kind of aggregate.
-func (t personalType) names(kind string) bool {
-	return slices.ContainsFunc(t.subjects, func(s body.Subject) bool { return s.Aggregate == kind })
+	return slices.ContainsFunc(t.subjects, func(s body.Subject) bool { return cmp.Or(s.Aggregate, t.aggregate) == kind })
 }
 
 // HasPersonalFields reports whether any event or command has a field that is tagged personal.
@@ -50,7 +47,7 @@ func (r *Registry) HasPersonalFields() bool { return len(r.personal) > 0 }
 // addPersonal runs once every aggregate is known, since a tag may name any of them.
 func (w *wiring) addPersonal() {
 	r := w.registry
-	for _, name := range slices.Sorted(maps.Keys(r.aggregates)) {
+	for _, name := range r.AggregateNames() {
 		a := r.aggregates[name]
 		if a.events[event.ErasedType] != nil || a.eventOf[erasedEvent.Type] != nil {
 			w.mistake("aggregate %q: the event %q, of type event.Erased, is Settle's own", a.Name, event.ErasedType)

@@ -108,6 +108,12 @@ func (r *Registry) Schema(aggregate, command string) *body.Schema {
 	return nil
 }
 
+// TakesKey reports whether a command's body may have this key at its top level.
+func (r *Registry) TakesKey(aggregate, command, key string) bool {
+	schema := r.Schema(aggregate, command)
+	return schema != nil && (schema.Kind != body.Object || schema.Field(key) != nil)
+}
+
 // SameCommand reports whether two commands to one aggregate are equal: the
 // same JSON value, or bodies that the handler could not tell apart, such as with
 // keys in another letter case. An alias is the same as its name.
@@ -147,10 +153,13 @@ type EventInfo struct {
 	Schema  *body.Schema
 }
 
+// AggregateNames lists the aggregates, sorted.
+func (r *Registry) AggregateNames() []string { return slices.Sorted(maps.Keys(r.aggregates)) }
+
 // Aggregates describes the application, sorted by name.
 func (r *Registry) Aggregates() []AggregateInfo {
 	var infos []AggregateInfo
-	for _, name := range slices.Sorted(maps.Keys(r.aggregates)) {
+	for _, name := range r.AggregateNames() {
 		a, info := r.aggregates[name], AggregateInfo{Name: name}
 		for _, name := range slices.Sorted(maps.Keys(a.commands)) {
 			if c := a.commands[name]; c.Name == name {

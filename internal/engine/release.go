@@ -5,14 +5,13 @@ import (
 	"slices"
 
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/engine/shape"
 )
 
 // Release describes the events and commands that this build reads and writes.
 func (r *Registry) Release() *shape.Release {
 	release := &shape.Release{Build: r.Build(), Commands: map[string]shape.Command{}}
-	for _, name := range slices.Sorted(maps.Keys(r.aggregates)) {
+	for _, name := range r.AggregateNames() {
 		a := r.aggregates[name]
 		for name, c := range a.commands {
 			command := shape.Command{Alias: name != c.Name}
@@ -41,11 +40,5 @@ func (r *Registry) Written(e shape.Event) *shape.Shape {
 
 // Infer returns the shape of an event that was stored with none. See [shape.Infer].
 func (r *Registry) Infer(record *event.Record) *shape.Shape {
-	var schema *body.Schema
-	if a, e := r.aggregates[record.Stream.Aggregate], shape.EventOf(record); a != nil {
-		if known := a.events[e.Type]; known != nil && e.Version <= len(known.forms) {
-			schema = known.forms[e.Version-1].schema
-		}
-	}
-	return shape.Infer(schema, record.Data)
+	return shape.Infer(r.schemaOf(record), record.Data)
 }

@@ -163,12 +163,7 @@ func (run *Run) read(id event.StreamID) (*State, error) {
 }
 
 func (run *Run) readOf(id event.StreamID) int {
-	for i := range run.reads {
-		if run.reads[i].Before.Stream == id {
-			return i
-		}
-	}
-	return -1
+	return slices.IndexFunc(run.reads, func(r Read) bool { return r.Before.Stream == id })
 }
 
 // Load returns a pointer to a copy of an aggregate's state, which must be of type

@@ -161,7 +161,7 @@ func (w *wiring) addSubscriber(def *SubscriberDef) {
 // subscribe gives h the events of its type, from every aggregate that has them.
 func (w *wiring) subscribe(s *Subscriber, h *HandlerDef, where string) (found bool) {
 	r := w.registry
-	for _, source := range slices.Sorted(maps.Keys(r.aggregates)) {
+	for _, source := range r.AggregateNames() {
 		e := r.aggregates[source].eventOf[h.Type]
 		if h.Type == erasedEvent.Type && r.erasable(source) {
 			e = erasedEvent

@@ -17,8 +17,8 @@ func (s *search) mendNames(c Command) []change {
 	strategy, noun, name, meanings := CommandName, "command", &c.Name, s.commandsOf(c.Stream.Aggregate)
 	if meanings == nil {
 		strategy, noun, name, meanings = AggregateName, "aggregate", &c.Stream.Aggregate, map[string]string{}
-		for _, a := range s.Registry.Aggregates() {
-			meanings[a.Name] = a.Name
+		for _, a := range s.Registry.AggregateNames() {
+			meanings[a] = a
 		}
 	}
 	written := *name

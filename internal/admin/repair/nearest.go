@@ -17,12 +17,15 @@ const (
 
 // respellings returns the known words that differ from word only in letter
 // case, surrounding space and the separators between letters.
-func respellings(word string, known []string) []string {
+func respellings(word string, known []string) []string { return matching(word, known, slices.Equal) }
+
+// matching returns the known words that match word, once both are normalized.
+func matching(word string, known []string, match func(a, b []rune) bool) []string {
 	if len(word) > maxWordBytes {
 		return nil
 	}
 	bare := normalize(word)
-	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !slices.Equal(normalize(k), bare) })
+	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !match(bare, normalize(k)) })
 }
 
 // normalize lowers a word's case and drops the separators between its letters. It keeps
@@ -41,13 +44,7 @@ func normalize(word string) []rune {
 
 // misspellings returns every known word that word could be a typo of. More
 // than one is a reason to choose none, even if one is a little nearer.
-func misspellings(word string, known []string) []string {
-	if len(word) > maxWordBytes {
-		return nil
-	}
-	bare := normalize(word)
-	return slices.DeleteFunc(slices.Clone(known), func(k string) bool { return !isTypo(bare, normalize(k)) })
-}
+func misspellings(word string, known []string) []string { return matching(word, known, isTypo) }
 
 func isTypo(a, b []rune) bool {
 	shorter := min(len(a), len(b))

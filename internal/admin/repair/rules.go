@@ -1,6 +1,7 @@
 package repair
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 
@@ -17,10 +18,7 @@ func (s *search) askRules(d *draft) []change {
 	}
 	var changes []change
 	for _, fix := range repairs {
-		r := reason{ApplicationRule, fix.Guess, fix.Reason}
-		if r.why == "" {
-			r.why = "a rule of the application proposed this"
-		}
+		r := reason{ApplicationRule, fix.Guess, cmp.Or(fix.Reason, "a rule of the application proposed this")}
 		if doubt := doubtAbout(d, fix.Body); doubt != "" && !r.guess {
 			r = guessed(ApplicationRule, "%s; but %s, so the rule may not have seen all of it", r.why, doubt)
 		}

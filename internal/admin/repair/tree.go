@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 const jsonSpace = " \t\r\n"
@@ -47,11 +48,8 @@ func unquote(raw string) string {
 }
 
 func quote(text string) string {
-	var out strings.Builder
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(text) // a string always encodes
-	return strings.TrimSuffix(out.String(), "\n")
+	data, _ := lossless.Marshal(text) // a string always encodes
+	return string(data)
 }
 
 func (n *node) String() string { return string(n.appendTo(nil)) }

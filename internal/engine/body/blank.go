@@ -42,15 +42,20 @@ type Blanker struct {
 // Blank returns the document with its fields blanked, and the same bytes if nothing had to go.
 // It reports false if the document is not JSON.
 func (b *Blanker) Blank(s *Schema, data []byte) (blanked []byte, ok bool) {
-	in := scan(data)
+	return changeDocument(data, scan(data), func(raw []byte) []byte { return b.search(s, raw) })
+}
+
+// changeDocument gives change the one value that the scanner finds in data. It returns
+// data itself if nothing changes, and reports false if data is not JSON.
+func changeDocument(data []byte, in scanner, change func(raw []byte) []byte) ([]byte, bool) {
 	raw, err := in.raw()
 	if err != nil || in.end() != nil {
 		return nil, false
 	}
-	if blanked = b.search(s, raw); bytes.Equal(blanked, raw) {
-		return data, true
+	if changed := change(raw); !bytes.Equal(changed, raw) {
+		return changed, true
 	}
-	return blanked, true
+	return data, true
 }
 
 // search looks for personal fields in a value that is not itself personal.
@@ -185,15 +190,7 @@ func MapStrings(data []byte, replace func(string) string) (mapped []byte, ok boo
 		}
 		return raw
 	}
-	in := scanner{data: data}
-	raw, err := in.raw()
-	if err != nil || in.end() != nil {
-		return nil, false
-	}
-	if mapped = walk(raw); bytes.Equal(mapped, raw) {
-		return data, true
-	}
-	return mapped, true
+	return changeDocument(data, scanner{data: data}, walk)
 }
 
 // IsObject reports whether a body is a JSON object.

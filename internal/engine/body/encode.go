@@ -30,8 +30,8 @@ func Encode(value any) ([]byte, error) {
 // defaulted caches schemaWithDefaults. A program has a bounded number of types.
 var defaulted sync.Map
 
-// schemaWithDefaults returns nil for a type that has no defaults. So it does for one whose
-// tags make no sense here: that type is no command's, and its tags are for another library.
+// schemaWithDefaults returns nil for a type that has no defaults, and for a type whose tags
+// make no sense here: such a type is not a command's, and its tags are for another library.
 func schemaWithDefaults(t reflect.Type) *Schema {
 	known, ok := defaulted.Load(t)
 	if !ok {

@@ -13,32 +13,32 @@ var timeHolders sync.Map
 func HoldsTime(t reflect.Type) bool {
 	holds, ok := timeHolders.Load(t)
 	if !ok {
-		holds = reachesTime(t, map[reflect.Type]bool{})
+		holds = Reaches(t, func(part reflect.Type) bool { return part.ConvertibleTo(timeType) })
 		timeHolders.Store(t, holds)
 	}
 	return holds == true
 }
 
-func reachesTime(t reflect.Type, seen map[reflect.Type]bool) bool {
-	if seen[t] {
-		return false
-	}
-	seen[t] = true
-	switch t.Kind() {
-	case reflect.Map:
-		return reachesTime(t.Key(), seen) || reachesTime(t.Elem(), seen)
-	case reflect.Pointer, reflect.Slice, reflect.Array:
-		return reachesTime(t.Elem(), seen)
-	case reflect.Struct:
-		for f := range t.Fields() {
-			if reachesTime(f.Type, seen) {
-				return true
+// Reaches reports whether t matches, or the type of one of its parts at any depth.
+func Reaches(t reflect.Type, matches func(reflect.Type) bool) bool {
+	seen := map[reflect.Type]bool{}
+	for next := []reflect.Type{t}; len(next) > 0; next = next[1:] {
+		switch t := next[0]; {
+		case seen[t]:
+		case matches(t):
+			return true
+		case t.Kind() == reflect.Map:
+			next = append(next, t.Key(), t.Elem())
+		case t.Kind() == reflect.Pointer, t.Kind() == reflect.Slice, t.Kind() == reflect.Array:
+			next = append(next, t.Elem())
+		case t.Kind() == reflect.Struct:
+			for f := range t.Fields() {
+				next = append(next, f.Type)
 			}
 		}
-		return t.ConvertibleTo(timeType)
-	default:
-		return false
+		seen[next[0]] = true
 	}
+	return false
 }
 
 // FixZones gives each time in a freshly decoded value the zone that its text had:

@@ -56,9 +56,7 @@ func addressable(value any) any {
 	if !v.IsValid() || v.Kind() == reflect.Pointer {
 		return value
 	}
-	p := reflect.New(v.Type())
-	p.Elem().Set(v)
-	return p.Interface()
+	return pointerTo(v).Interface()
 }
 
 // maxPooledBytes keeps one large event from pinning a large buffer.
