@@ -92,8 +92,8 @@ func (c Checker) recent(ctx context.Context) (since time.Time, build string, err
 	return since.UTC(), build, postgres.Classify("count the recent decisions", err)
 }
 
-// deployed returns a test of whether a decision's change may be one that is deployed already. An earlier build made
-// the decision, and the running one is this build, or lacks the command, or has decided others of its kind.
+// deployed returns a test of whether a decision's change may be deployed already. That is so if an earlier build
+// made the decision, and the running build is this one, lacks the command, or has decided other commands of that name.
 func (c Checker) deployed(ctx context.Context, since time.Time, running string, history []shape.Release) (func(*replay.Result) bool, error) {
 	var (
 		decided            = map[*body.Schema]bool{} // a command and its aliases have one schema

@@ -31,17 +31,12 @@ func rollback(own, previous *shape.Release, migrates bool) Rollback {
 		r.Reasons = append(r.Reasons, oneWayEvents(own, previous)...)
 		r.Reasons = append(r.Reasons, oneWayCommands(own, previous)...)
 	}
+	const upgradeAlone = "upgrade Settle in a release that changes nothing else, and back the database up first"
 	switch {
 	case migrates:
-		r.Reasons = append(r.Reasons, Reason{
-			"this release upgrades Settle's own schema, which the previous one may refuse",
-			"upgrade Settle in a release that changes nothing else, and back the database up first",
-		})
+		r.Reasons = append(r.Reasons, Reason{"this release upgrades Settle's own schema, which the previous one may refuse", upgradeAlone})
 	case previous == nil:
-		r.Reasons = append(r.Reasons, Reason{
-			"no other release is on record, and one with an earlier Settle may refuse this schema",
-			"upgrade Settle in a release that changes nothing else, and back the database up first",
-		})
+		r.Reasons = append(r.Reasons, Reason{"no other release is on record, and one with an earlier Settle may refuse this schema", upgradeAlone})
 	}
 	r.Safe = len(r.Reasons) == 0
 	return r

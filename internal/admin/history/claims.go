@@ -42,16 +42,14 @@ func (r *run) judgeClaims(ctx context.Context, entries []entry, p *plan) error {
 	}
 	var (
 		key    []byte
-		holder string
+		holder event.StreamID
 	)
 	holders, b := claim.Holders{}, postgres.NewPinnedBatch()
-	b.Queue(r.Schema.SQL(`SELECT key, holder FROM settle.claims WHERE key = ANY ($1::bytea[])`), keys).Query(func(rows pgx.Rows) error {
-		_, err := pgx.ForEachRow(rows, []any{&key, &holder}, func() error {
-			holders[engine.ClaimKey(key)] = event.ParseStreamID(holder)
+	b.Queue(r.Schema.SQL(`SELECT key, holder FROM settle.claims WHERE key = ANY ($1::bytea[])`), keys).
+		Query(postgres.ForEach([]any{&key, postgres.Stream(&holder)}, func() error {
+			holders[engine.ClaimKey(key)] = holder
 			return nil
-		})
-		return err
-	})
+		}))
 	if err := r.Pool.SendBatch(ctx, b).Close(); err != nil {
 		return postgres.Classify("read the claims", err)
 	}

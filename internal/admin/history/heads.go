@@ -5,8 +5,6 @@ import (
 	"context"
 	"hash/maphash"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
@@ -16,7 +14,7 @@ import (
 type head struct {
 	version int64
 	stored  int64 // the version that PostgreSQL has
-	live    bool  // the event at the version stored is not an imported one
+	live    bool  // the last event that PostgreSQL has was not imported
 	erased  bool  // an erasure has added that event
 
 	state   *engine.State // at version; nil until a new event needs it
@@ -99,22 +97,19 @@ func (r *run) readHeads(ctx context.Context, lanes []*lane) error {
 	if len(unread) == 0 {
 		return nil
 	}
+	var (
+		i int
+		h head
+	)
 	b := postgres.NewPinnedBatch()
 	b.Queue(r.Schema.SQL(`
 		SELECT want.i, last.version, last.imported_at IS NULL, last.type = $2::text FROM unnest($1::text[]) WITH ORDINALITY AS want (stream, i)
 		CROSS JOIN LATERAL (SELECT version, type, imported_at FROM settle.events WHERE stream = want.stream ORDER BY version DESC LIMIT 1) last`),
 		postgres.Column(unread, func(l **lane) string { return (*l).stream.String() }), event.ErasedType,
-	).Query(func(rows pgx.Rows) error {
-		var (
-			i int
-			h head
-		)
-		_, err := pgx.ForEachRow(rows, []any{&i, &h.stored, &h.live, &h.erased}, func() error {
-			h.version = h.stored
-			unread[i-1].head = h
-			return nil
-		})
-		return err
-	})
+	).Query(postgres.ForEach([]any{&i, &h.stored, &h.live, &h.erased}, func() error {
+		h.version = h.stored
+		unread[i-1].head = h
+		return nil
+	}))
 	return postgres.Classify("read the aggregates' versions", r.Pool.SendBatch(ctx, b).Close())
 }

@@ -1,7 +1,6 @@
 package replay
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"context"
@@ -50,7 +49,7 @@ type Bundle struct {
 // ReadBundle reads what [Export] wrote, also after an editor has changed its
 // indentation, its line endings or its Unicode encoding.
 func ReadBundle(r io.Reader) (*Bundle, error) {
-	text := &io.LimitedReader{R: transform.NewReader(bufio.NewReader(r), unicode.BOMOverride(transform.Nop)), N: MaxBundleBytes + 1}
+	text := &io.LimitedReader{R: transform.NewReader(r, unicode.BOMOverride(transform.Nop)), N: MaxBundleBytes + 1}
 	b, err := decodeBundle(json.NewDecoder(text))
 	if text.N <= 0 {
 		return nil, fmt.Errorf("the bundle is over the limit of %d bytes", MaxBundleBytes)

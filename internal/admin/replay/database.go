@@ -4,12 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype/zeronull"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -71,58 +72,31 @@ func (d *Database) read(ctx context.Context, op string, queue func(*pgx.Batch)) 
 	}, backoff.WithContext(backoff.WithMaxRetries(schedule, readRetries), ctx))
 }
 
-// A filter builds a WHERE clause and its arguments.
-type filter struct {
-	terms []string
-	args  []any
-}
+// selected is the condition for the journal's rows in a [Selection]. Each read is planned for its own
+// arguments, so the terms of unset fields cost nothing. An aggregate is not matched as a range
+// of keys, which would tempt the planner to walk them for every page.
+const selected = `
+	CASE WHEN @id::text <> '' THEN stream = @aggregate::text || '/' || @id::text
+	     ELSE @aggregate::text = '' OR split_part(stream, '/', 1) = @aggregate::text END
+	AND (@command_id::text = '' OR command_id = @command_id::text)
+	AND (@command::text = '' OR command = @command::text OR split_part(stream, '/', 1) || '/' || command = ANY (@aliases::text[]))
+	AND (@since::timestamptz IS NULL OR decided_at >= @since::timestamptz)
+	AND (@until::timestamptz IS NULL OR decided_at < @until::timestamptz)
+	AND (@after_seq::bigint = 0 OR seq > @after_seq::bigint OR seq = ANY (@also_seqs::bigint[]))`
 
-// param returns the placeholder for a new argument.
-func (f *filter) param(value any, cast string) string {
-	f.args = append(f.args, value)
-	return fmt.Sprintf("$%d::%s", len(f.args), cast)
-}
-
-func (f *filter) add(term string) { f.terms = append(f.terms, term) }
-
-func (f *filter) String() string { return cmp.Or(strings.Join(f.terms, " AND "), "true") }
-
-func filterFor(s Selection) *filter {
-	f := &filter{}
-	switch {
-	case s.AggregateID != "":
-		f.add("stream = " + f.param(event.StreamID{Aggregate: s.Aggregate, ID: s.AggregateID}.String(), "text"))
-	case s.Aggregate != "":
-		// Not a range of keys, which would tempt the planner to walk them for every page.
-		f.add("split_part(stream, '/', 1) = " + f.param(s.Aggregate, "text"))
+// args returns the arguments of the condition selected.
+func (s Selection) args() pgx.NamedArgs {
+	return pgx.NamedArgs{
+		"aggregate": s.Aggregate, "id": s.AggregateID, "command_id": s.CommandID, "command": s.Command, "aliases": s.aliases,
+		"since": zeronull.Timestamptz(s.Since), "until": zeronull.Timestamptz(s.Until), "after_seq": s.AfterSeq, "also_seqs": s.AlsoSeqs,
 	}
-	if s.CommandID != "" {
-		f.add("command_id = " + f.param(s.CommandID, "text"))
-	}
-	switch {
-	case len(s.aliases) > 0:
-		f.add("(command = " + f.param(s.Command, "text") + " OR split_part(stream, '/', 1) || '/' || command = ANY (" + f.param(s.aliases, "text[]") + "))")
-	case s.Command != "":
-		f.add("command = " + f.param(s.Command, "text"))
-	}
-	if !s.Since.IsZero() {
-		f.add("decided_at >= " + f.param(s.Since, "timestamptz"))
-	}
-	if s.AfterSeq > 0 {
-		f.add("(seq > " + f.param(s.AfterSeq, "bigint") + " OR seq = ANY (" + f.param(s.AlsoSeqs, "bigint[]") + "))")
-	}
-	if !s.Until.IsZero() {
-		f.add("decided_at < " + f.param(s.Until, "timestamptz"))
-	}
-	return f
 }
 
 func (d *Database) measure(ctx context.Context, s Selection) (e extent, err error) {
-	f := filterFor(s)
 	err = d.read(ctx, "count decisions", func(b *pgx.Batch) {
 		b.Queue(d.schema.SQL(`
 			SELECT count(*), coalesce(min(decided_at), now()), coalesce(max(decided_at), now()), coalesce(max(seq), 0)
-			FROM settle.journal WHERE `+f.String()), f.args...,
+			FROM settle.journal WHERE `+selected), s.args(),
 		).QueryRow(func(row pgx.Row) error { return row.Scan(&e.count, &e.first, &e.last, &e.maxSeq) })
 	})
 	return e, err
@@ -173,23 +147,24 @@ func scaled(window time.Duration, by float64) time.Duration {
 // page reads what follows the cursor within its window, and reports whether a
 // limit ended it.
 func (d *Database) page(ctx context.Context, s Selection, within extent, c cursor) (page []journal.Entry, full bool, err error) {
-	f := filterFor(s)
-	at := f.param(c.at, "timestamptz")
-	f.add("decided_at >= " + at + " AND decided_at < " + f.param(c.at.Add(c.window), "timestamptz"))
-	f.add("(decided_at > " + at + " OR seq > " + f.param(c.seq, "bigint") + ") AND seq <= " + f.param(within.maxSeq, "bigint"))
-	limit, budget := f.param(c.limit, "integer"), f.param(pageBytes, "bigint")
+	args := s.args()
+	maps.Copy(args, pgx.NamedArgs{"at": c.at, "end": c.at.Add(c.window), "seq": c.seq, "max_seq": within.maxSeq, "limit": c.limit, "budget": pageBytes})
 	const size = `coalesce(octet_length(body), 0) + coalesce(octet_length(detail::text), 0)`
 	statement := d.schema.SQL(`
 		SELECT ` + journal.Columns + `, j.bytes FROM (
 			SELECT *, ` + size + ` AS size, sum(` + size + `) OVER (ORDER BY decided_at, seq ROWS UNBOUNDED PRECEDING) AS bytes
-			FROM (SELECT * FROM settle.journal WHERE ` + f.String() + ` ORDER BY decided_at, seq LIMIT ` + limit + `) found
-		) j WHERE j.bytes - j.size < ` + budget + ` ORDER BY j.decided_at, j.seq`)
+			FROM (
+				SELECT * FROM settle.journal WHERE ` + selected + `
+				  AND decided_at >= @at::timestamptz AND decided_at < @end::timestamptz
+				  AND (decided_at > @at::timestamptz OR seq > @seq::bigint) AND seq <= @max_seq::bigint
+				ORDER BY decided_at, seq LIMIT @limit::integer) found
+		) j WHERE j.bytes - j.size < @budget::bigint ORDER BY j.decided_at, j.seq`)
 
 	var bytes int64
 	err = d.read(ctx, "read the journal", func(b *pgx.Batch) {
 		page, bytes = nil, 0
 		b.Queue(byIndex)
-		b.Queue(statement, f.args...).Query(func(rows pgx.Rows) error {
+		b.Queue(statement, args).Query(func(rows pgx.Rows) error {
 			for rows.Next() {
 				e, err := journal.Scan(rows, &bytes)
 				if err != nil {

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 const (
@@ -129,11 +130,8 @@ func render(value any) json.RawMessage {
 	if value == (absent{}) {
 		return nil
 	}
-	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(value) //nolint:errchkjson // It was decoded from JSON.
-	return bytes.TrimSpace(out.Bytes())
+	data, _ := lossless.Marshal(value) // it was decoded from JSON
+	return data
 }
 
 // distance returns |a - b|, or nil if either is past the limits.

@@ -2,11 +2,11 @@ package retention
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/store/lease"
@@ -41,26 +41,18 @@ func NewService(pruner Pruner, build string, logger *slog.Logger, metrics promet
 	if err := pruner.Policy.Validate(); err != nil {
 		return nil, err
 	}
-	s := &Service{
+	register := promauto.With(metrics)
+	return &Service{
 		pruner: pruner, log: logger, every: passEvery,
 		keeper: lease.NewKeeper(pruner.Pool, pruner.schema(), lease.Config{Role: Role, Slots: 1, Build: build, Logger: logger}),
-		pruned: prometheus.NewCounterVec(prometheus.CounterOpts{
+		pruned: register.NewCounterVec(prometheus.CounterOpts{
 			Name: "settle_retention_pruned_total", Help: "Commands and dead letters deleted, and bodies erased.",
 		}, []string{"kind"}),
-		failures: prometheus.NewCounter(prometheus.CounterOpts{Name: "settle_retention_failures_total", Help: "Passes that failed."}),
-		asOf: prometheus.NewGauge(prometheus.GaugeOpts{
+		failures: register.NewCounter(prometheus.CounterOpts{Name: "settle_retention_failures_total", Help: "Passes that failed."}),
+		asOf: register.NewGauge(prometheus.GaugeOpts{
 			Name: "settle_retention_as_of_timestamp_seconds", Help: "The time from which this replica's last finished pass counted ages.",
 		}),
-	}
-	if metrics == nil {
-		return s, nil
-	}
-	for _, c := range []prometheus.Collector{s.pruned, s.failures, s.asOf} {
-		if err := metrics.Register(c); err != nil {
-			return nil, fmt.Errorf("register metrics: %w", err)
-		}
-	}
-	return s, nil
+	}, nil
 }
 
 // Run prunes whenever this replica has the lease, until ctx ends.

@@ -57,31 +57,17 @@ type Entry struct {
 
 // End returns the log's last position, or 0 if the log is empty.
 func End(ctx context.Context, db postgres.Querier, schema postgres.Schema) (end int64, err error) {
-	b := &pgx.Batch{}
-	b.Queue(schema.SQL(SelectEnd)).QueryRow(func(row pgx.Row) error { return row.Scan(&end) })
-	err = postgres.Classify("read the event log", db.SendBatch(ctx, b).Close())
-	return end, err
+	err = db.QueryRow(ctx, schema.SQL(SelectEnd)).Scan(&end)
+	return end, postgres.Classify("read the event log", err)
 }
 
 // Positions lists the events with after < position <= through, in order. Each
 // has only its position, stream and version.
 func Positions(ctx context.Context, db postgres.Querier, schema postgres.Schema, source Source, after, through int64) ([]Entry, error) {
-	var entries []Entry
-	b := postgres.NewPinnedBatch()
-	b.Queue(schema.SQL(string(source)+` ORDER BY position`), after, through).Query(func(rows pgx.Rows) error {
-		var (
-			e      Entry
-			stream string
-		)
-		_, err := pgx.ForEachRow(rows, []any{&e.Position, &stream, &e.Version}, func() error {
-			e.Stream = event.ParseStreamID(stream)
-			entries = append(entries, e)
-			return nil
-		})
-		return err
-	})
-	err := postgres.Classify("read the event log", db.SendBatch(ctx, b).Close())
-	return entries, err
+	return postgres.Select(ctx, db, "read the event log", func(row pgx.CollectableRow) (e Entry, err error) {
+		err = row.Scan(&e.Position, postgres.Stream(&e.Stream), &e.Version)
+		return e, err
+	}, schema.SQL(string(source)+` ORDER BY position`), after, through)
 }
 
 // Every event is read by the statement selectColumns + DATA + " FROM (SOURCE)" + joinEvents,
@@ -99,19 +85,16 @@ const (
 // scanEvents passes rows to each until that returns false.
 func scanEvents(each func(position int64, e *event.Record) bool) func(pgx.Rows) error {
 	return func(rows pgx.Rows) error {
-		var (
-			e      Entry
-			stream string
-		)
+		var e Entry
 		targets := []any{
-			&e.Position, &stream, &e.Version, (*[16]byte)(&e.ID), &e.Type, &e.SchemaVersion, &e.Time,
+			&e.Position, postgres.Stream(&e.Stream), &e.Version, (*[16]byte)(&e.ID), &e.Type, &e.SchemaVersion, &e.Time,
 			&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Headers, &e.Imported, (*[]byte)(&e.Data),
 		}
 		for rows.Next() {
 			if err := rows.Scan(targets...); err != nil {
 				return err
 			}
-			e.Stream, e.Time = event.ParseStreamID(stream), e.Time.UTC()
+			e.Time = e.Time.UTC()
 			if !each(e.Position, &e.Record) {
 				break
 			}

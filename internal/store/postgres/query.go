@@ -4,6 +4,9 @@ import (
 	"context"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/settle/settle/event"
 )
 
 // Select runs one query under [PinPlans], and returns its rows. An error is
@@ -30,4 +33,22 @@ func CollectInto[T any](into *[]T, scan pgx.RowToFunc[T]) func(pgx.Rows) error {
 		*into, err = pgx.CollectRows(rows, scan)
 		return err
 	}
+}
+
+// ForEach returns the callback of a queued query that scans each row into targets, and then calls use.
+func ForEach(targets []any, use func() error) func(pgx.Rows) error {
+	return func(rows pgx.Rows) error {
+		_, err := pgx.ForEachRow(rows, targets, use)
+		return err
+	}
+}
+
+// Stream returns the target that scans a column with a stream's name into id. NULL gives the zero id.
+func Stream(id *event.StreamID) pgtype.TextScanner { return (*streamTarget)(id) }
+
+type streamTarget event.StreamID
+
+func (s *streamTarget) ScanText(name pgtype.Text) error {
+	*s = streamTarget(event.ParseStreamID(name.String))
+	return nil
 }

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -128,24 +127,14 @@ func (s Store) Superseded(ctx context.Context, failure error) (bool, error) {
 func (s Store) history(ctx context.Context) (h shape.History, err error) {
 	b := &pgx.Batch{}
 	// Releases come first: once one is there, so are the shapes that it inferred.
-	b.Queue(s.Schema.SQL(`SELECT declared, build, first_started_at FROM settle.releases ORDER BY last_started_at DESC`)).Query(func(rows pgx.Rows) (err error) {
-		h.Releases, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (r shape.Release, err error) {
-			var (
-				build string
-				at    time.Time
-			)
-			err = row.Scan(&r, &build, &at)
-			r.Build, r.StartedAt = build, at
+	b.Queue(s.Schema.SQL(`SELECT declared, build, first_started_at FROM settle.releases ORDER BY last_started_at DESC`)).
+		Query(postgres.CollectInto(&h.Releases, func(row pgx.CollectableRow) (r shape.Release, err error) {
+			err = row.Scan(&r, &r.Build, &r.StartedAt)
 			return r, err
-		})
-		return err
-	})
+		}))
 	b.Queue(s.Schema.SQL(`
 		SELECT aggregate, type, schema_version, shape, coalesce(since, 'epoch') FROM settle.event_shapes
-		ORDER BY aggregate, type, schema_version, digest`)).Query(func(rows pgx.Rows) (err error) {
-		h.Stored, err = pgx.CollectRows(rows, pgx.RowToStructByPos[shape.Stored])
-		return err
-	})
+		ORDER BY aggregate, type, schema_version, digest`)).Query(postgres.CollectInto(&h.Stored, pgx.RowToStructByPos[shape.Stored]))
 	err = s.DB.SendBatch(ctx, b).Close()
 	return h, err
 }

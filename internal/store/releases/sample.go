@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/engine/shape"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 // sampledPages is how many pages of the events table a sample looks at: 64 MiB. It also
@@ -47,28 +48,18 @@ const selectExamples = `
 
 // sample reads some events of each type and version, in a time that does not grow with the table.
 func (s Store) sample(ctx context.Context, remembers bool) (map[shape.Event][]event.Record, error) {
-	statement, aggregates := selectSample, []string{}
+	statement := selectSample
 	if remembers {
 		statement += selectExamples
 	}
-	for _, a := range s.Registry.Aggregates() {
-		aggregates = append(aggregates, a.Name)
-	}
-	var (
-		samples = map[shape.Event][]event.Record{}
-		stream  string
-		e       event.Record
-	)
+	var e event.Record
+	samples, columns := map[shape.Event][]event.Record{}, []any{postgres.Stream(&e.Stream), &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)}
 	b := &pgx.Batch{}
 	b.Queue(`SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)`)
-	b.Queue(s.Schema.SQL(statement), sampledPages, aggregates).Query(func(rows pgx.Rows) error {
-		_, err := pgx.ForEachRow(rows, []any{&stream, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)}, func() error {
-			e.Stream = event.ParseStreamID(stream)
-			samples[shape.EventOf(&e)] = append(samples[shape.EventOf(&e)], e)
-			return nil
-		})
-		return err
-	})
+	b.Queue(s.Schema.SQL(statement), sampledPages, s.Registry.AggregateNames()).Query(postgres.ForEach(columns, func() error {
+		samples[shape.EventOf(&e)] = append(samples[shape.EventOf(&e)], e)
+		return nil
+	}))
 	return samples, s.DB.SendBatch(ctx, b).Close()
 }
 
