@@ -3,6 +3,7 @@ package console
 import (
 	"cmp"
 	"net/http"
+	"strconv"
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/timeline"
@@ -43,12 +44,16 @@ func (c *Console) getTimeline(r *http.Request) (timeline.Page, error) {
 	if err != nil {
 		return timeline.Page{}, err
 	}
-	return c.history.Page(r.Context(), streamOf(r), r.FormValue("cursor"), limit)
+	page, err := c.history.Page(r.Context(), streamOf(r), r.FormValue("cursor"), limit)
+	c.history.AddQueues(r.Context(), c.js, &page)
+	return page, err
 }
 
 // streamOf reads an aggregate's address from the path of the API, or the query of a page.
+// A form gives the id as typed_id, since a browser rewrites the line breaks in a field.
 func streamOf(r *http.Request) event.StreamID {
-	return event.StreamID{Aggregate: cmp.Or(r.PathValue("aggregate"), r.FormValue("aggregate")), ID: cmp.Or(r.PathValue("id"), r.FormValue("id"))}
+	id := cmp.Or(r.PathValue("id"), r.FormValue("id"), typedID(r.FormValue("typed_id")))
+	return event.StreamID{Aggregate: cmp.Or(r.PathValue("aggregate"), r.FormValue("aggregate")), ID: id}
 }
 
 type aggregatesPage struct {
@@ -78,20 +83,22 @@ type timelinePage struct {
 	Stream       event.StreamID
 	State        timeline.State
 	StateProblem error
+	Shown        string // the version that was asked for, as it was typed
 	Self         string
-	Older        bool // this is not the first page
+	Cursor       string // empty on the first page
 }
 
 // timelinePage shows the history even if this build cannot fold it, since that
 // is when an operator needs it most.
 func (c *Console) timelinePage(r *http.Request) (v view, err error) {
-	page := timelinePage{Stream: streamOf(r), Self: r.URL.RequestURI(), Older: r.FormValue("cursor") != ""}
+	page := timelinePage{Stream: streamOf(r), Self: r.URL.RequestURI(), Cursor: r.FormValue("cursor")}
 	page.Page, err = c.getTimeline(r)
 	if err != nil {
 		return v, err
 	}
 	if page.Version > 0 {
 		page.State, page.StateProblem = c.getState(r)
+		page.Shown = cmp.Or(r.FormValue("version"), strconv.FormatInt(page.Version, 10))
 	}
 	return view{template: "timeline", Title: showID(page.Stream), Section: "aggregates", Data: page}, nil
 }

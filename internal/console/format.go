@@ -40,6 +40,10 @@ var functions = template.FuncMap{
 	"iso":       func(t time.Time) string { return t.UTC().Format(time.RFC3339) },
 	"compare":   func(a, b any) diff { return showChange(asText(a), asText(b)) },
 	"timeline":  timelineURL,
+	"trace":     traceURL,
+	"waiting":   listURL("/waiting"),
+	"timers":    listURL("/timers"),
+	"stepTone":  stepTone,
 	"stream":    func(aggregate, id string) event.StreamID { return event.StreamID{Aggregate: aggregate, ID: id} },
 	"withQuery": withQuery,
 	"sentence":  sentence,
@@ -48,15 +52,6 @@ var functions = template.FuncMap{
 
 // asText takes strings and byte slices of any named type.
 func asText(v any) string { return fmt.Sprintf("%s", v) }
-
-// showID quotes an id whose ends would not be seen.
-func showID(v any) string {
-	id := asText(v)
-	if id == "" || id != strings.TrimSpace(id) {
-		return `"` + wire.Printable(id, maxLine) + `"`
-	}
-	return wire.Printable(id, maxLine)
-}
 
 // showBlock is showLines for the start of a text. It says if there is more.
 func showBlock(text string) string {

@@ -5,10 +5,12 @@ import (
 	"context"
 	"net/http"
 	"net/url"
+	"slices"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/replay"
+	"github.com/settle/settle/internal/admin/trace"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/console/respond"
@@ -68,6 +70,7 @@ type replayPage struct {
 	*replay.Report
 	Stream    event.StreamID
 	CommandID string
+	Chosen    int // the decision whose button was pressed, which comes first; 0 for none
 }
 
 // replayPage takes its values escaped, since a browser rewrites line ends in a form's fields.
@@ -79,8 +82,26 @@ func (c *Console) replayPage(r *http.Request) (v view, err error) {
 			return v, errors.Invalid("the form's %s is missing or damaged", name)
 		}
 	}
+	chosen, err := integer(r, "n", 0)
+	if err != nil {
+		return v, err
+	}
 	page.Report, err = c.replay(r.Context(), replayRequest{
 		Selection: replay.Selection{Aggregate: page.Stream.Aggregate, AggregateID: page.Stream.ID, CommandID: page.CommandID},
+		Limit:     maxReplayResults,
 	})
-	return view{template: "replay", Title: "Replay", Section: "aggregates", Data: page}, err
+	if err != nil {
+		return v, err
+	}
+	page.Chosen = int(chosen)
+	for i, result := range page.Results {
+		if result.N == page.Chosen {
+			page.Results = slices.Insert(slices.Delete(page.Results, i, i+1), 0, result)
+			break
+		}
+	}
+	return view{template: "replay", Title: "Replay", Section: "aggregates", Data: page}, nil
 }
+
+// Ref traces the command that was replayed.
+func (p replayPage) Ref() trace.Ref { return trace.Ref{ID: p.CommandID, In: p.Stream} }

@@ -30,7 +30,7 @@ type site struct {
 func newSite(root string) *site {
 	return &site{root: root, templates: sync.OnceValue(func() map[string]*template.Template {
 		shared := template.New("layout.html").Funcs(functions).Funcs(template.FuncMap{"root": func() string { return root }})
-		template.Must(shared.ParseFS(files, "templates/layout.html", "templates/parts.html"))
+		template.Must(shared.ParseFS(files, "templates/*.html"))
 		names, _ := fs.Glob(files, "templates/pages/*.html") // the pattern is well formed
 		pages := map[string]*template.Template{}
 		for _, name := range names {
