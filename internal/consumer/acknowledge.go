@@ -25,8 +25,10 @@ func (b *batch) acknowledge(ctx context.Context, r *round, w *writes) {
 			s.command.disown(errOrphan)
 		case s.kind == stepEarly:
 			s.lane.Result.Wait = new(waitAfter(&s.entry))
+			b.noteWait(s)
 		default:
 			b.nak(s)
+			b.noteWait(s)
 		}
 		b.logStep(ctx, s)
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/consumer/scheduler"
+	"github.com/settle/settle/internal/store/waits"
 )
 
 // maxRounds bounds how often one try decides again. A further round is needed
@@ -33,6 +34,7 @@ type lane struct {
 	commands []*command // one for each of work.Commands
 	stopped  bool       // no further command is for this batch
 	running  *call      // of the first command that is not acked, if it is to join a later batch
+	wait     *waits.Row // why that command backs off, for operators
 }
 
 // A span is consecutive commands of a lane: commands[from:to].
@@ -59,7 +61,12 @@ func runBatch(ctx context.Context, r *replica, p *plan) {
 	for i := range b.lanes {
 		b.lanes[i].leave(outage != nil)
 	}
-	r.dispatcher.input(func(s *schedule, now scheduler.Time) { s.Finish(now, p, outage != nil) })
+	r.dispatcher.input(func(s *schedule, now scheduler.Time) {
+		s.Finish(now, p, outage != nil)
+		for i := range b.lanes {
+			b.lanes[i].leaveNote()
+		}
+	})
 	for _, l := range b.lanes {
 		if l.running != nil {
 			r.rejoinAfter(l.running, l.Detached())

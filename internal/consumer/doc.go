@@ -12,6 +12,7 @@
 //	optimism.go     lets the first try leave out the journal, and commit in one round trip
 //	acknowledge.go  acks, naks and sends verdicts
 //	isolate.go      finds out whose fault it is, if the batch fails as a whole
+//	waits.go        shows operators the commands that back off, and brings their requests for a try
 //
 // Two rules keep it right. Only PostgreSQL remembers: lanes, caches and
 // consumers may be thrown away at any moment, and are whenever they are in

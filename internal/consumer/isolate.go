@@ -13,6 +13,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
@@ -26,6 +27,8 @@ import (
 
 // contentionDelay is how long a command waits for a head that is locked.
 const contentionDelay = 100 * time.Millisecond
+
+var errLocked = newerr.Lock(errors.CodeLockBusy, "", errors.New("another transaction has locked an aggregate or a key that the command needs"))
 
 // run tries spans until they are acked or set aside, and finds out whose fault
 // each failure is. It returns an error if there is an outage.
@@ -105,6 +108,7 @@ func (b *batch) blame(ctx context.Context, s span, cause error) error {
 // failure that is not the command's fault and that other commands do not meet.
 func (b *batch) postpone(s span, cause error) {
 	s.waitForLock()
+	defer b.noteObstacle(s, cause)
 	if policy.Contended(cause) {
 		return
 	}
@@ -147,6 +151,7 @@ func (b *batch) setAsideLocked(ctx context.Context, spans []span) (found bool) {
 		})
 		if first == 0 {
 			s.waitForLock()
+			b.noteObstacle(s, errLocked)
 		}
 		if first >= 0 {
 			spans[i].to, found = s.from+first, true

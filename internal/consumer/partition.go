@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -62,8 +63,11 @@ func (p *partition) serve(ctx context.Context) {
 	for delays := outageBackoff(); ctx.Err() == nil; wait.Sleep(ctx, delays.NextBackOff(), nil) {
 		s, err := p.open(ctx)
 		if err == nil {
+			var reporting sync.WaitGroup
+			reporting.Go(newReporter(s).run)
 			err = p.watch(s)
 			s.close()
+			reporting.Wait()
 		}
 		switch {
 		case ctx.Err() != nil:

@@ -164,7 +164,7 @@ func (r *round) begin(c *cursor) *step {
 		s.kind = stepForward
 	case s.kind == stepDecide && s.orphaned():
 		s.kind = stepOrphan
-	case s.kind == stepDecide && r.early(&s.entry):
+	case s.kind == stepDecide && r.early(&s.entry) && c.Waiver != scheduler.Waiver{Seq: s.queued.Seq, N: s.entry.N}:
 		s.kind = stepEarly
 	}
 	if len(history) > 0 {

@@ -60,6 +60,7 @@ type replica struct {
 	partitions int
 	maxPayload int
 	failureLog *rate.Limiter
+	reporting  chan struct{} // holds a token while a reporter uses the pool
 	stop       context.CancelCauseFunc
 }
 
@@ -119,6 +120,7 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 			RecordRejections: config.RecordRejections,
 		},
 		partitions: partitions, maxPayload: int(config.NATS.MaxPayload()), failureLog: rate.NewLimiter(1, 20), stop: stop,
+		reporting: make(chan struct{}, 1),
 	}
 	rep.parser = parser{Config: &rep.Config, allowed: registry.AllowedHeaders(), maxPayload: rep.maxPayload}
 	rep.dispatcher = newDispatcher(schedulerLimits(sessions, rep.maxPayload), func(plan *plan) { runBatch(ctx, rep, plan) })

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/internal/consumer/pull"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/waits"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -27,6 +28,8 @@ type session struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 	drained chan struct{} // closed once the session has ended and none of its lanes is in a batch
+
+	notes map[uint64]*waits.Row // failures that its reporter has not taken yet, under the dispatcher's lock
 }
 
 func openSession(

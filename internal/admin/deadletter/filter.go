@@ -1,7 +1,6 @@
 package deadletter
 
 import (
-	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -81,8 +80,6 @@ func (f Filter) names(code errors.Code) bool {
 	ofCause, _, _ := parseCause(f.Cause)
 	return len(f.IDs) > 0 || f.Code == code || ofCause == code
 }
-
-func causeName(code errors.Code, hash int64) string { return fmt.Sprintf("%s-%012x", code, hash) }
 
 func parseCause(name string) (code errors.Code, hash int64, ok bool) {
 	at := strings.LastIndexByte(name, '-')

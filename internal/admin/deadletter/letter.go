@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -63,7 +64,7 @@ func scanLetter(row pgx.Row, more ...any) (Letter, error) {
 		&l.FailedAt, &cause, &l.journalID, &token, &l.edited,
 	}, more...)...)
 	id := event.ParseStreamID(stream)
-	l.Aggregate, l.AggregateID, l.FailedAt, l.Cause = id.Aggregate, id.ID, l.FailedAt.UTC(), causeName(l.Code, cause)
+	l.Aggregate, l.AggregateID, l.FailedAt, l.Cause = id.Aggregate, id.ID, l.FailedAt.UTC(), journal.CauseName(l.Code, cause)
 	if token != nil {
 		l.token = *token
 	}

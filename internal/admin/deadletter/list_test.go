@@ -122,7 +122,7 @@ func TestSearchesUseTheirIndexes(t *testing.T) {
 		{explain(listQuery(Filter{}, Page{}, DefaultLimit)), "Index Scan using dead_letters_by_id"},
 		{explain(listQuery(Filter{Status: Open}, Page{After: 15_000, Newest: true}, DefaultLimit)), "Index Scan Backward using dead_letters_by_id"},
 		{explain(listQuery(Filter{Code: errors.CodePanic}, Page{}, DefaultLimit)), "dead_letters_by_cause"},
-		{explain(listQuery(Filter{Cause: causeName(errors.CodePanic, 0)}, Page{}, DefaultLimit)), "dead_letters_by_cause"},
+		{explain(listQuery(Filter{Cause: journal.CauseName(errors.CodePanic, 0)}, Page{}, DefaultLimit)), "dead_letters_by_cause"},
 		{explain(listQuery(Filter{Aggregate: "account", AggregateID: "a1"}, Page{}, DefaultLimit)), "dead_letters_unresolved"},
 		{explain(groupQuery(Filter{}, DefaultLimit)), "Index Only Scan using dead_letters_by_cause"},
 	} {
@@ -145,7 +145,7 @@ func BenchmarkMillion(b *testing.B) {
 	}{
 		{"first_page", list(Filter{}, Page{})},
 		{"last_page", list(Filter{}, Page{After: 2*million - DefaultLimit})},
-		{"by_cause", list(Filter{Cause: causeName(errors.CodeMalformed, 7)}, Page{})},
+		{"by_cause", list(Filter{Cause: journal.CauseName(errors.CodeMalformed, 7)}, Page{})},
 		{"by_rare_code", list(Filter{Code: errors.CodePanic}, Page{})},
 		{"by_aggregate", list(Filter{Aggregate: "account", AggregateID: "a7"}, Page{})},
 		{"by_age", list(Filter{Since: time.Now().Add(time.Hour)}, Page{})},

@@ -104,7 +104,7 @@ func (x *erasure) awaitCommands(ctx context.Context) error {
 }
 
 // awaitReactions waits for the calls that may have been given an event before it was blanked.
-// A lane whose next attempt is due after now has none, since each attempt reads its event again.
+// A lane whose next attempt is due after now has none, unless an operator has asked for a try, and each attempt reads its event again.
 func (x *erasure) awaitReactions(ctx context.Context) error {
 	var now time.Time
 	if err := x.Pool.QueryRow(ctx, `SELECT now()`).Scan(&now); err != nil {
@@ -119,7 +119,11 @@ func (x *erasure) awaitReactions(ctx context.Context) error {
 			  AND r.name IN (SELECT name FROM settle.subscribers EXCEPT SELECT name FROM settle.paused_subscriptions)
 			  AND NOT EXISTS (
 				SELECT FROM settle.journal j
-				WHERE j.stream = r.name || '-on-' || s.stream AND j.command_id = o.message_id AND (j.detail ->> 'due_at')::timestamptz > $3::timestamptz))`,
+				WHERE j.stream = r.name || '-on-' || s.stream AND j.command_id = o.message_id AND (j.detail ->> 'due_at')::timestamptz > $3::timestamptz
+				  AND NOT EXISTS (
+					SELECT FROM settle.waits w
+					WHERE w.aggregate_id = substr(s.stream, strpos(s.stream, '/') + 1) AND w.command_id = j.command_id AND w.n = j.n AND w.asked_at IS NOT NULL)
+				  AND j.n = (SELECT max(n) FROM settle.journal WHERE (stream, command_id) = (j.stream, j.command_id))))`,
 		names(streams), postgres.Column(streams, laneOf), now)
 }
 

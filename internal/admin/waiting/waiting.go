@@ -76,6 +76,9 @@ type Filter struct {
 	Cause       string `json:"cause,omitempty"`
 }
 
+// Narrowed reports whether the filter has any condition.
+func (f Filter) Narrowed() bool { return f != Filter{} }
+
 func (f Filter) args() (pgx.NamedArgs, error) {
 	return pgx.NamedArgs{"aggregate": f.Aggregate, "id": f.AggregateID, "handler": f.Handler, "command_id": f.CommandID, "cause": f.Cause},
 		action.CheckText("a filter", f.Aggregate, f.AggregateID, f.Handler, f.CommandID, f.Cause)

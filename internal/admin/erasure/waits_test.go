@@ -1,0 +1,54 @@
+package erasure_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/admin/action"
+	"github.com/settle/settle/internal/admin/waiting"
+	"github.com/settle/settle/internal/store/waits"
+	"github.com/settle/settle/internal/test/must"
+)
+
+// The command has no journal row, and nothing in its body names the person.
+func TestAWaitThatQuotesAPersonIsBlanked(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	parcels := handlers.NewAggregate[struct{}]("parcel")
+	handlers.CreateOrHandle(parcels, "ship", func(ctx *handlers.Context, _ struct{}, _ struct{}) (handlers.Events, error) {
+		to, err := handlers.Load[customer](ctx, "customer", ctx.AggregateID())
+		if err != nil {
+			return nil, err
+		}
+		return nil, errors.RetryAfter(time.Hour, "nobody delivers to %s", to.State.Name)
+	})
+	r.more = append(r.more, parcels)
+	r.serve()
+	for id, name := range map[string]string{"a1": ann, "b2": bob} {
+		r.enrol(id, name)
+		r.Send("parcel.ship."+id, `{}`)
+	}
+	r.AwaitRows(2, `settle.waits`)
+	service := waiting.Service{Pool: r.Pool, Namespace: r.Namespace}
+	must.Get(service.TryNow(t.Context(), waiting.Filter{}, action.By{Actor: "test", Note: ann + " has called"}, false))
+	r.AwaitRows(2, `settle.waits WHERE asked_at IS NULL`)
+	require.Subset(t, r.places(ann), []string{"waits", "operator_actions"})
+
+	began := time.Now()
+	r.forget("a1")
+	require.Empty(t, r.places(ann))
+	require.Contains(t, r.places(bob), "waits")
+
+	// A replica reports, late, on a try that began before the erasure.
+	b := &pgx.Batch{}
+	waits.Table{Schema: r.Schema}.QueuePut(b, []waits.Row{{
+		Place: waits.Place{Sequence: 1 << 40, Lane: []byte("parcel.late")}, TriedAt: began, State: waits.Unavailable, Error: ann, About: []string{"customer/a1"},
+	}})
+	r.Check(r.Pool.SendBatch(t.Context(), b).Close())
+	require.Empty(t, r.places(ann))
+}
