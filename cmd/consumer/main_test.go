@@ -33,6 +33,7 @@ func TestMain(m *testing.M) {
 //	publish SUBJECT BODY    publish under the namespace, with no headers
 //	stream KIND COUNT       wait until the stream has COUNT messages, and print them
 //	status N PROGRAM ...    exec, and require the exit status N
+//	until CONDITION         wait until "SELECT CONDITION" gives true
 func TestScripts(t *testing.T) {
 	t.Parallel()
 	testscript.Run(t, testscript.Params{
@@ -47,7 +48,7 @@ func TestScripts(t *testing.T) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"serve": do((*script).serve), "publish": do((*script).publish), "stream": do((*script).stream), "status": do((*script).status),
-			"sql": do((*script).sql),
+			"sql": do((*script).sql), "until": do((*script).until),
 		},
 	})
 }
@@ -76,6 +77,12 @@ func (s *script) serve(ts *testscript.TestScript, args []string) {
 // sql runs a statement that is written for the namespace "settle".
 func (s *script) sql(_ *testscript.TestScript, args []string) {
 	s.env.Exec(strings.ReplaceAll(args[0], "settle_read.", s.env.Schema.Name()+"_read."))
+}
+
+func (s *script) until(_ *testscript.TestScript, args []string) {
+	testenv.Eventually(s.t, args[0], func() bool {
+		return testenv.Query[bool](s.env, "SELECT (SELECT "+args[0]+") IS TRUE")[0]
+	})
 }
 
 func (s *script) publish(ts *testscript.TestScript, args []string) {

@@ -36,6 +36,10 @@ type root struct {
 	Probe       program.ProbeCmd `cmd:"" help:"Ask a running consumer whether it is ready."`
 	Status      statusCmd        `cmd:"" help:"Print lag, partition owners, the outbox backlog and open dead letters."`
 	DLQ         dlqCmd           `cmd:"" name:"dlq" help:"List, show, repair, redrive and discard dead letters."`
+	Waiting     waitingCmd       `cmd:"" help:"List what has failed and will be tried again, or try it now."`
+	Timers      timersCmd        `cmd:"" help:"List, fire and cancel timers."`
+	Outbox      outboxCmd        `cmd:"" help:"List, retry and drop the messages that were refused."`
+	Actions     actionsCmd       `cmd:"" help:"List what operators have done to waiting commands, timers and held messages."`
 	Pause       pauseCmd         `cmd:"" help:"Stop every consumer from taking commands, or stop one reaction or read model."`
 	Resume      resumeCmd        `cmd:"" help:"Undo pause."`
 	Sleep       sleepCmd         `cmd:"" hidden:"" help:"Do nothing for a while."`

@@ -2,17 +2,12 @@ package cli
 
 import (
 	"context"
-	"math"
 
 	"github.com/settle/settle/internal/admin/deadletter"
-	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/wire"
 )
 
 const (
-	// terminalRows is the default limit of a list that a person reads.
-	terminalRows = 100
-
 	// A row of a table shows this much of a producer's text.
 	nameCellBytes    = 48
 	messageCellBytes = 120
@@ -27,14 +22,9 @@ type dlqListCmd struct {
 }
 
 func (c *dlqListCmd) Run(ctx context.Context, env *Env) error {
-	limit := math.MaxInt
-	switch {
-	case c.Limit != nil && *c.Limit < 0:
-		return program.Usagef("--limit must not be negative")
-	case c.Limit != nil && *c.Limit > 0:
-		limit = *c.Limit
-	case c.Limit == nil && program.IsTerminal(env.Stdout):
-		limit = terminalRows
+	limit, err := limitFlag{c.Limit}.rows(env)
+	if err != nil {
+		return err
 	}
 	service, err := deadLetterService(ctx, env, dryRunLimits{}, false)
 	if err != nil {

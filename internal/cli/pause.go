@@ -53,5 +53,8 @@ func (c *resumeCmd) Run(ctx context.Context, env *Env) error {
 	default:
 		env.Printf("%s was not paused.\n", cmp.Or(c.Name, "The service"))
 	}
+	for _, other := range hold.StillPaused {
+		env.Notef("%[1]s is still paused, by %[2]s at %[3]s, until \"%[4]s resume %[1]s\".\n", other.Name, other.PausedBy, stamp(other.PausedAt), env.Name)
+	}
 	return nil
 }

@@ -66,6 +66,9 @@ func describePruned(policy retention.Policy, r retention.Report) string {
 	if policy.Journal > 0 {
 		text += fmt.Sprintf(" %s %d commands with %d decisions.", verbs[0], r.Commands, r.Decisions)
 	}
+	if r.Actions > 0 {
+		text += fmt.Sprintf(" %s %s.", verbs[0], count(int(r.Actions), "operator action"))
+	}
 	if policy.Bodies > 0 {
 		text += fmt.Sprintf(" %s %d bodies.", verbs[1], r.Bodies)
 	}

@@ -2,6 +2,7 @@ package console
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"io"
 	"maps"
@@ -127,7 +128,14 @@ func decodeStrictly[T any](data []byte, into *T) error {
 // script whose list of ids came out empty must not change every letter.
 type strictFilter deadletter.Filter
 
-func (f *strictFilter) UnmarshalJSON(data []byte) error {
+// A nonEmpty is any other filter that refuses an empty value.
+type nonEmpty[F any] struct{ value F }
+
+func (f *nonEmpty[F]) UnmarshalJSON(data []byte) error {
+	return cmp.Or(refuseEmpty(data), decodeStrictly(data, &f.value))
+}
+
+func refuseEmpty(data []byte) error {
 	var members map[string]json.RawMessage
 	if err := json.Unmarshal(data, &members); err != nil {
 		return err
@@ -136,6 +144,13 @@ func (f *strictFilter) UnmarshalJSON(data []byte) error {
 		if text := string(bytes.Join(bytes.Fields(value), nil)); string(value) == `""` || text == "[]" || text == "null" {
 			return errors.Invalid("the filter's %.40q is empty: leave it out to match any", name)
 		}
+	}
+	return nil
+}
+
+func (f *strictFilter) UnmarshalJSON(data []byte) error {
+	if err := refuseEmpty(data); err != nil {
+		return err
 	}
 	var given struct {
 		deadletter.Filter

@@ -186,17 +186,17 @@ func (m *outboxPublisher) report(refused []*delivery) {
 			"error", wire.Printable(p.refusal.Error(), maxErrorBytes))
 		if retryable && time.Since(m.warned) >= reminderInterval {
 			m.warned = time.Now()
-			log.Warn("a message was refused; its key waits, and it will be tried again", "see", m.schema.SQL("settle.outbox_holds"))
+			log.Warn("a message was refused; its key waits, and it will be tried again", "see", "consumer outbox")
 		}
 		if !retryable {
 			setAside++
 			if setAside <= maxSetAsideLogged {
 				log.Error("a message can never be published, and is set aside; its key waits",
-					"next", m.schema.SQL(fmt.Sprintf("SELECT settle.outbox_retry(%d) or settle.outbox_drop(%[1]d)", p.order)))
+					"next", fmt.Sprintf("consumer outbox retry %d, or consumer outbox drop %[1]d", p.order))
 			}
 		}
 	}
 	if setAside > maxSetAsideLogged {
-		m.log.Error("more messages are set aside", "count", setAside-maxSetAsideLogged, "see", m.schema.SQL("settle.outbox_holds"))
+		m.log.Error("more messages are set aside", "count", setAside-maxSetAsideLogged, "see", "consumer outbox")
 	}
 }

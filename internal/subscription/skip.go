@@ -39,7 +39,7 @@ type Omission struct {
 
 // Omissions passes each event that a model has failed at or skips to each, oldest first.
 func (s Store) Omissions(ctx context.Context, name string, each func(Omission) error) error {
-	if err := s.checkModel(ctx, name); err != nil {
+	if err := cmp.Or(s.checkNotReaction(ctx, name), s.checkModel(ctx, name)); err != nil {
 		return err
 	}
 	var o Omission
@@ -53,6 +53,15 @@ func (s Store) Omissions(ctx context.Context, name string, each func(Omission) e
 		ORDER BY 3, 1`), name, s.fingerprint(name))
 	_, err := pgx.ForEachRow(rows, []any{&o.Event, &o.State, &o.Since, &o.Reason, &o.Actor}, func() error { return each(o) })
 	return postgres.Classify("list the held events", err)
+}
+
+func (s Store) checkNotReaction(ctx context.Context, name string) error {
+	is, err := postgres.SelectValue[bool](ctx, s.Pool, "look up the name",
+		s.Schema.SQL(`SELECT EXISTS (SELECT FROM settle.subscriptions WHERE name = $1::text AND kind = 'reaction')`), wire.Printable(name, wire.MaxIDBytes))
+	if is {
+		return refuse("%s is a reaction, and no read model: `consumer waiting --handler %[1]s` lists the events that it has failed at", name)
+	}
+	return err
 }
 
 // Skip makes a model leave events out, now and in every rebuild. It refuses them

@@ -17,7 +17,7 @@ func (e *exam) reactions(ctx context.Context) (string, error) {
 	err := e.pool.SendBatch(ctx, b).Close()
 	for _, w := range all {
 		if w.Reason != "" {
-			e.found(Warning, "See SettleSubscriptionHeld in docs/observability.md.", "%s has %d events waiting, the oldest for %s. The latest reason: %s",
+			e.found(Warning, "Run `consumer waiting --handler "+w.Reaction+"`.", "%s has %d events waiting, the oldest for %s. The latest reason: %s",
 				w.Reaction, w.Count, time.Since(w.Since).Round(time.Second), w.Reason)
 		}
 	}

@@ -63,8 +63,10 @@ const (
 
 // A Filter chooses messages. An empty field matches any.
 type Filter struct {
-	IDs               []int64
-	Topic, Key, State string
+	IDs   []int64 `json:"ids"`
+	Topic string  `json:"topic"`
+	Key   string  `json:"key"`
+	State string  `json:"state"`
 }
 
 // Narrowed reports whether the filter has any condition.

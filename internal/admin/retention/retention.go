@@ -64,6 +64,7 @@ type Report struct {
 	Commands    int64 `json:"commands"`
 	Decisions   int64 `json:"decisions"` // of those commands
 	Bodies      int64 `json:"bodies"`
+	Actions     int64 `json:"actions,omitempty"` // of operators
 }
 
 // Prune makes one pass. After an error, the report has what was done until then.
@@ -97,6 +98,9 @@ func (p Pruner) pruneSince(ctx context.Context, earlier time.Time) (report Repor
 	}
 	if age := p.Policy.Journal; age > 0 {
 		if err := p.pruneJournal(ctx, deletion, due(age), &report.Commands, &report.Decisions); err != nil {
+			return report, err
+		}
+		if err := p.pruneActions(ctx, due(age).until, &report.Actions); err != nil {
 			return report, err
 		}
 	}

@@ -28,6 +28,9 @@ type Hold struct {
 type HoldChange struct {
 	Hold
 	Changed bool `json:"changed"`
+
+	// StillPaused has the reactions, sources and read models whose own pauses outlast a resume of the service.
+	StillPaused []Hold `json:"still_paused,omitempty"`
 }
 
 const selectHold = `SELECT paused_at, coalesce(paused_by, '') FROM settle.service`
@@ -89,11 +92,15 @@ func change(ctx context.Context, db postgres.Querier, namespace wire.Namespace, 
 		QueryRow(func(row pgx.Row) error { return row.Scan(&hold.Changed) })
 	if name == "" {
 		b.Queue(schema.SQL(selectHold)).QueryRow(hold.scan)
+		queueHolds(b, schema, &hold.StillPaused)
 	} else {
 		b.Queue(schema.SQL(`SELECT max(paused_at), coalesce(max(paused_by), '') FROM settle.paused_subscriptions WHERE name = $1::text`), name).QueryRow(hold.scan)
 	}
 	hold.Name = name
 	err = db.SendBatch(ctx, b).Close()
+	if hold.Paused {
+		hold.StillPaused = nil
+	}
 	return hold, postgres.Classify("change the pause", err)
 }
 

@@ -166,11 +166,11 @@ func (r *Report) judgeBacklogs() {
 			"the oldest entry of the outbox has waited %s", age)
 	}
 	if box.SetAside+box.HeldKeys > 0 {
-		r.Problems.add(KindRefused, Warning, "Messages are refused", `See "Refused messages" in docs/outbox.md.`,
+		r.Problems.add(KindRefused, Warning, "Messages are refused", "Run `consumer outbox` for the causes, then retry or drop them.",
 			"refused messages: %d set aside, %d being retried; each holds up its key", box.SetAside, box.HeldKeys)
 	}
 	if r.Lag != nil && seconds(r.Lag.OldestSeconds) > oldCommand {
-		r.Problems.add(KindOldCommand, Warning, "Commands are waiting", "See SettleCommandsWaiting in docs/observability.md.",
+		r.Problems.add(KindOldCommand, Warning, "Commands are waiting", "Run `consumer waiting`. If nothing is failing, see SettleCommandsWaiting in docs/observability.md.",
 			"the oldest of %d commands has waited %s", r.Lag.Waiting, seconds(r.Lag.OldestSeconds))
 	}
 }
