@@ -36,6 +36,7 @@ var functions = template.FuncMap{
 	"words":     func(v any) string { return strings.ReplaceAll(asText(v), "_", " ") },
 	"tone":      func(v any) string { return tone(asText(v)) },
 	"ago":       func(t time.Time) string { return ago(time.Since(t)) },
+	"due":       func(t time.Time) string { return due(time.Until(t)) },
 	"stamp":     func(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000 UTC") },
 	"iso":       func(t time.Time) string { return t.UTC().Format(time.RFC3339) },
 	"compare":   func(a, b any) diff { return showChange(asText(a), asText(b)) },
@@ -114,17 +115,33 @@ func plural(n any, noun string) string {
 }
 
 func ago(d time.Duration) string {
-	switch {
-	case d < 5*time.Second:
+	if d < 5*time.Second {
 		return "just now"
-	case d < time.Minute:
-		return fmt.Sprintf("%d s ago", d/time.Second)
-	case d < time.Hour:
-		return fmt.Sprintf("%d min ago", d/time.Minute)
-	case d < 48*time.Hour:
-		return fmt.Sprintf("%d h ago", d/time.Hour)
 	}
-	return fmt.Sprintf("%d days ago", d/(24*time.Hour))
+	return roughly(d) + " ago"
+}
+
+// due says when something is to happen, or for how long it has been late.
+func due(in time.Duration) string {
+	switch {
+	case in >= time.Second:
+		return "in " + roughly(in)
+	case in > -5*time.Second:
+		return "now"
+	}
+	return roughly(-in) + " late"
+}
+
+func roughly(d time.Duration) string {
+	switch {
+	case d < time.Minute:
+		return fmt.Sprintf("%d s", d/time.Second)
+	case d < time.Hour:
+		return fmt.Sprintf("%d min", d/time.Minute)
+	case d < 48*time.Hour:
+		return fmt.Sprintf("%d h", d/time.Hour)
+	}
+	return fmt.Sprintf("%d days", d/(24*time.Hour))
 }
 
 // tone names the colour of an outcome or a status.

@@ -84,6 +84,9 @@ func (c *Console) privateRoutes() *http.ServeMux {
 	} {
 		private.Handle(pattern, handler)
 	}
+	for pattern, handler := range c.actionRoutes() {
+		private.Handle(pattern, handler)
+	}
 	return private
 }
 
