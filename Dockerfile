@@ -9,7 +9,7 @@ ARG TARGETOS TARGETARCH
 RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH \
     go build -trimpath -ldflags='-s -w' -o /out/ ./cmd/consumer ./cmd/outbox-relay
 
-FROM gcr.io/distroless/static-debian12:nonroot
+FROM gcr.io/distroless/static-debian13:nonroot
 COPY --from=build /out/ /usr/local/bin/
 # By number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532

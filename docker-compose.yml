@@ -45,7 +45,7 @@ services:
       test: [CMD, pg_isready, --host=127.0.0.1, --username=settle]
 
   nats:
-    image: nats:2.12-alpine
+    image: nats:2.15.3-alpine # the version in go.mod, which the tests run
     command: [--config=/etc/nats/settle.conf]
     configs: [{source: nats, target: /etc/nats/settle.conf}]
     ports: ["127.0.0.1:${NATS_PORT:-4222}:4222"]

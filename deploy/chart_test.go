@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 )
 
 // everything turns on each option of the chart.
@@ -18,7 +19,17 @@ const everything = "settleNamespace=bank,check.enabled=true,autoscaling.enabled=
 	"networkPolicy.consoleFrom[0].ipBlock.cidr=10.0.0.0/8,networkPolicy.egress[0].ports[0].port=5432," +
 	"database.tls.secret=pg,nats.tls.secret=tls,nats.tls.cert=tls.crt,nats.tls.key=tls.key,nats.auth.secret=user," +
 	"migration.nats.auth.type=token,consumer.nodeSelector.disk=ssd,consumer.args[0]=--max-attempts=5,consumer.envFrom[0].secretRef.name=more," +
-	"relay.image.repository=example.test/relay,env[0].name=TZ,env[0].value=UTC,podLabels.team=money,podAnnotations.note=text"
+	"relay.image.repository=example.test/relay,env[0].name=TZ,env[0].value=UTC,podLabels.team=money,podAnnotations.note=text," +
+	"nats.domain=hub,streams.maxBytes=10000000000,consumer.annotations.owner=us,migration.annotations.owner=us," + appPort + "," + sidecar + "," +
+	"migration.sidecars[0].name=proxy,migration.sidecars[0].image=proxy,relay.initContainers[0].name=first,relay.initContainers[0].image=first," +
+	"networkPolicy.portsFrom[0].podSelector.matchLabels.app=ingress"
+
+const (
+	appPort  = "consumer.ports[0].name=http,consumer.ports[0].containerPort=8000"
+	sidecar  = "consumer.sidecars[0].name=proxy,consumer.sidecars[0].image=proxy"
+	embedded = "consumer.embedded=true,consumer.command[0]=/shop,consumer.args[0]=serve,consumer.cli[0]=/shopctl"
+	mesh     = "podAnnotations.inject=on,migration.podAnnotations.inject=off"
+)
 
 func TestValuesShapeTheManifests(t *testing.T) {
 	t.Parallel()
@@ -40,6 +51,20 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		{"check.enabled=true,check.args[0]=--since=1d", "Job/bank-check", `"args":["check","--since=1d"]`},
 		{"check.enabled=true,check.database.secret=reader", "Job/bank-check", `{"key":"DATABASE_URL","name":"reader"}`},
 		{everything, "PrometheusRule/bank", `job=\"money/bank\"`},
+		{everything, migration, `"--stream-max-bytes=10000000000"`},
+		{everything, relay, `{"name":"SETTLE_NATS_DOMAIN","value":"hub"}`},
+		{everything, relay, `"initContainers":[{"image":"first","name":"first","securityContext":{`},
+		{everything, consumer, `"annotations":{"owner":"us"}`},
+		{everything, "NetworkPolicy/bank", `"ports":[{"port":"http","protocol":"TCP"}]`},
+		{"nats.apiPrefix=JS.a.API", migration, `{"name":"SETTLE_NATS_API_PREFIX","value":"JS.a.API"}`},
+		{mesh, migration, `"annotations":{"inject":"off"}`},
+		{mesh, consumer, `"annotations":{"inject":"on"}`},
+		{"fullnameOverride=shop", "Deployment/shop-consumer", `"app.kubernetes.io/instance":"bank"`},
+		{embedded, consumer, `"args":["serve"],"command":["/shop"]`},
+		{embedded, migration, `"command":["/shopctl"]`},
+		{appPort, "Service/bank-app", `"port":8000`},
+		{appPort, consumer, `"terminationGracePeriodSeconds":35`},
+		{image, migration, `"backoffLimit":0`}, // a second attempt of 240 s would outlast Helm's 300
 		{everything, "ServiceMonitor/bank", `"replacement":"money/bank"`},
 	} {
 		if got := render(t, c.settings)[c.object].String(); !strings.Contains(got, c.want) {
@@ -47,13 +72,17 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		}
 	}
 	for settings, want := range map[string]string{
-		"image.repository=":      "set image.repository",
-		"consumer.replica=3":     "replica",
-		"streams.partitions=0":   "partitions",
-		"settleNamespace=Bank":   "settleNamespace",
-		"namespace=production":   "namespace", // it must not be taken for the namespace of Kubernetes
-		"database.url=postgres:": "url",
-		"alerts.enabled=true":    "needs serviceMonitor.enabled",
+		"image.repository=":               "set image.repository",
+		"consumer.replica=3":              "replica",
+		"streams.partitions=0":            "partitions",
+		"settleNamespace=Bank":            "settleNamespace",
+		"namespace=production":            "namespace", // it must not be taken for the namespace of Kubernetes
+		"database.url=postgres:":          "url",
+		"consumer.embedded=true":          "needs consumer.cli",
+		"fullnameOverride=Shop":           "fullnameOverride",
+		"streams.maxBytes=10":             "maxBytes",
+		"consumer.sidecars[0].name=proxy": "image",
+		"alerts.enabled=true":             "needs serviceMonitor.enabled",
 	} {
 		if _, err := try("", "helm", "template", "bank", "chart", "--set="+image, "--set="+settings); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s gives %v", settings, err)
@@ -61,6 +90,34 @@ func TestValuesShapeTheManifests(t *testing.T) {
 	}
 	if out, err := try("image: {repository: r, tag: 2.0}", "helm", "template", "bank", "chart", "--values=-"); err == nil || !strings.Contains(err.Error(), "quote") {
 		t.Errorf("a tag that YAML takes for a number gives %v, and the image %q", err, regexp.MustCompile(`image: .*`).FindString(out))
+	}
+}
+
+func TestTheChartSuitsEachVersionOfKubernetes(t *testing.T) {
+	t.Parallel()
+	const settings = "console.tokenSecret=console,consumer.preStopSeconds=1," + sidecar
+	for version, wants := range map[string][]string{
+		"1.27":             {`"preStop":{"exec":{"command":["consumer","sleep","1s"]}}`, `},{"image":"proxy","name":"proxy","securityContext"`},
+		"1.29":             {`"preStop":{"exec"`, `"initContainers":[{"image":"proxy","name":"proxy","restartPolicy":"Always"`},
+		"v1.30.2-eks-1552": {`"preStop":{"sleep":{"seconds":1}}`, `"restartPolicy":"Always"`},
+	} {
+		got := renderFor(t, version, settings)[consumer].String()
+		for _, want := range wants {
+			if !strings.Contains(got, want) || strings.Count(got, `"name":"proxy"`) != 1 {
+				t.Errorf("on %s, the consumer lacks %s, or has not one sidecar:\n%s", version, want, got)
+			}
+		}
+	}
+	began := time.Now()
+	run(t, "", filepath.Join(bin, "consumer"), "sleep", "1s")
+	if took := time.Since(began); took < time.Second {
+		t.Errorf("the hook returned after %s", took)
+	}
+	if _, err := try("", "helm", "template", "bank", "chart", "--kube-version=1.28", "--set="+image+","+everything); err == nil || !strings.Contains(err.Error(), "from ending") {
+		t.Errorf("a job's sidecar on 1.28 gives %v", err)
+	}
+	if got := render(t, sidecar); strings.Contains(got[consumer].String(), "preStop") || strings.Contains(got[migration].String(), "proxy") {
+		t.Error("a consumer with no Service delays its stop, or the job has its sidecar")
 	}
 }
 
@@ -116,8 +173,7 @@ func TestKubernetesAcceptsTheChartAsRestricted(t *testing.T) {
 	if err := admit(render(t, "securityContext.allowPrivilegeEscalation=true")[consumer]); err == nil || !strings.Contains(err.Error(), "violates PodSecurity") {
 		t.Fatalf("the namespace is not restricted: %v", err)
 	}
-	for _, settings := range []string{image, everything} {
-		objects := render(t, settings)
+	for _, objects := range []map[string]object{render(t), render(t, everything), renderFor(t, "1.27", embedded, appPort, sidecar)} {
 		var all string
 		for _, o := range objects {
 			all += o.String()

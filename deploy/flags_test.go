@@ -5,7 +5,19 @@ import (
 	"os/exec"
 	"regexp"
 	"testing"
+
+	"github.com/settle/settle/internal/test/must"
 )
+
+func TestComposeRunsTheNATSThatIsTested(t *testing.T) {
+	t.Parallel()
+	version := func(file, pattern string) string {
+		return string(regexp.MustCompile(pattern).FindSubmatch(must.Get(os.ReadFile(file)))[1])
+	}
+	if pinned, tested := version("../docker-compose.yml", `image: nats:([\d.]+)`), version("../go.mod", `nats-server/v2 v(\S+)`); pinned != tested {
+		t.Errorf("Compose runs NATS %s, and the tests %s", pinned, tested)
+	}
+}
 
 // This one needs no Helm, so a renamed flag is noticed without the slow checks.
 func TestTheChartPassesOnlyFlagsThatExist(t *testing.T) {

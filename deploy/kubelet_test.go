@@ -38,7 +38,13 @@ func (o object) String() string { return string(must.Get(json.Marshal(o))) }
 // render returns the objects of the release "bank" by kind and name.
 func render(t *testing.T, settings ...string) map[string]object {
 	t.Helper()
-	text := run(t, "", "helm", "template", "bank", "chart", "--namespace=money", "--set="+strings.Join(append([]string{image}, settings...), ","))
+	return renderFor(t, "1.33", settings...)
+}
+
+// renderFor is render for a version of Kubernetes.
+func renderFor(t *testing.T, version string, settings ...string) map[string]object {
+	t.Helper()
+	text := run(t, "", "helm", "template", "bank", "chart", "--namespace=money", "--kube-version="+version, "--set="+strings.Join(append([]string{image}, settings...), ","))
 	objects := map[string]object{}
 	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {
 		var o object

@@ -29,3 +29,12 @@ jobs:
         env:
           # Ubuntu 24.04 lets Chrome set up its sandbox, but not the image's Chromium.
           SETTLE_TEST_CHROMIUM: /usr/bin/google-chrome
+
+  image:
+    runs-on: ubuntu-24.04 # it has Docker, kind, kubectl and Helm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: .ci/image

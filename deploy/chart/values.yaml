@@ -7,6 +7,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# What the names of the objects start with, in place of the release's name.
+fullnameOverride: ""
+
 # The prefix of subjects and streams, and the schema's name.
 # Empty leaves it to the program, whose default is "settle". The relay knows no
 # default of yours, so set it if your program does.
@@ -21,6 +24,10 @@ database:
 nats:
   secret: settle
   key: NATS_URL
+  # One at most: the JetStream domain of the streams, as behind a leaf node, or the
+  # prefix under which the account imports JetStream's API.
+  domain: ""
+  apiPrefix: ""
   # The type is creds, nkey or token.
   auth: {secret: "", type: creds, key: nats.creds}
   tls: {secret: "", ca: ca.crt, cert: "", key: ""}
@@ -32,6 +39,7 @@ streams:
   partitions: 16
   replicas: 0 # 0 gives 3 on a NATS cluster, and 1 on a single server
   eventMaxAge: 7d
+  maxBytes: 0 # of each stream, for an account that requires a limit; 0 for none
 
 # A job runs the new image's `check` before each upgrade, ahead of the migration. If the
 # release would break something or change a decision, the upgrade stops with nothing changed.
@@ -43,22 +51,37 @@ check:
   resources:
     requests: {cpu: 250m, memory: 128Mi}
     limits: {memory: 1Gi}
+  # As for the consumer, whose own the jobs do not inherit.
+  annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  initContainers: []
+  sidecars: []
 
 # A job creates or upgrades the schema and the streams before each installation
 # and upgrade. Turn it off if someone else provisions them.
 migration:
   enabled: true
-  timeoutSeconds: 240 # for all of it, waiting for a server included; keep it below Helm's --timeout
+  timeoutSeconds: 240 # for its one attempt, waiting for a server included; keep it below Helm's --timeout
   # What differs from the settings above, so that only the job has an owner's rights.
   database: {}
   nats: {}
   resources:
     requests: {cpu: 50m, memory: 64Mi}
     limits: {memory: 256Mi}
+  annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  initContainers: []
+  sidecars: []
 
 consumer:
   replicas: 3
   command: [consumer]
+  # True if the command calls settle.New and not settle.Main. It then gets only `args`,
+  # and must serve /healthz and /readyz on opsPort, as Options.OpsAddr does.
+  embedded: false
+  cli: [] # with embedded: the program in the image that calls settle.Main, for the jobs
   # Further flags of `run`, such as --max-attempts=5. The migration and
   # `kubectl exec` see only the variables, such as SETTLE_MAX_BODY.
   args: []
@@ -67,6 +90,15 @@ consumer:
   opsPort: 9090 # probes and metrics
   # How long a stop waits for commits under way. The grace period follows it.
   drainSeconds: 5
+  # How long a stopping pod goes on serving, if the console or `ports` give it a Service.
+  preStopSeconds: 5
+  ports: [] # such as {name: http, containerPort: 8000}; they get the Service NAME-app
+  annotations: {} # of the Deployment
+  podAnnotations: {} # these two win over those for every pod, below
+  podLabels: {}
+  # Whole containers. One with no securityContext gets the chart's.
+  initContainers: []
+  sidecars: []
   resources:
     requests: {cpu: 500m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -84,6 +116,12 @@ relay:
   env: []
   envFrom: []
   opsPort: 9091
+  ports: []
+  annotations: {}
+  podAnnotations: {}
+  podLabels: {}
+  initContainers: []
+  sidecars: []
   resources:
     requests: {cpu: 250m, memory: 128Mi}
     limits: {memory: 512Mi}
@@ -106,7 +144,7 @@ tracing:
   endpoint: "" # OTLP over HTTP, like http://collector:4318
   sampleRatio: 0.01 # of the commands that come with no trace
 
-# For every pod, the job's included.
+# For every pod, the jobs' included.
 env: []
 volumes: []
 volumeMounts: []
@@ -143,6 +181,7 @@ networkPolicy:
   enabled: false
   metricsFrom: [] # peers that may scrape; none if empty
   consoleFrom: []
+  portsFrom: [] # peers that may reach consumer.ports and relay.ports
   egress: [] # rules for PostgreSQL, NATS and the like, beside DNS; unrestricted if empty
 
 # These two need the Prometheus Operator.

@@ -1,6 +1,6 @@
-{{/* The release's name, short enough for the longest suffix. */}}
+{{/* What each object's name starts with, short enough for the longest suffix. */}}
 {{- define "settle.name" -}}
-{{- .Release.Name | replace "." "-" | trunc 53 | trimSuffix "-" -}}
+{{- .Values.fullnameOverride | default .Release.Name | replace "." "-" | trunc 53 | trimSuffix "-" -}}
 {{- end -}}
 
 {{/* The Prometheus job of consumers and relays alike. */}}
@@ -38,6 +38,19 @@ consumer{{ if .Values.relay.enabled }} relay{{ end }}
 {{- required "set image.repository to an image built from the Dockerfile, or to your own" .repository -}}
 {{- if kindIs "float64" .tag }}{{ fail "quote the image's tag, or use --set-string: as a number, 2.0 would become 2" }}{{ end -}}
 {{- if .digest }}@{{ .digest }}{{ else }}:{{ required "set image.tag or image.digest" .tag }}{{ end -}}
+{{- end -}}
+
+{{/* The command that has Settle's subcommands, as JSON. */}}
+{{- define "settle.cli" -}}
+{{- with .Values.consumer -}}
+{{- if and .embedded (not .cli) }}{{ fail "consumer.embedded needs consumer.cli, the program in the image that calls settle.Main" }}{{ end -}}
+{{- .cli | default .command | toJson -}}
+{{- end -}}
+{{- end -}}
+
+{{/* Takes root and a version such as "1.30". It is empty if the cluster is older. */}}
+{{- define "settle.atLeast" -}}
+{{- if semverCompare (printf ">=%s.0-0" .version) .root.Capabilities.KubeVersion.Version }}true{{ end -}}
 {{- end -}}
 
 {{/* The host to listen on. The brackets suit IPv4 as well as IPv6. */}}

@@ -5,13 +5,29 @@ values), and database and nats (the settings that the role connects with).
 
 {{- define "settle.podMetadata" -}}
 labels:
-  {{- include "settle.selector" . | nindent 2 }}
-  {{- with .root.Values.podLabels }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
-{{- with .root.Values.podAnnotations }}
+  {{- mergeOverwrite (dict) .root.Values.podLabels .own.podLabels (include "settle.selector" . | fromYaml) | toYaml | nindent 2 }}
+{{- with mergeOverwrite (dict) .root.Values.podAnnotations .own.podAnnotations }}
 annotations: {{ toJson . }}
 {{- end }}
+{{- end -}}
+
+{{/* The values of a job's pod, as JSON: the consumer's, but for what each role has of its own. Takes root and job. */}}
+{{- define "settle.jobValues" -}}
+{{- if and .job.sidecars (not (include "settle.atLeast" (dict "root" .root "version" "1.29"))) -}}
+{{- fail "a job's sidecars need Kubernetes 1.29, since on an older one they would keep the job from ending" -}}
+{{- end -}}
+{{- $own := set (deepCopy .root.Values.consumer) "command" (include "settle.cli" .root | fromJsonArray) -}}
+{{- range $field := list "resources" "podLabels" "podAnnotations" "initContainers" "sidecars" -}}
+{{- $own = set $own $field (get $.job $field) -}}
+{{- end -}}
+{{- toJson $own -}}
+{{- end -}}
+
+{{/* A container of the user's, as JSON. Takes root and container. With no securityContext it gets the chart's. */}}
+{{- define "settle.further" -}}
+{{- $container := deepCopy .container -}}
+{{- if not (hasKey $container "securityContext") }}{{ $container = set $container "securityContext" .root.Values.securityContext }}{{ end -}}
+{{- toJson $container -}}
 {{- end -}}
 
 {{- define "settle.pod" -}}
@@ -29,6 +45,17 @@ securityContext: {{ toJson $v.podSecurityContext }}
 {{- with get $.own $field }}
 {{ $field }}: {{ toJson . }}
 {{- end }}
+{{- end }}
+{{- /* A native sidecar starts before the other containers, and stops after them. */}}
+{{- $first := list }}
+{{- if include "settle.atLeast" (dict "root" .root "version" "1.29") }}
+{{- range .own.sidecars }}{{ $first = append $first (set (deepCopy .) "restartPolicy" "Always") }}{{ end }}
+{{- end }}
+{{- with concat $first (.own.initContainers | default list) }}
+initContainers:
+  {{- range . }}
+  - {{ include "settle.further" (dict "root" $.root "container" .) }}
+  {{- end }}
 {{- end }}
 volumes:
   - {name: tmp, emptyDir: {sizeLimit: 64Mi}}
@@ -102,6 +129,12 @@ env:
   {{- end }}
   {{- include "settle.fromSecret" (list "DATABASE_URL" .database.secret .database.key) | nindent 2 }}
   {{- include "settle.fromSecret" (list "NATS_URL" .nats.secret .nats.key) | nindent 2 }}
+  {{- with .nats.domain }}
+  - {name: SETTLE_NATS_DOMAIN, value: {{ quote . }}}
+  {{- end }}
+  {{- with .nats.apiPrefix }}
+  - {name: SETTLE_NATS_API_PREFIX, value: {{ quote . }}}
+  {{- end }}
   {{- if and .nats.auth.secret (eq .nats.auth.type "token") }}
   {{- include "settle.fromSecret" (list "SETTLE_NATS_TOKEN" .nats.auth.secret .nats.auth.key) | nindent 2 }}
   {{- end }}

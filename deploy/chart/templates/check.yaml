@@ -1,6 +1,6 @@
 {{- $v := .Values }}
 {{- if $v.check.enabled }}
-{{- $own := set (deepCopy $v.consumer) "resources" $v.check.resources }}
+{{- $own := include "settle.jobValues" (dict "root" $ "job" $v.check) | fromJson }}
 {{- $database := mergeOverwrite (deepCopy $v.database) $v.check.database }}
 {{- $pod := dict "root" $ "role" "check" "own" $own "database" $database "nats" $v.nats }}
 apiVersion: batch/v1
@@ -11,6 +11,9 @@ metadata:
     helm.sh/hook: pre-upgrade
     helm.sh/hook-weight: "-1" # before the migration
     helm.sh/hook-delete-policy: before-hook-creation # it stays, since its log holds the warnings
+    {{- with $v.check.annotations }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 spec:
   backoffLimit: 0
   activeDeadlineSeconds: {{ int $v.check.timeoutSeconds }}

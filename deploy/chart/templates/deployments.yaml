@@ -3,11 +3,16 @@
 {{- $own := get $v $role }}
 {{- $pod := dict "root" $ "role" $role "own" $own "database" $v.database "nats" $v.nats }}
 {{- $console := and (eq $role "consumer") $v.console.tokenSecret }}
+{{- $delay := 0 }}
+{{- if and (eq $role "consumer") (or $console $own.ports) }}{{ $delay = int $own.preStopSeconds }}{{ end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "settle.metadata" $pod | nindent 2 }}
+  {{- with $own.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   {{- if not (and (eq $role "consumer") $v.autoscaling.enabled) }}
   replicas: {{ int $own.replicas }}
@@ -24,8 +29,8 @@ spec:
       {{- include "settle.podMetadata" $pod | nindent 6 }}
     spec:
       {{- include "settle.pod" $pod | nindent 6 }}
-      # The drain, then time to give up the leases and flush acks and spans.
-      terminationGracePeriodSeconds: {{ add (get $own "drainSeconds" | int) 25 }}
+      # The delay and the drain, then time to give up the leases and flush acks and spans.
+      terminationGracePeriodSeconds: {{ add $delay (get $own "drainSeconds" | int) 25 }}
       {{- with $v.spreadOver }}
       topologySpreadConstraints:
         {{- range . }}
@@ -40,6 +45,9 @@ spec:
       {{- end }}
       containers:
         - {{- include "settle.container" $pod | nindent 10 }}
+          {{- if $own.embedded }}
+          args: {{ toJson $own.args }}
+          {{- else }}
           args:
             - run
             - --migrate=false
@@ -57,11 +65,25 @@ spec:
             {{- range $own.args }}
             - {{ quote . }}
             {{- end }}
+          {{- end }}
           ports:
             - {name: ops, containerPort: {{ int $own.opsPort }}}
             {{- if $console }}
             - {name: console, containerPort: {{ int $v.console.port }}}
             {{- end }}
+            {{- range $own.ports }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- if $delay }}
+          # A Service goes on sending requests for a moment after a pod is told to stop.
+          lifecycle:
+            preStop:
+              {{- if include "settle.atLeast" (dict "root" $ "version" "1.30") }}
+              sleep: {seconds: {{ $delay }}}
+              {{- else }}
+              exec: {command: {{ concat (include "settle.cli" $ | fromJsonArray) (list "sleep" (printf "%ds" $delay)) | toJson }}}
+              {{- end }}
+          {{- end }}
           # /healthz answers from the start and through an outage, so no startup probe is needed.
           livenessProbe:
             httpGet: {path: /healthz, port: ops}
@@ -72,6 +94,11 @@ spec:
             httpGet: {path: /readyz, port: ops}
             periodSeconds: 3
             timeoutSeconds: 3
+        {{- if not (include "settle.atLeast" (dict "root" $ "version" "1.29")) }}
+        {{- range $own.sidecars }}
+        - {{ include "settle.further" (dict "root" $ "container" .) }}
+        {{- end }}
+        {{- end }}
 {{- if $v.podDisruptionBudget.enabled }}
 ---
 apiVersion: policy/v1

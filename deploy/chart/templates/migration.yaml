@@ -1,6 +1,6 @@
 {{- $v := .Values }}
 {{- if $v.migration.enabled }}
-{{- $own := set (deepCopy $v.consumer) "resources" $v.migration.resources }}
+{{- $own := include "settle.jobValues" (dict "root" $ "job" $v.migration) | fromJson }}
 {{- $database := mergeOverwrite (deepCopy $v.database) $v.migration.database }}
 {{- $nats := mergeOverwrite (deepCopy $v.nats) $v.migration.nats }}
 {{- $pod := dict "root" $ "role" "migrate" "own" $own "database" $database "nats" $nats }}
@@ -11,9 +11,15 @@ metadata:
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    {{- with $v.migration.annotations }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 spec:
-  # It waits for a server by itself, so a failure is seldom worth repeating.
-  backoffLimit: 1
+  # It waits for the servers and asks again by itself. A second attempt would
+  # outlast Helm's time-out, and hide why the first failed. An eviction is no attempt.
+  backoffLimit: 0
+  podFailurePolicy:
+    rules: [{action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}]
   template:
     metadata:
       {{- include "settle.podMetadata" $pod | nindent 6 }}
@@ -30,4 +36,7 @@ spec:
             - --replicas={{ . }}
             {{- end }}
             - --event-max-age={{ $v.streams.eventMaxAge }}
+            {{- with int64 $v.streams.maxBytes }}
+            - --stream-max-bytes={{ . }}
+            {{- end }}
 {{- end }}

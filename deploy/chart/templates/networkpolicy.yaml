@@ -9,10 +9,18 @@ spec:
     matchLabels:
       {{- include "settle.selector" (dict "root" $) | nindent 6 }}
   policyTypes: [Ingress{{ if .egress }}, Egress{{ end }}]
-  {{- if or .metricsFrom .consoleFrom }}
+  {{- $ports := concat $.Values.consumer.ports $.Values.relay.ports }}
+  {{- if or .metricsFrom .consoleFrom (and .portsFrom $ports) }}
   ingress:
     {{- with .metricsFrom }}
     - {ports: [{port: ops}], from: {{ toJson . }}}
+    {{- end }}
+    {{- if and .portsFrom $ports }}
+    - from: {{ toJson .portsFrom }}
+      ports:
+        {{- range $ports }}
+        - {port: {{ quote .name }}, protocol: {{ .protocol | default "TCP" }}}
+        {{- end }}
     {{- end }}
     {{- with .consoleFrom }}
     - {ports: [{port: console}], from: {{ toJson . }}}
