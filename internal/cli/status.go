@@ -8,8 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nats-io/nats.go/jetstream"
-
 	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/cli/program"
 	"github.com/settle/settle/internal/relay"
@@ -25,11 +23,7 @@ func (statusCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	var js jetstream.JetStream
-	conn, natsErr := env.NATS()
-	if natsErr == nil {
-		js, natsErr = jetstream.New(conn)
-	}
+	js, natsErr := env.JetStream()
 	report, err := status.Read(ctx, pool, js, env.Namespace())
 	if err != nil {
 		return err
