@@ -221,7 +221,7 @@ tests:
               runbook: docs/observability.md#settlesubscriptionheld
   - interval: 1m
     input_series:
-      - {series: 'settle_stream_loss_age_seconds{job="settle",instance="a",stream="SETTLE_COMMANDS"}', values: Infx9 0+60x70}
+      - {series: 'settle_stream_loss_age_seconds{job="settle",instance="a",stream="SETTLE_COMMANDS"}', values: +Inf+0x9 0+60x70}
     alert_rule_test:
       - {alertname: SettleNATSLostData, eval_time: 9m}
       - alertname: SettleNATSLostData
