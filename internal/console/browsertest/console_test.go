@@ -4,24 +4,25 @@ package browsertest
 
 import (
 	"net/http"
+	"strings"
 	"testing"
 
+	"github.com/chromedp/cdproto/network"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 )
 
-func TestFromDeadLetterThroughRepairToTheRightBalance(t *testing.T) {
-	s := startService(t, "--admin-token", token)
+func TestFromDeadLetterThroughRepairToTheRightBalanceBehindAProxy(t *testing.T) {
+	t.Parallel()
+	s := newService(t, "consumer").startBehindProxy(true)
 	s.send(200, "open", "alice", `{"owner": "Alice"}`)
 	s.send(200, "deposit", "alice", `{"amount": 100}`)
 
-	b := s.browse("/")
+	b := s.browse("/sign-in")
 	b.press("wrong")
 	b.follow(kb.Enter)
 	b.see("main", "That is not the token")
-	b.await(`document.activeElement.name === "token"`)
-	b.press(token + "\tAda")
-	b.follow(kb.Enter)
+	b.signIn()
 	b.see("main", "No dead letters")
 
 	s.send(422, "deposit", "alice", `{'amount': "250",}`)
@@ -45,11 +46,62 @@ func TestFromDeadLetterThroughRepairToTheRightBalance(t *testing.T) {
 	b.see("#state", `"balance": 100`)
 	b.click("Replay")
 	b.see("main", "exact match")
+
+	cookies, err := chromedp.Call(b.ctx, network.GetCookies, network.GetCookiesParams{})
+	check(t, err)
+	if c := cookies.Cookies; len(c) != 1 || !c[0].Secure || !c[0].HTTPOnly || c[0].Path != proxyPrefix {
+		t.Fatalf("the cookies are %+v", c)
+	}
+	b.load(chromedp.Navigate(strings.TrimSuffix(s.public, proxyPrefix) + "/neighbour"))
+	b.visit("/")
+	b.click("Sign out")
+	b.see("main", "Sign in to Settle")
+}
+
+func TestThePageSaysWhatIsTrueAndLosesNothingTyped(t *testing.T) {
+	t.Parallel()
+	s := newService(t, "consumer", "--admin-token", token).start()
+	s.send(200, "open", "alice", `{"owner": "Alice"}`)
+	s.send(422, "deposit", "alice", `{"amount": "1000"}`)
+	b := s.browse("/")
+	b.signIn()
+
+	// A selection holds updates back only if it has text, and the page then says so.
+	b.do(chromedp.MouseClickXY(700, 95, chromedp.ClickCount(2)))
+	s.call(http.MethodPost, "/pause", "", http.StatusOK)
+	b.await(`document.querySelector("main").innerText.match(/Paused|Not up to date/) !== null`)
+	eval[bool](b, `(getSelection().selectAllChildren(document.querySelector("h1")), true)`)
+	b.see("#stale", "Not up to date", "text is selected")
+	s.call(http.MethodPost, "/resume", "", http.StatusOK)
+	eval[bool](b, `(getSelection().empty(), true)`)
+	b.await(`document.getElementById("stale").hidden && document.body.innerText.includes("Pause the service")`)
+
+	b.visit("/dead-letters/1")
+	b.wantMainActions("Repair and redrive")
+	b.fill("textarea", `{"amount": 10}`)
+	b.wantMainActions("Redrive")
+	b.fill("[name=note]", "as agreed"+kb.Enter) // which must send nothing
+	b.click("Dry run")
+	b.see("#prediction", `"balance":10`)
+	b.wantMainActions("Redrive")
+	b.fill("textarea", "{\r"+`"amount": 20}`)
+	b.await(`document.getElementById("prediction").hidden`)
+
+	b.endSession()
+	b.click("Redrive")
+	b.see("main", "Your session has ended")
+	b.signIn()
+	s.wantBalance("alice", 0)
+	b.click("Send it again")
+	b.see("#status", "resolved")
+	b.see("#history", "as agreed")
+	s.wantBalance("alice", 20)
 }
 
 func TestMarkupIsShownAsText(t *testing.T) {
 	const markup = `"></textarea><img id=injected src=/static/icon.svg><script>document.title='x'</script>=1+1`
-	s := startService(t)
+	t.Parallel()
+	s := newService(t, "consumer").start()
 	s.send(200, "open", markup, `{"owner": `+quote(markup)+`}`)
 	s.send(422, "deposit", markup, markup+"\x1b[2J")
 
@@ -65,7 +117,7 @@ func TestMarkupIsShownAsText(t *testing.T) {
 	b.click("#1")
 	onlyText("h1")
 	b.see("#message", markup+`\x1b[2J`)
-	if got := eval[string](b, `document.querySelector("textarea").value`); got != markup+"\x1b[2J" {
+	if got := eval[string](b, `document.querySelector("textarea").value`); got != markup+`\x1b[2J` {
 		t.Fatalf("the editor has %q", got)
 	}
 	b.click("Timeline")
@@ -77,7 +129,8 @@ func TestMarkupIsShownAsText(t *testing.T) {
 }
 
 func TestEverythingByKeyboard(t *testing.T) {
-	s := startService(t)
+	t.Parallel()
+	s := newService(t, "consumer").start()
 	s.send(200, "open", "bob", `{"owner": "Bob"}`)
 	s.send(422, "deposit", "bob", `{}`)
 	s.send(422, "deposit", "bob", `{}`)
@@ -93,7 +146,7 @@ func TestEverythingByKeyboard(t *testing.T) {
 	eval[bool](b, `document.getElementById("overview").stale = true`)
 	b.await(`!document.getElementById("overview").stale`)
 	b.follow(kb.Enter)
-	b.see("main", "Commands wait in the stream")
+	b.see("main", "commands wait in the stream")
 	b.tabTo("Resume")
 	b.follow(kb.Enter)
 

@@ -3,6 +3,7 @@
 package browsertest
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -12,7 +13,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/cdp"
+	"github.com/chromedp/cdproto/network"
 	"github.com/chromedp/chromedp"
+	"github.com/chromedp/chromedp/kb"
 )
 
 // A tab is a Chromium of its own. A script error, or anything that the content
@@ -23,11 +27,12 @@ type tab struct {
 	url string
 }
 
-func (s service) browse(path string) tab {
+func (s *service) browse(path string) tab {
 	s.t.Helper()
 	options := append(slices.Clone(chromedp.DefaultExecAllocatorOptions[:]), chromedp.WindowSize(1280, 900),
 		chromedp.Flag("disable-gpu", true), chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
-		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"))
+		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+		chromedp.Flag("ignore-certificate-errors", s.public != "")) // the proxy's is made up
 	if program := os.Getenv("SETTLE_TEST_CHROMIUM"); program != "" {
 		options = append(options, chromedp.ExecPath(program))
 	}
@@ -49,7 +54,7 @@ func (s service) browse(path string) tab {
 		}
 	}()
 	s.t.Cleanup(func() { closeTab(); closeBrowser(); <-watched })
-	b := tab{s.t, ctx, s.url}
+	b := tab{s.t, ctx, cmp.Or(s.public, s.url)}
 	b.visit(path)
 	return b
 }
@@ -84,12 +89,63 @@ func (b tab) replace(text string) {
 // follow presses keys that lead to another page.
 func (b tab) follow(keys string) { b.t.Helper(); b.load(chromedp.KeyEvent(keys)) }
 
-// click clicks the first link or button with this text, which leads to another page.
+func (b tab) signIn() {
+	b.t.Helper()
+	b.await(`document.activeElement.name === "token"`)
+	b.press(token + "\tAda")
+	b.follow(kb.Enter)
+}
+
+// endSession drops the cookie, as a browser does once it expires.
+func (b tab) endSession() {
+	b.t.Helper()
+	_, err := chromedp.Call(b.ctx, network.ClearBrowserCookies, cdp.Empty{})
+	check(b.t, err)
+}
+
+// fill types over a field.
+func (b tab) fill(selector, text string) {
+	b.t.Helper()
+	b.do(chromedp.Click(chromedp.CSS(selector)))
+	b.replace(text)
+}
+
+// reloadUntil is see for a page that does not update itself.
+func (b tab) reloadUntil(path string, texts ...string) {
+	b.t.Helper()
+	poll := time.NewTicker(200 * time.Millisecond)
+	defer poll.Stop()
+	for deadline := time.Now().Add(patience); ; <-poll.C {
+		b.visit(path)
+		page := eval[string](b, "document.body.innerText")
+		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(page, text) }) {
+			return
+		}
+		if time.Now().After(deadline) {
+			b.t.Fatalf("%s never shows %q:\n%s", path, texts, page)
+		}
+	}
+}
+
+// wantMainActions checks the green buttons that can be seen.
+func (b tab) wantMainActions(texts ...string) {
+	b.t.Helper()
+	got := eval[[]string](b, `[...document.querySelectorAll(".primary")].filter(e => e.checkVisibility()).map(e => e.textContent)`)
+	if !slices.Equal(got, texts) {
+		b.t.Fatalf("the main actions are %q, want %q", got, texts)
+	}
+}
+
+// click clicks the first link or button that shows this text, which leads to another page.
+// It finds and clicks in one script, since a live update could replace the control between the two.
 func (b tab) click(text string) {
 	b.t.Helper()
-	find := fmt.Sprintf(`[...document.querySelectorAll("a, button")].find(e => e.textContent.includes(%s))`, quote(text))
+	find := fmt.Sprintf(`[...document.querySelectorAll("a, button")].find(e => e.checkVisibility() && e.textContent.includes(%s))`, quote(text))
 	b.await(find + " !== undefined")
-	b.load(chromedp.Click(chromedp.JSPath(find)))
+	b.load(chromedp.Func(func(ctx context.Context, _ *chromedp.Target) error {
+		_, err := chromedp.Run(ctx, chromedp.Evaluate[bool]("("+find+".click(), true)"))
+		return err
+	}))
 }
 
 // tabTo presses Tab until the control with this text has the focus.
