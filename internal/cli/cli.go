@@ -27,6 +27,8 @@ type root struct {
 	Send        sendCmd          `cmd:"" help:"Send a command, or a file of them, and print the verdict."`
 	Import      importCmd        `cmd:"" help:"Store past events from a file, with their original times."`
 	Events      eventsCmd        `cmd:"" help:"Print an aggregate's history and current state."`
+	Timeline    timelineCmd      `cmd:"" help:"Print an aggregate's decisions, with who sent each and what came of it."`
+	Trace       traceCmd         `cmd:"" help:"Print what led to a command or an event, and everything that came of it."`
 	Schema      schemaCmd        `cmd:"" help:"Print the JSON Schemas of commands and events."`
 	Projections projectionsCmd   `cmd:"" help:"List, rebuild or drop read models and reactions."`
 	Replay      replayCmd        `cmd:"" help:"Decide past commands again with this build, and explain every difference."`

@@ -14,6 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // maxNesting is how deep objects are spread into fields. A deeper one is typed as JSON.
@@ -117,11 +118,8 @@ func (f *Field) encode() []byte {
 }
 
 func quote(text string) []byte {
-	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(text) // a string always encodes
-	return bytes.TrimSpace(out.Bytes())
+	data, _ := lossless.Marshal(text) // a string always encodes
+	return data
 }
 
 // Check returns the first thing in the form that the schema refuses, and notes it as its field's Problem.

@@ -58,11 +58,7 @@ func (w *walk) causeOf(ctx context.Context, s start) (cause, error) {
 		return w.writerOf(ctx, s.record)
 	}
 	if _, isDelivery := deliveredVersion(s.key); isDelivery {
-		record, err := w.deliveredEvent(ctx, s.key)
-		if record == nil {
-			return cause{}, err
-		}
-		return eventCause(record), nil
+		return w.causeOfDelivery(ctx, s.key)
 	}
 	first, err := w.firstDecision(ctx, s.key)
 	if first == nil {
@@ -74,6 +70,14 @@ func (w *walk) causeOf(ctx context.Context, s start) (cause, error) {
 		}
 	}
 	return w.causeOfDecision(ctx, first)
+}
+
+func (w *walk) causeOfDelivery(ctx context.Context, key journal.Key) (cause, error) {
+	record, err := w.deliveredEvent(ctx, key)
+	if record == nil {
+		return cause{note: "its event is not in PostgreSQL"}, err
+	}
+	return eventCause(record), nil
 }
 
 func (w *walk) writerOf(ctx context.Context, record *event.Record) (cause, error) {
@@ -101,6 +105,9 @@ func (w *walk) firstDecision(ctx context.Context, key journal.Key) (first *journ
 }
 
 func (w *walk) causeOfDecision(ctx context.Context, e *journal.Entry) (cause, error) {
+	if _, isDelivery := deliveredVersion(e.Key); isDelivery {
+		return w.causeOfDelivery(ctx, e.Key)
+	}
 	if e.Redrive != uuid.Nil {
 		if from, err := w.redrivenFrom(ctx, e); err != nil || from.link != nil {
 			return from, err

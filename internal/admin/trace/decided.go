@@ -111,37 +111,34 @@ func (w *walk) readLetters(ctx context.Context, steps []*Step) error {
 		return nil
 	}
 	b := postgres.NewPinnedBatch()
+	var (
+		stream, id, toStream, toID, toCommand string
+		letter                                Letter
+		action                                Action
+		underWay                              bool
+	)
+	targets := []any{&stream, &id, &letter.ID, &letter.Status, &action.Action, &action.Actor, &action.Time, &action.Note, &toStream, &toID, &toCommand, &underWay}
 	b.Queue(w.Schema.SQL(selectLetters),
 		postgres.Column(keys, func(k *journal.Key) string { return k.Stream.String() }),
 		postgres.Column(keys, func(k *journal.Key) string { return k.CommandID }), maxDecisions,
-	).Query(func(rows pgx.Rows) error {
-		var (
-			stream, id, toStream, toID, toCommand string
-			letter                                Letter
-			action                                Action
-			underWay                              bool
-		)
-		targets := []any{&stream, &id, &letter.ID, &letter.Status, &action.Action, &action.Actor, &action.Time, &action.Note, &toStream, &toID, &toCommand, &underWay}
-		_, err := pgx.ForEachRow(rows, targets, func() error {
-			s := failed[journal.Key{Stream: event.ParseStreamID(stream), CommandID: id}]
-			if s == nil {
-				return nil
-			}
-			action.Time = action.Time.UTC()
-			s.addAction(letter, action)
-			run := s
-			if toStream != "" && (toStream != stream || toID != id) {
-				run = w.stepAt(place{stream: event.ParseStreamID(toStream), id: toID})
-				run.Name, run.SentAt, run.Origin = toCommand, action.Time, fmt.Sprintf("a redrive of dead letter %d", letter.ID)
-				w.offer(s, run)
-			}
-			if underWay && toStream != "" && run.State != Waiting {
-				run.State = Redriving
-			}
+	).Query(postgres.ForEach(targets, func() error {
+		s := failed[journal.Key{Stream: event.ParseStreamID(stream), CommandID: id}]
+		if s == nil {
 			return nil
-		})
-		return err
-	})
+		}
+		action.Time = action.Time.UTC()
+		s.addAction(letter, action)
+		run := s
+		if toStream != "" && (toStream != stream || toID != id) {
+			run = w.stepAt(place{stream: event.ParseStreamID(toStream), id: toID})
+			run.Name, run.SentAt, run.Origin = toCommand, action.Time, fmt.Sprintf("a redrive of dead letter %d", letter.ID)
+			w.offer(s, run)
+		}
+		if underWay && toStream != "" && run.State != Waiting {
+			run.State = Redriving
+		}
+		return nil
+	}))
 	return w.send(ctx, b)
 }
 

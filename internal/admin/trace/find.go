@@ -102,12 +102,8 @@ func (w *walk) addEvents(ctx context.Context, found *findings, records ...*event
 }
 
 func scanEventPlace(row pgx.CollectableRow) (*event.Record, error) {
-	var (
-		record event.Record
-		stream string
-	)
-	err := row.Scan(&stream, &record.Version)
-	record.Stream = event.ParseStreamID(stream)
+	var record event.Record
+	err := row.Scan(postgres.Stream(&record.Stream), &record.Version)
 	return &record, err
 }
 
@@ -232,8 +228,9 @@ func (w *walk) correlated(ctx context.Context, id string) ([]member, error) {
 
 // spellings returns the texts that settle.correlation_key may have hashed for an id.
 func spellings(id string) []string {
-	plain, _, _ := strings.Cut(encodeString(id, false)[1:], `"`)
-	escaped, _, _ := strings.Cut(encodeString(id, true)[1:], `"`)
+	plain, escaped := encodings(id)
+	plain, _, _ = strings.Cut(plain[1:], `"`)
+	escaped, _, _ = strings.Cut(escaped[1:], `"`)
 	return slices.Compact([]string{plain, escaped})
 }
 

@@ -1,7 +1,6 @@
 package trace
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/action"
+	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -80,20 +80,17 @@ func (w *walk) queueOwed(b *pgx.Batch, steps []*Step) {
 		lanes, names, wanted[[2]string{lane, name}] = append(lanes, lane), append(names, name), s
 	}
 	slices.Sort(lanes)
-	b.Queue(w.Schema.SQL(selectOwed), slices.Compact(lanes), names).Query(func(rows pgx.Rows) error {
-		var lane, name, reason string
-		_, err := pgx.ForEachRow(rows, []any{&lane, &name, &reason}, func() error {
-			switch s := wanted[[2]string{lane, name}]; {
-			case s == nil:
-			case reason != "":
-				s.leave(Waiting, reason)
-			case s.State == "":
-				s.leave(Owed, "")
-			}
-			return nil
-		})
-		return err
-	})
+	var lane, name, reason string
+	b.Queue(w.Schema.SQL(selectOwed), slices.Compact(lanes), names).Query(postgres.ForEach([]any{&lane, &name, &reason}, func() error {
+		switch s := wanted[[2]string{lane, name}]; {
+		case s == nil:
+		case reason != "":
+			s.leave(Waiting, reason)
+		case s.State == "":
+			s.leave(Owed, "")
+		}
+		return nil
+	}))
 }
 
 const selectWaits = `
@@ -106,21 +103,18 @@ func (w *walk) queueWaits(b *pgx.Batch, steps []*Step) {
 	for _, s := range steps {
 		wanted[s.place] = s
 	}
-	b.Queue(w.Schema.SQL(selectWaits), aggregateIDs(steps)).Query(func(rows pgx.Rows) error {
-		var (
-			stream, id, command, reason string
-			due                         time.Time
-		)
-		_, err := pgx.ForEachRow(rows, []any{&stream, &id, &command, &reason, &due}, func() error {
-			key := journal.Key{Stream: event.ParseStreamID(stream), CommandID: id}
-			if s := wanted[placeOf(start{key: key})]; s != nil {
-				s.leave(Waiting, reason)
-				s.Name, s.ID, s.NextTry = cmp.Or(s.Name, command), id, due.UTC()
-			}
-			return nil
-		})
-		return err
-	})
+	var (
+		stream, id, command, reason string
+		due                         time.Time
+	)
+	b.Queue(w.Schema.SQL(selectWaits), aggregateIDs(steps)).Query(postgres.ForEach([]any{&stream, &id, &command, &reason, &due}, func() error {
+		key := journal.Key{Stream: event.ParseStreamID(stream), CommandID: id}
+		if s := wanted[placeOf(start{key: key})]; s != nil {
+			s.leave(Waiting, reason)
+			s.Name, s.ID, s.NextTry = cmp.Or(s.Name, command), id, due.UTC()
+		}
+		return nil
+	}))
 }
 
 // aggregateIDs lists once the id of each aggregate that a step is for, or that has sent it to a topic.
@@ -149,27 +143,24 @@ func (w *walk) readActions(ctx context.Context, steps []*Step) error {
 		}
 	}
 	b := postgres.NewPinnedBatch()
-	b.Queue(w.Schema.SQL(selectActions), aggregateIDs(steps), slices.AppendSeq([]string{}, maps.Keys(wanted))).Query(func(rows pgx.Rows) error {
-		var (
-			id string
-			a  Action
-		)
-		_, err := pgx.ForEachRow(rows, []any{&id, &a.Action, &a.Actor, &a.Time, &a.Note}, func() error {
-			s := wanted[id]
-			a.Time = a.Time.UTC()
-			s.Actions = append(s.Actions[max(len(s.Actions)-maxDecisions+1, 0):], a)
-			switch verb := action.Verb(a.Action); {
-			case verb == action.FireTimer && s.Timer != nil:
-				s.Timer.Fired = true
-			case verb == action.CancelTimer && s.State == "":
-				s.State = Cancelled
-			case verb == action.DropMessage && s.State == "":
-				s.State = Dropped
-			}
-			return nil
-		})
-		return err
-	})
+	var (
+		id string
+		a  Action
+	)
+	b.Queue(w.Schema.SQL(selectActions), aggregateIDs(steps), slices.AppendSeq([]string{}, maps.Keys(wanted))).Query(postgres.ForEach([]any{&id, &a.Action, &a.Actor, &a.Time, &a.Note}, func() error {
+		s := wanted[id]
+		a.Time = a.Time.UTC()
+		s.Actions = append(s.Actions[max(len(s.Actions)-maxDecisions+1, 0):], a)
+		switch verb := action.Verb(a.Action); {
+		case verb == action.FireTimer && s.Timer != nil:
+			s.Timer.Fired = true
+		case verb == action.CancelTimer && s.State == "":
+			s.State = Cancelled
+		case verb == action.DropMessage && s.State == "":
+			s.State = Dropped
+		}
+		return nil
+	}))
 	return w.send(ctx, b)
 }
 
@@ -186,25 +177,22 @@ func (w *walk) queueInOutbox(b *pgx.Batch, steps []*Step) {
 	for _, s := range steps {
 		wanted[s.ID] = s
 	}
-	b.Queue(w.Schema.SQL(selectInOutbox), postgres.Column(steps, func(s **Step) string { return (*s).ID }), maxQueuedSearch).Query(func(rows pgx.Rows) error {
-		var (
-			id, reason string
-			held       bool
-			retryAt    *time.Time
-		)
-		_, err := pgx.ForEachRow(rows, []any{&id, &held, &reason, &retryAt}, func() error {
-			s := wanted[id]
-			s.leave(InOutbox, "")
-			if held {
-				s.leave(Held, reason)
-			}
-			if retryAt != nil {
-				s.NextTry = retryAt.UTC()
-			}
-			return nil
-		})
-		return err
-	})
+	var (
+		id, reason string
+		held       bool
+		retryAt    *time.Time
+	)
+	b.Queue(w.Schema.SQL(selectInOutbox), postgres.Column(steps, func(s **Step) string { return (*s).ID }), maxQueuedSearch).Query(postgres.ForEach([]any{&id, &held, &reason, &retryAt}, func() error {
+		s := wanted[id]
+		s.leave(InOutbox, "")
+		if held {
+			s.leave(Held, reason)
+		}
+		if retryAt != nil {
+			s.NextTry = retryAt.UTC()
+		}
+		return nil
+	}))
 }
 
 func (w *walk) queueScheduled(b *pgx.Batch, s *Step) {
@@ -214,14 +202,11 @@ func (w *walk) queueScheduled(b *pgx.Batch, s *Step) {
 		latest := slices.MaxFunc([]time.Time{s.Timer.DueAt, s.SentAt.Add(time.Minute)}, time.Time.Compare)
 		sql, args = selectUnnamedTimer, []any{s.ID, s.Timer.DueAt, latest, maxSameDueTime}
 	}
-	b.Queue(w.Schema.SQL(sql), args...).Query(func(rows pgx.Rows) error {
-		var due time.Time
-		_, err := pgx.ForEachRow(rows, []any{&due}, func() error {
-			s.State, s.Timer.DueAt = Scheduled, due.UTC()
-			return nil
-		})
-		return err
-	})
+	var due time.Time
+	b.Queue(w.Schema.SQL(sql), args...).Query(postgres.ForEach([]any{&due}, func() error {
+		s.State, s.Timer.DueAt = Scheduled, due.UTC()
+		return nil
+	}))
 }
 
 // selectNextMention reads the first decision of the stream $1 after the number $2 whose detail has the text $4 or $5.
@@ -246,8 +231,9 @@ func (w *walk) explainMissing(ctx context.Context, steps []*Step) error {
 	b := postgres.NewPinnedBatch()
 	for _, s := range missing {
 		if s.Timer != nil && s.Timer.Name != "" && !s.Timer.Fired {
+			plain, escaped := encodings(s.Timer.Name)
 			w.queueEntries(b, func(e *journal.Entry) { w.endTimer(s, e) }, selectNextMention, s.sender.stream.String(), s.sender.seq, s.sender.version,
-				`"timer":`+encodeString(s.Timer.Name, false), `"timer":`+encodeString(s.Timer.Name, true), maxLaterDecisions)
+				`"timer":`+plain, `"timer":`+escaped, maxLaterDecisions)
 		}
 	}
 	if err := w.send(ctx, b); err != nil {
@@ -264,7 +250,7 @@ func (w *walk) explainMissing(ctx context.Context, steps []*Step) error {
 		case s.Timer != nil && s.Timer.Name != "":
 			s.State, s.Reason = NoRecord, "it is no longer scheduled, and the decision that ended it was not found"
 		default:
-			s.State, s.Reason = NoRecord, "it is in no queue and not in the journal, which may have been pruned"
+			s.State, s.Reason = NoRecord, "PostgreSQL has nothing of it: the journal may have been pruned, or it is still in NATS from before an upgrade"
 		}
 	}
 	return nil
@@ -284,11 +270,9 @@ func (w *walk) endTimer(s *Step, e *journal.Entry) {
 	}
 }
 
-// encodeString returns text as JSON. The consumer writes a decision without escapes for HTML, and an erasure with them.
-func encodeString(text string, escapeHTML bool) string {
-	var out bytes.Buffer
-	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(escapeHTML)
-	_ = encoder.Encode(text) // a string always encodes
-	return string(bytes.TrimSpace(out.Bytes()))
+// encodings returns text as JSON in two ways. The consumer writes a decision without escapes for HTML, and an erasure with them.
+func encodings(text string) (string, string) {
+	plain, _ := lossless.Marshal(text) // a string always encodes
+	escaped, _ := json.Marshal(text)
+	return string(plain), string(escaped)
 }

@@ -105,6 +105,8 @@ func TestFailuresAndWhatOperatorsDidAreInTheTrace(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	run.Relay(r.Env)
+	r.down.Store(true)
+	r.Send("node.do.w", `{"fail":"down"}`, wire.HeaderCommandID, "patient")
 	r.ask("a", "root", `{"publish":"nobody.listens", "send":[
 		{"to":"b", "fail":"always"}, {"to":"c", "fail":"always"}, {"to":"d", "fail":"always"}, {"to":"t", "timer":"t", "after":3600000}]}`)
 	steps := stepsOf(r.await(byID("root"), `
@@ -140,6 +142,10 @@ do node/a applied
 	require.Equal(t, "it broke", steps[1].Decisions[0].Error.Message)
 	require.Equal(t, []string{"discard", "ops", "seen"}, fieldsOf(steps[6].DeadLetters[0].Actions[0]))
 	require.Equal(t, []string{"cancel_timer", "ops", ""}, fieldsOf(steps[7].Actions[0]))
+
+	waiting := r.await(byID("patient"), "\ndo node/w waiting *").Steps[0]
+	require.Contains(t, waiting.Reason, "it is down")
+	require.False(t, waiting.NextTry.IsZero())
 }
 
 func fieldsOf(a Action) []string { return []string{a.Action, a.Actor, a.Note} }
