@@ -26,6 +26,7 @@ import (
 type Options struct {
 	// PostgreSQL, as a URL or as a pool that stays yours to close. Leases are renewed
 	// on connections of their own, which are opened with the settings of that pool.
+	// If it has several hosts, give it target_session_attrs=read-write.
 	DatabaseURL string
 	Pool        *pgxpool.Pool
 

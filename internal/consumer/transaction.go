@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"strconv"
@@ -26,10 +27,12 @@ import (
 // A transaction is a fenced write transaction. It takes a connection only when it
 // has something to send, and its BEGIN and COMMIT travel with other statements.
 type transaction struct {
-	db          *database
-	registry    *engine.Registry
-	leases      []lease.Lease
-	lockTimeout time.Duration
+	db             *database
+	registry       *engine.Registry
+	leases         []lease.Lease
+	lockTimeout    time.Duration
+	handlerTimeout time.Duration
+	idleLimit      time.Duration // how long it may wait for a handler; zero unless it locks before it writes
 
 	conn   *pgxpool.Conn
 	heads  map[event.StreamID]head // that it has locked
@@ -53,6 +56,7 @@ func (db *database) transaction(registry *engine.Registry, spans []span) *transa
 		lockTimeout: lockTimeout + time.Duration(countCommands(spans))*lockTimeoutPerCommand,
 	}
 	for _, s := range spans {
+		tx.handlerTimeout = s.Session.replica.HandlerTimeout
 		if !slices.Contains(tx.leases, s.Session.lease) {
 			tx.leases = append(tx.leases, s.Session.lease)
 		}
@@ -70,6 +74,10 @@ func (tx *transaction) statements() *pgx.Batch {
 	calls := &postgres.Calls{}
 	calls.Add(`set_config('lock_timeout', ?::text, true)`, strconv.FormatInt(tx.lockTimeout.Milliseconds(), 10))
 	calls.Add(`pg_advisory_xact_lock_shared('settle.journal'::regclass::oid::integer, ?::integer)`, tx.tag)
+	if tx.idleLimit > 0 { // the server's own limits would end a slow handler's transaction on every try
+		calls.Add(`set_config('idle_in_transaction_session_timeout', ?::text, true)`, strconv.FormatInt(min(tx.idleLimit.Milliseconds(), math.MaxInt32), 10))
+		calls.Add(`CASE WHEN current_setting('transaction_timeout', true) <> '0' THEN set_config('transaction_timeout', '0', true) END`)
+	}
 	lease.Fence(calls, tx.leases...)
 	if tx.models != nil {
 		tx.models.Hold(calls)
@@ -100,6 +108,7 @@ func (tx *transaction) lock(ctx context.Context, v *view, w *writes) (stale bool
 	if len(moves)+len(keys) == 0 {
 		return false, nil
 	}
+	tx.idleLimit = tx.handlerTimeout + 2*statementTimeout
 	b := tx.statements()
 	eventsql.QueueMoves(b, tx.db.schema, moves, func(stream event.StreamID, version int64) {
 		h := tx.heads[stream]

@@ -75,6 +75,8 @@ func Ping(ctx context.Context, pool *pgxpool.Pool) error {
 	switch {
 	case postgres.IsRefusedLogin(err):
 		return newerr.Storage(errors.Permanent, fmt.Sprintf("PostgreSQL at %s refused the login; check DATABASE_URL", &server), err)
+	case postgres.IsReadOnly(err):
+		return newerr.Storage(errors.Retryable, "PostgreSQL is read-only, and DATABASE_URL leads to no server that takes writes", err)
 	case isTLSRefusal(err):
 		return newerr.Storage(errors.Permanent, fmt.Sprintf("no TLS connection to PostgreSQL at %s; check sslmode and the certificates in DATABASE_URL", &server), err)
 	}

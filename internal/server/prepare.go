@@ -15,6 +15,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
 	"github.com/settle/settle/migrations"
 )
@@ -81,6 +82,9 @@ func (h *Host) prepare(ctx context.Context, config Config, state *Health) (relea
 
 func (h *Host) prepareSchema(ctx context.Context, config Config) error {
 	if err := Ping(ctx, h.Pool); err != nil {
+		return err
+	}
+	if err := postgres.CheckSession(ctx, h.Pool); err != nil {
 		return err
 	}
 	if config.Admit != nil {

@@ -98,7 +98,7 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"skipped, streams": func(p *patient) {
 			p.target.NATS = func() (*nats.Conn, error) { return nil, errors.New("down") }
 		},
-		"problem, postgres: the connection is read-only":        func(p *patient) { p.connectWith("default_transaction_read_only=on") },
+		"problem, postgres: the connection is read-only":        func(p *patient) { p.connectWith("default_transaction_read_only=on&target_session_attrs=any") },
 		"problem, postgres settings: synchronous_commit is off": func(p *patient) { p.connectWith("synchronous_commit=off") },
 		"problem, grants: this role lacks UPDATE": func(p *patient) {
 			p.Exec(`GRANT INSERT, DELETE ON ALL TABLES IN SCHEMA ` + p.Schema.Name() + ` TO pg_read_all_data`)

@@ -153,7 +153,12 @@ func (e *Env) UncheckedPool(ctx context.Context) (*pgxpool.Pool, error) {
 			return nil, err
 		}
 	}
-	return e.pool, server.Ping(ctx, e.pool)
+	err := server.Ping(ctx, e.pool)
+	if postgres.IsReadOnly(err) { // many subcommands only read, and the others are refused at their first write
+		e.pool = postgres.AllowStandby(ctx, e.pool)
+		err = server.Ping(ctx, e.pool)
+	}
+	return e.pool, err
 }
 
 // NATS returns a connection with the service's inbox. It does not wait for a

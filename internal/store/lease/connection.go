@@ -23,6 +23,7 @@ const (
 func (k *Keeper) connect(ctx context.Context) (disconnect func()) {
 	config := k.pool.Config()
 	config.MaxConns, config.MinConns, config.MinIdleConns = ownConns, 0, 0
+	postgres.RequireWritable(config) // the shared pool may be an application's own
 	own, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
 	if err != nil {
 		panic(err) // only a size below one is refused

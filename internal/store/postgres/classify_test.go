@@ -23,7 +23,7 @@ func TestClassify(t *testing.T) {
 	}
 	for want, errs := range map[string][]error{
 		"storage retryable": append(
-			states("08006 53100 53300 40001 40003 40P01 55006 57014 57P01 57P02 57P03 57P05 25006 25P03 58000 58030 58P01 42501 42P01 XX000 26000 55000 57P04"),
+			states("08006 53100 53300 40001 40003 40P01 55006 57014 57P01 57P02 57P03 57P05 25006 25P03 58000 58030 58P01 42501 42P01 XX000 26000 42P05 55000 57P04"),
 			&pgconn.PgError{Code: "P0001", Severity: "FATAL"},
 			&pgconn.PgError{Code: "0A000", Routine: "RevalidateCachedQuery"},
 			pgconn.ErrConnClosed, io.EOF, io.ErrUnexpectedEOF, context.DeadlineExceeded, &net.OpError{Err: io.ErrClosedPipe}),

@@ -3,10 +3,11 @@ package postgres
 import (
 	"context"
 	"fmt"
+	"os"
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -17,7 +18,8 @@ const (
 	connectTimeout = 5 * time.Second
 )
 
-// Open returns a pool for the URL. The pool connects when first used. The
+// Open returns a pool for the URL. The pool connects when first used, to a server that
+// takes writes, and fits its connections to that server: see [tuner]. The
 // program is listed in pg_stat_activity as application, unless the URL names it.
 func Open(ctx context.Context, url, application string) (*pgxpool.Pool, error) {
 	config, err := pgxpool.ParseConfig(url)
@@ -34,10 +36,36 @@ func Open(ctx context.Context, url, application string) (*pgxpool.Pool, error) {
 		config.ConnConfig.RuntimeParams["application_name"] = application
 	}
 	config.PingTimeout = time.Second
-	config.AfterConnect = func(_ context.Context, conn *pgx.Conn) error {
-		useColumnCodecs(conn.TypeMap())
-		return nil
-	}
+	RequireWritable(config)
+	(&tuner{modeChosen: strings.Contains(url, "default_query_exec_mode")}).install(config)
 	pool, err := pgxpool.NewWithConfig(ctx, config)
 	return pool, Classify("open the pool", err)
+}
+
+// RequireWritable makes a pool pass over servers that take no writes, such as a former
+// primary that has come back as a standby. The user's own target_session_attrs wins.
+func RequireWritable(config *pgxpool.Config) {
+	if config.ConnConfig.ValidateConnect == nil && !choosesServer(config) {
+		config.ConnConfig.ValidateConnect = pgconn.ValidateConnectTargetSessionAttrsReadWrite
+	}
+}
+
+func choosesServer(config *pgxpool.Config) bool {
+	return strings.Contains(config.ConnString(), "target_session_attrs") || os.Getenv("PGTARGETSESSIONATTRS") != ""
+}
+
+// AllowStandby is for tools that may only have to read. It closes a pool from [Open] that has found no
+// server which takes writes, and returns one that takes any. The user's own target_session_attrs wins.
+func AllowStandby(ctx context.Context, pool *pgxpool.Pool) *pgxpool.Pool {
+	config := pool.Config()
+	if choosesServer(config) {
+		return pool
+	}
+	config.ConnConfig.ValidateConnect = nil
+	standby, err := pgxpool.NewWithConfig(ctx, config)
+	if err != nil {
+		panic(err) // only a size below one is refused
+	}
+	pool.Close()
+	return standby
 }
