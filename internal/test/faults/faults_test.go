@@ -40,10 +40,10 @@ func TestGuaranteesHoldUnderFaults(t *testing.T) {
 	for seed == 0 {
 		seed = uint64(rand.Uint32())
 	}
-	t.Logf("-commands=%d -faults=%d -overlap=%d -kinds=%q -seed=%d", *commandCount, *faultCount, *overlap, *only, seed)
+	t.Logf("-commands=%d -faults=%d -overlap=%d -kinds=%q -standby=%t -seed=%d", *commandCount, *faultCount, *overlap, *only, *withStandby, seed)
 	chosen, err := regexp.Compile(*only)
 	require.NoError(t, err)
-	deck := slices.DeleteFunc(slices.Clone(kinds), func(k *kind) bool { return !chosen.MatchString(k.name) })
+	deck := slices.DeleteFunc(possibleKinds(), func(k *kind) bool { return !chosen.MatchString(k.name) })
 	require.NotEmpty(t, deck, "-kinds matches no kind of fault")
 	work, faults := newWorkload(rand.New(rand.NewPCG(seed, 1)), *commandCount), plan(rand.New(rand.NewPCG(seed, 2)), deck, *faultCount)
 	r := newRig(t, work)

@@ -29,7 +29,7 @@ func (r *rig) redrive(ctx context.Context) error {
 		return err
 	}
 	cmd := exec.CommandContext(ctx, r.app, append([]string{"dlq", "redrive", "--actor=harness"}, ids...)...)
-	cmd.Dir, cmd.Env = r.dir, []string{"DATABASE_URL=" + r.postgres.URL(), "NATS_URL=" + r.natsURL, "RELEASE=" + firstRelease}
+	cmd.Dir, cmd.Env = r.dir, []string{"DATABASE_URL=" + r.databaseURL, "NATS_URL=" + r.natsURL, "RELEASE=" + firstRelease}
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("dlq redrive: %w: %s", err, output)
 	}

@@ -57,15 +57,19 @@ func (r *rig) addProgram(t *testing.T, role, binary string, flags ...string) {
 	p := &program{
 		name: fmt.Sprintf("%s-%d", role, len(r.programs[role])+1), role: role, release: r.release,
 		command: append([]string{binary, "run", "--ops-addr=127.0.0.1:0"}, flags...),
-		proxies: map[server][]*testenv.Proxy{database: {testenv.NewProxy(t, r.postgres.Addr())}},
+		proxies: map[server][]*testenv.Proxy{},
 	}
-	var urls []string
+	var addrs, urls []string
+	for _, addr := range r.postgresAddrs() {
+		proxy := testenv.NewProxy(t, addr)
+		p.proxies[database], addrs = append(p.proxies[database], proxy), append(addrs, proxy.Addr())
+	}
 	for _, node := range r.nodes {
 		proxy := testenv.NewProxy(t, node.Addr())
 		p.proxies[natsServer], urls = append(p.proxies[natsServer], proxy), append(urls, "nats://"+proxy.Addr())
 	}
 	p.env = []string{
-		"DATABASE_URL=" + strings.Replace(r.postgres.URL(), r.postgres.Addr(), p.proxies[database][0].Addr(), 1),
+		"DATABASE_URL=" + r.postgresURL(addrs),
 		"NATS_URL=" + strings.Join(urls, ","),
 	}
 	var err error

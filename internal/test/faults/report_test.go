@@ -18,7 +18,7 @@ func reportFaults(out io.Writer, faults []*fault) {
 	table := tabwriter.NewWriter(out, 0, 0, 3, ' ', 0)
 	defer table.Flush()
 	fmt.Fprintln(table, "\nfault\tcount\tmet work\tnew owner\tcaught up\tcaught up, undisturbed")
-	for _, k := range kinds {
+	for _, k := range possibleKinds() {
 		var count, atWork int
 		var takeover, caughtUp, undisturbed []time.Duration
 		for _, f := range faults {

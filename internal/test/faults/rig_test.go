@@ -44,13 +44,15 @@ var streams = []string{namespace.CommandStream(), namespace.EventStream(), names
 // A rig is the servers and the programs of one run, and direct connections to
 // the servers.
 type rig struct {
-	dir      string
-	app      string // the consumers' binary
-	natsURL  string
-	postgres *devstack.Postgres
-	nodes    map[string]*devstack.NATS
-	programs map[string][]*program  // by role
-	probes   map[int]*check.Command // by partition
+	dir         string
+	app         string // the consumers' binary
+	natsURL     string
+	databaseURL string
+	postgres    *devstack.Postgres // the primary
+	standby     *devstack.Postgres // nil without -standby
+	nodes       map[string]*devstack.NATS
+	programs    map[string][]*program  // by role
+	probes      map[int]*check.Command // by partition
 
 	pool *pgxpool.Pool
 	conn *nats.Conn
@@ -137,14 +139,25 @@ func (r *rig) build(t *testing.T, pkg, name string) (binary string) {
 
 func (r *rig) startPostgres(t *testing.T) {
 	t.Helper()
-	var err error
-	r.postgres, err = devstack.StartPostgres(t.Context(), devstack.PostgresOptions{
-		Dir: filepath.Join(r.dir, "postgres"), Settings: map[string]string{"max_connections": "300", "shared_buffers": "512MB"},
-	})
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, r.postgres.Crash()) })
-	r.pool = must.Get(postgres.Open(t.Context(), r.postgres.URL(), "harness"))
+	r.postgres = r.newPostgres(t, "postgres")
+	if *withStandby {
+		r.addStandby(t)
+	}
+	r.databaseURL = r.postgresURL(r.postgresAddrs())
+	r.pool = must.Get(postgres.Open(t.Context(), r.databaseURL, "harness"))
 	t.Cleanup(r.pool.Close)
+}
+
+func (r *rig) newPostgres(t *testing.T, name string) *devstack.Postgres {
+	t.Helper()
+	settings := map[string]string{"max_connections": "300", "shared_buffers": "512MB"}
+	if *withStandby {
+		settings["synchronous_standby_names"], settings["wal_keep_size"], settings["wal_retrieve_retry_interval"] = "*", "1GB", "200ms"
+	}
+	server, err := devstack.StartPostgres(t.Context(), devstack.PostgresOptions{Dir: filepath.Join(r.dir, name), Settings: settings})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, server.Crash()) })
+	return server
 }
 
 func (r *rig) startNATS(t *testing.T) {
