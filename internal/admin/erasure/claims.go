@@ -12,29 +12,27 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/claim"
 	"github.com/settle/settle/internal/store/eventsql"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
-// freeClaims frees the keys that are the person's strings. Only a key's digest is stored, so a key that a handler has put
-// together cannot be told. It is freed if the person's own aggregate holds it, and stays if another does.
+// freeClaims frees the keys that are the person's strings. Only a key's digest is stored, so a key that a handler has built from
+// several strings cannot be recognised. Such a key is freed if the person's own aggregate holds it, and stays if another does.
 func (x *erasure) freeClaims(ctx context.Context, found *findings) error {
 	personal, untagged := keysOf(found.scopes, x.person.Strings()), keysOf(found.scopes, slices.Collect(maps.Keys(found.untagged)))
 	freed := map[event.StreamID][]engine.ClaimKey{}
 	streams := slices.DeleteFunc(x.streams(found), func(s event.StreamID) bool { return !x.owns(s, found) })
+	var (
+		digest []byte
+		holder event.StreamID
+	)
 	err := x.scan(ctx, "the claims", `SELECT key, holder FROM settle.claims WHERE holder = ANY ($2::text[]) AND $1::text <> ''`, []any{names(streams)},
-		func(row pgx.Rows) error {
-			var (
-				digest []byte
-				name   string
-			)
-			if err := row.Scan(&digest, &name); err != nil {
-				return err
-			}
-			key, holder := engine.ClaimKey(digest), event.ParseStreamID(name)
+		into([]any{&digest, postgres.Stream(&holder)}, func() error {
+			key := engine.ClaimKey(digest)
 			if personal[key] || holder == x.person.ID && !untagged[key] {
 				freed[holder] = append(freed[holder], key)
 			}
 			return nil
-		})
+		}))
 	if err != nil {
 		return err
 	}

@@ -20,21 +20,21 @@ import (
 // eventsPerCommit bounds how long an aggregate's commands wait for an erasure.
 const eventsPerCommit = 100
 
+// eventColumns are those of the table events that targetsOf scans.
+const eventColumns = `stream, version, type, schema_version, data::text`
+
+func targetsOf(e *event.Record) []any {
+	return []any{postgres.Stream(&e.Stream), &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)}
+}
+
 func (x *erasure) searchEvents(ctx context.Context, found *findings) error {
+	var e event.Record
 	return x.scan(ctx, "the events", `
-		SELECT stream, version, type, schema_version, data::text FROM settle.events
+		SELECT `+eventColumns+` FROM settle.events
 		WHERE stream = $2::text
 		   OR split_part(stream, '/', 1) || '.' || type = ANY ($3::text[]) AND `+mayMention(`convert_to(data::text, 'UTF8')`),
 		[]any{x.person.ID.String(), x.person.Events()},
-		func(row pgx.Rows) error {
-			var (
-				e      event.Record
-				stream string
-			)
-			if err := row.Scan(&stream, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)); err != nil {
-				return err
-			}
-			e.Stream = event.ParseStreamID(stream)
+		into(targetsOf(&e), func() error {
 			found.exists = found.exists || e.Stream == x.person.ID
 			blanked, err := x.person.Event(&e)
 			if err == nil && found.note(e.Data, blanked) {
@@ -45,25 +45,20 @@ func (x *erasure) searchEvents(ctx context.Context, found *findings) error {
 				eachString(blanked, func(text string) { found.untagged[text] = true })
 			}
 			return err
-		})
+		}))
 }
 
 // searchShared finds which of the streams that have the person's data are other people's too.
 func (x *erasure) searchShared(ctx context.Context, found *findings) error {
+	var e event.Record
 	return x.scan(ctx, "the events", `
-		SELECT stream, type, schema_version, data::text FROM settle.events
+		SELECT `+eventColumns+` FROM settle.events
 		WHERE stream = ANY ($2::text[]) AND stream <> $3::text AND split_part(stream, '/', 1) || '.' || type = ANY ($4::text[]) AND $1::text <> ''`,
 		[]any{names(x.streams(found)), x.person.ID.String(), x.person.Events()},
-		func(row pgx.Rows) error {
-			var (
-				e      event.Record
-				stream string
-			)
-			err := row.Scan(&stream, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data))
-			e.Stream = event.ParseStreamID(stream)
+		into(targetsOf(&e), func() error {
 			found.shared[e.Stream] = found.shared[e.Stream] || x.person.IsAnothers(&e)
-			return err
-		})
+			return nil
+		}))
 }
 
 func (x *erasure) blankEvents(ctx context.Context, found *findings) error {
@@ -74,7 +69,7 @@ func (x *erasure) blankEvents(ctx context.Context, found *findings) error {
 		}
 	}
 	others := slices.DeleteFunc(slices.Collect(maps.Keys(found.events)), func(stream event.StreamID) bool { return stream == own })
-	for _, stream := range append([]event.StreamID{own}, others...) { // the others copy from the first
+	for _, stream := range append([]event.StreamID{own}, others...) { // the person's own first, since the others copy from it
 		versions := found.events[stream]
 		slices.Sort(versions)
 		for some := range slices.Chunk(versions, eventsPerCommit) {
@@ -130,10 +125,10 @@ func (x *erasure) blankStream(ctx context.Context, stream event.StreamID, versio
 
 // queueBlanks queues the changes to some of a stream's events, and returns their types.
 func (x *erasure) queueBlanks(ctx context.Context, tx pgx.Tx, b *pgx.Batch, stream event.StreamID, versions []int64) ([]string, error) {
-	e, types := event.Record{Stream: stream}, []string{}
-	rows, _ := tx.Query(ctx, x.sql(`SELECT version, type, schema_version, data::text FROM settle.events WHERE stream = $1::text AND version = ANY ($2::bigint[])`),
+	e, types := event.Record{}, []string{}
+	rows, _ := tx.Query(ctx, x.sql(`SELECT `+eventColumns+` FROM settle.events WHERE stream = $1::text AND version = ANY ($2::bigint[])`),
 		stream.String(), versions)
-	_, err := pgx.ForEachRow(rows, []any{&e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data)}, func() error {
+	_, err := pgx.ForEachRow(rows, targetsOf(&e), func() error {
 		blanked, err := x.person.Event(&e)
 		b.Queue(x.sql(`UPDATE settle.events SET data = $3::text::json WHERE stream = $1::text AND version = $2::bigint`), stream.String(), e.Version, string(blanked))
 		types = append(types, engine.NameOf(&e).String())

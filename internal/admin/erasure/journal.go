@@ -18,8 +18,8 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// sharesID is SQL that is true if a stream has one of the ids in $2. So has the stream
-// where a reaction or a read model gets an aggregate's events.
+// sharesID is SQL that is true if a stream has one of the ids in $2. It ignores the kind of aggregate,
+// so it also matches the streams in which reactions and read models get an aggregate's events.
 func sharesID(column string) string {
 	return `substr(` + column + `, strpos(` + column + `, '/') + 1) = ANY ($2::text[])`
 }

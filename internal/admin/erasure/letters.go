@@ -62,6 +62,7 @@ func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 	for key := range found.commands {
 		streams = append(streams, key.Stream)
 	}
+	var id int64
 	return x.scan(ctx, "the dead letters", `
 		SELECT id FROM settle.dead_letters d
 		WHERE id = ANY ($4::bigint[]) OR `+sharesID("stream")+` OR `+mayMention("body")+` OR `+mayMention("edited_body")+` OR `+mayBeRaw+`
@@ -70,13 +71,7 @@ func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 			WHERE a.dead_letter = d.id AND (`+sharesID("a.stream")+` OR `+sharesID("a.from_stream")+` OR `+mayMention("a.body")+`))
 		ORDER BY id`,
 		[]any{idsOf(streams), x.declared, x.confirmed, x.person.Commands(), x.person.ID.Aggregate},
-		func(row pgx.Rows) error {
-			var id int64
-			if err := row.Scan(&id); err != nil {
-				return err
-			}
-			return x.blankLetter(ctx, id, found)
-		})
+		into([]any{&id}, func() error { return x.blankLetter(ctx, id, found) }))
 }
 
 // blankLetter looks at a letter without a lock, and again with one if it has to change.
@@ -168,39 +163,28 @@ func (x *erasure) blankHeaderBlock(block []byte) []byte {
 }
 
 // readLetter returns nil if the letter has been deleted.
-func (x *erasure) readLetter(ctx context.Context, db postgres.Querier, id int64, lock string) (l *letter, err error) {
+func (x *erasure) readLetter(ctx context.Context, db postgres.Querier, id int64, lock string) (*letter, error) {
+	var (
+		l       = &letter{id: id}
+		subject []byte
+	)
 	b := &pgx.Batch{}
 	b.Queue(x.sql(`SELECT stream, journal_id, command, message, headers, subject, body, edited_body FROM settle.dead_letters WHERE id = $1::bigint `+lock), id).
-		Query(func(rows pgx.Rows) error {
-			if !rows.Next() {
-				return nil
-			}
-			var (
-				stream  string
-				subject []byte
-			)
-			l = &letter{id: id}
-			err := rows.Scan(&stream, &l.key.CommandID, &l.edited.command, &l.message, &l.headers, &subject, &l.original.body, &l.edited.body)
-			l.key.Stream = event.ParseStreamID(stream)
-			l.edited.stream = l.key.Stream
-			l.original.stream, l.original.command = x.addressed(string(subject))
-			return err
+		QueryRow(func(row pgx.Row) error {
+			return row.Scan(postgres.Stream(&l.key.Stream), &l.key.CommandID, &l.edited.command, &l.message, &l.headers, &subject, &l.original.body, &l.edited.body)
 		})
 	b.Queue(x.sql(`
-		SELECT token::text, note, changes IS NOT NULL, coalesce(stream, ''), coalesce(command, ''), body, coalesce(from_stream, ''), coalesce(from_journal_id, '')
+		SELECT token::text, note, changes IS NOT NULL, stream, coalesce(command, ''), body, from_stream, coalesce(from_journal_id, '')
 		FROM settle.dead_letter_actions WHERE dead_letter = $1::bigint`), id,
-	).Query(func(rows pgx.Rows) error {
-		actions, err := pgx.CollectRows(rows, func(row pgx.CollectableRow) (a action, err error) {
-			var stream, from string
-			err = row.Scan(&a.token, &a.note, &a.hasChanges, &stream, &a.command, &a.body, &from, &a.from.CommandID)
-			a.stream, a.from.Stream = event.ParseStreamID(stream), event.ParseStreamID(from)
-			return a, err
-		})
-		if l != nil {
-			l.actions = actions
-		}
-		return err
-	})
-	err = db.SendBatch(ctx, b).Close()
+	).Query(postgres.CollectInto(&l.actions, func(row pgx.CollectableRow) (a action, err error) {
+		err = row.Scan(&a.token, &a.note, &a.hasChanges, postgres.Stream(&a.stream), &a.command, &a.body, postgres.Stream(&a.from.Stream), &a.from.CommandID)
+		return a, err
+	}))
+	err := db.SendBatch(ctx, b).Close()
+	if errors.Is(err, pgx.ErrNoRows) {
+		return nil, nil
+	}
+	l.edited.stream = l.key.Stream
+	l.original.stream, l.original.command = x.addressed(string(subject))
 	return l, err
 }

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
@@ -134,15 +133,13 @@ func withPermissions(op string, err error) error {
 
 // deleteStrays deletes the messages about the person that others have published to the event stream, and Settle's copies of them.
 func (x *erasure) deleteStrays(ctx context.Context, found *findings) error {
-	return x.scan(ctx, "the stray events", `SELECT stored_at, sequence, subject, body FROM settle.stray_events WHERE $1::text <> ''`, nil, func(row pgx.Rows) error {
-		var (
-			storedAt      time.Time
-			sequence      int64
-			subject, body []byte
-		)
-		if err := row.Scan(&storedAt, &sequence, &subject, &body); err != nil {
-			return err
-		}
+	var (
+		storedAt      time.Time
+		sequence      int64
+		subject, body []byte
+	)
+	const query = `SELECT stored_at, sequence, subject, body FROM settle.stray_events WHERE $1::text <> ''`
+	return x.scan(ctx, "the stray events", query, nil, into([]any{&storedAt, &sequence, &subject, &body}, func() error {
 		of := eventOn(string(subject)).Stream
 		if of != x.person.ID && !x.quotes(body) {
 			return nil
@@ -165,5 +162,5 @@ func (x *erasure) deleteStrays(ctx context.Context, found *findings) error {
 			}
 		}
 		return x.exec(ctx, "a stray event", `DELETE FROM settle.stray_events WHERE stored_at = $1::timestamptz AND sequence = $2::bigint`, storedAt, sequence)
-	})
+	}))
 }

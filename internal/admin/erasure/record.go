@@ -11,7 +11,6 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/wait"
-	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -26,9 +25,7 @@ type Record struct {
 // Records lists the erasures, oldest first.
 func Records(ctx context.Context, db postgres.Querier, schema postgres.Schema) ([]Record, error) {
 	return postgres.Select(ctx, db, "read the erasures", func(row pgx.CollectableRow) (r Record, err error) {
-		var subject string
-		err = row.Scan(&subject, &r.Actor, &r.RequestedAt, &r.FinishedAt)
-		r.Subject = event.ParseStreamID(subject)
+		err = row.Scan(postgres.Stream(&r.Subject), &r.Actor, &r.RequestedAt, &r.FinishedAt)
 		return r, err
 	}, schema.SQL(`SELECT subject, actor, requested_at, finished_at FROM settle.erasures ORDER BY id`))
 }
@@ -70,11 +67,16 @@ func (e *Eraser) takeTurn(ctx context.Context) (release func(), err error) {
 func (e *Eraser) open(ctx context.Context, js jetstream.JetStream, subject event.StreamID, request Request) (*erasure, error) {
 	x := &erasure{
 		Eraser: e, js: js, erased: map[event.StreamID]int64{}, events: map[string]bool{}, confirmed: request.Letters,
-		declared: postgres.Column(e.Registry.Aggregates(), func(a *engine.AggregateInfo) string { return a.Name }),
+		declared: e.Registry.AggregateNames(),
 		record:   record{actor: request.Actor, salt: []byte(rand.Text())},
 		report:   Report{Subject: subject, DryRun: request.DryRun, Models: []string{}},
 	}
-	var blanked [][]byte
+	var (
+		blanked [][]byte
+		stream  event.StreamID
+		version int64
+		events  []string
+	)
 	b := &pgx.Batch{}
 	b.Queue(e.sql(`SELECT id, salt, strings FROM settle.erasures WHERE subject = $1::text ORDER BY id DESC LIMIT 1`), subject.String()).QueryRow(func(row pgx.Row) error {
 		var last record
@@ -91,21 +93,13 @@ func (e *Eraser) open(ctx context.Context, js jetstream.JetStream, subject event
 	b.Queue(e.sql(`
 		SELECT stream, version, CASE WHEN finished_at IS NULL THEN events END
 		FROM settle.erasures e JOIN settle.erased_streams s ON s.erasure = e.id WHERE subject = $1::text ORDER BY s.id`), subject.String(),
-	).Query(func(rows pgx.Rows) error {
-		var (
-			stream  string
-			version int64
-			events  []string
-		)
-		_, err := pgx.ForEachRow(rows, []any{&stream, &version, &events}, func() error {
-			x.erased[event.ParseStreamID(stream)] = version
-			for _, name := range events {
-				x.events[name] = true
-			}
-			return nil
-		})
-		return err
-	})
+	).Query(postgres.ForEach([]any{postgres.Stream(&stream), &version, &events}, func() error {
+		x.erased[stream] = version
+		for _, name := range events {
+			x.events[name] = true
+		}
+		return nil
+	}))
 	if err := e.Pool.SendBatch(ctx, b).Close(); err != nil {
 		return nil, postgres.Classify("read the erasures", err)
 	}

@@ -20,7 +20,7 @@ import (
 
 // findings name what a sweep has to blank in the history. They grow with the person's data, and not with the log.
 type findings struct {
-	exists   bool                       // the person's own aggregate does
+	exists   bool                       // the person's own aggregate has events
 	events   map[event.StreamID][]int64 // versions, by stream
 	commands map[journal.Key]bool       // true if all of a command's bodies are the person's, whatever each shows
 	messages []string                   // the ids of what those commands have sent
@@ -128,6 +128,16 @@ func (x *erasure) scan(ctx context.Context, what, query string, args []any, each
 		return failure
 	}
 	return postgres.Classify("search "+what, err)
+}
+
+// into returns the function for [erasure.scan] that scans a row into targets, and then calls use.
+func into(targets []any, use func() error) func(pgx.Rows) error {
+	return func(row pgx.Rows) error {
+		if err := row.Scan(targets...); err != nil {
+			return err
+		}
+		return use()
+	}
 }
 
 // write runs a transaction, unless this is a dry run. It gives way to commands, and tries again.
