@@ -69,10 +69,7 @@ const (
 type copies []modelCopy
 
 func (s Store) queueCopies(b *pgx.Batch, found *copies, where string, args ...any) {
-	b.Queue(s.Schema.SQL(selectCopies+where+` ORDER BY id`), args...).Query(func(rows pgx.Rows) (err error) {
-		*found, err = pgx.CollectRows(rows, pgx.RowToStructByPos[modelCopy])
-		return err
-	})
+	b.Queue(s.Schema.SQL(selectCopies+where+` ORDER BY id`), args...).Query(postgres.CollectInto((*[]modelCopy)(found), pgx.RowToStructByPos[modelCopy]))
 }
 
 func (s Store) copiesOf(ctx context.Context, db postgres.Querier, name string) (found copies, err error) {
@@ -236,6 +233,15 @@ func (s Store) dropCopy(ctx context.Context, tx pgx.Tx, id int) error {
 	return err
 }
 
+// dropUnlessLive drops a copy, unless it has gone live by the time that tx has its lock.
+func (s Store) dropUnlessLive(ctx context.Context, tx pgx.Tx, id int, wait bool) error {
+	c, err := s.lock(ctx, tx, id, wait)
+	if err != nil || c.Live {
+		return err
+	}
+	return s.dropCopy(ctx, tx, id)
+}
+
 // DropUnused drops the copies that are no longer kept for a rollback.
 func (s Store) DropUnused(ctx context.Context) error {
 	return s.transact(ctx, "drop the old tables of read models", func(tx pgx.Tx) error {
@@ -249,11 +255,7 @@ func (s Store) DropUnused(ctx context.Context) error {
 			return err
 		}
 		for _, id := range ids {
-			c, err := s.lock(ctx, tx, id, false)
-			if err == nil && !c.Live {
-				err = s.dropCopy(ctx, tx, id)
-			}
-			if err != nil {
+			if err := s.dropUnlessLive(ctx, tx, id, false); err != nil {
 				return err
 			}
 		}

@@ -45,11 +45,11 @@ type follower struct {
 
 	page     int64             // positions to ask for, which is fewer while events are slow or large
 	maxGroup int               // events to write together, which is fewer while one closes the connection
-	fatal    map[EventID]error // the events that did
-	broken   bool              // the last turn ended so, and its session may still have the lock
+	fatal    map[EventID]error // the events whose statements have closed the connection
+	broken   bool              // the last turn lost its connection, whose session may still have the lock
 	split    map[EventID]bool  // the events of commands that have failed as a whole, and are tried in parts
 
-	// queues makes it wait for its turn. Under load, a replica that keeps the copy current leaves hardly a gap.
+	// queues makes the follower wait for the copy's lock, which a replica under load hardly ever leaves free.
 	queues bool
 
 	patience time.Duration // for the gate, which is longer while commits outlast it
@@ -263,17 +263,15 @@ func (t *turn) sift(ctx context.Context, events []eventlog.Entry) ([]eventlog.En
 		return events, stopped, nil
 	}
 	var (
-		stream string
-		id     EventID
-		held   bool
+		id   EventID
+		held bool
 	)
 	rows, _ := t.tx.Query(ctx, t.Schema.SQL(`
 		SELECT want.stream, e.version, e.held FROM (SELECT DISTINCT unnest($3::text[])) want (stream), LATERAL (
 			(SELECT version, true FROM settle.held_events WHERE copy = $1::integer AND stream = want.stream ORDER BY version LIMIT 1)
 			UNION ALL SELECT version, false FROM settle.skipped_events WHERE name = $2::text AND stream = want.stream) e (version, held)`),
 		t.id, t.model.Name, postgres.Column(events, func(e *eventlog.Entry) string { return e.Stream.String() }))
-	_, err := pgx.ForEachRow(rows, []any{&stream, &id.Version, &held}, func() error {
-		id.Stream = event.ParseStreamID(stream)
+	_, err := pgx.ForEachRow(rows, []any{postgres.Stream(&id.Stream), &id.Version, &held}, func() error {
 		if held {
 			stopped[id.Stream] = id.Version
 		} else {

@@ -92,7 +92,7 @@ func (s Store) swapRebuilt(ctx context.Context, f *follower) error {
 	case v.Gated(f.model) && v.Served:
 		return refuse("the new tables of %s are ready, and go live when the rollout ends: %w", f.model.Name, ErrRollout)
 	}
-	return f.swapWhenCurrent(ctx)
+	return s.swap(ctx, []*follower{f}, false)
 }
 
 func (s Store) rebuildable(ctx context.Context, name string) (*engine.Subscriber, error) {

@@ -32,7 +32,7 @@ func (s Store) Handling(ctx context.Context, events []string) ([]string, error) 
 	return slices.Compact(names), err
 }
 
-// Renew leaves no table with what events of these types held before they were changed in
+// Renew removes from every table what events of these types held before they were changed in
 // place. It drops the copies that are not live, since only their own builds could
 // correct them, and rebuilds the live ones.
 func (s Store) Renew(ctx context.Context, events []string, report func(Progress)) error {
@@ -40,8 +40,9 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 	if err != nil {
 		return err
 	}
-	for _, c := range found {
-		if err := s.dropUnlessLive(ctx, c); err != nil {
+	for _, c := range slices.DeleteFunc(found, func(c modelCopy) bool { return c.Live }) {
+		err := s.transact(ctx, "drop the old tables of read model "+c.Name, func(tx pgx.Tx) error { return s.dropUnlessLive(ctx, tx, c.ID, true) })
+		if err != nil && !errors.Is(err, errGone) {
 			return err
 		}
 	}
@@ -61,21 +62,4 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 		}
 	}
 	return errors.Join(failures...)
-}
-
-func (s Store) dropUnlessLive(ctx context.Context, c modelCopy) error {
-	if c.Live {
-		return nil
-	}
-	err := s.transact(ctx, "drop the old tables of read model "+c.Name, func(tx pgx.Tx) error {
-		now, err := s.lock(ctx, tx, c.ID, true)
-		if err != nil || now.Live {
-			return err
-		}
-		return s.dropCopy(ctx, tx, c.ID)
-	})
-	if errors.Is(err, errGone) {
-		return nil
-	}
-	return err
 }

@@ -65,28 +65,25 @@ func (s Store) List(ctx context.Context) ([]Status, error) {
 		FROM settle.subscriptions s LEFT JOIN settle.model_copies c ON c.name = s.name AND c.live
 		CROSS JOIN LATERAL (SELECT count(*), min(held_at) FROM settle.held_events WHERE copy = c.id) h (count, since)
 		LEFT JOIN LATERAL (SELECT reason FROM settle.held_events WHERE copy = c.id AND reason IS NOT NULL ORDER BY failed_at DESC LIMIT 1) latest ON true
-		ORDER BY s.name`)).Query(func(rows pgx.Rows) (err error) {
-		statuses, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (Status, error) {
-			var (
-				status   = Status{State: Live, Tables: []string{}}
-				paused   bool
-				position int64
-				since    *time.Time
-			)
-			err := row.Scan(&status.Name, &status.Kind, &paused, &position, &status.Held, &since, &status.Reason)
-			if since != nil {
-				status.HeldSince = since.UTC()
-			}
-			if status.Kind != engine.Inline {
-				status.Behind = max(committed-position, 0) + status.Held
-			}
-			if paused {
-				status.State = Paused
-			}
-			return status, err
-		})
-		return err
-	})
+		ORDER BY s.name`)).Query(postgres.CollectInto(&statuses, func(row pgx.CollectableRow) (Status, error) {
+		var (
+			status   = Status{State: Live, Tables: []string{}}
+			paused   bool
+			position int64
+			since    *time.Time
+		)
+		err := row.Scan(&status.Name, &status.Kind, &paused, &position, &status.Held, &since, &status.Reason)
+		if since != nil {
+			status.HeldSince = since.UTC()
+		}
+		if status.Kind != engine.Inline {
+			status.Behind = max(committed-position, 0) + status.Held
+		}
+		if paused {
+			status.State = Paused
+		}
+		return status, err
+	}))
 	obligation.QueueWaiting(b, s.Schema, &waiting)
 	if err := s.Pool.SendBatch(ctx, b).Close(); err != nil {
 		return nil, postgres.Classify("read the subscriptions", err)

@@ -6,7 +6,6 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
@@ -93,7 +92,7 @@ func (v *Survey) Work(ctx context.Context, m *engine.Subscriber, inspect bool, r
 	f := s.follower(m, id)
 	err = f.build(ctx, m.Kind == engine.Async, inspect, report)
 	if err == nil && v.maySwap(m) {
-		err = f.swapWhenCurrent(ctx)
+		err = s.swap(ctx, []*follower{f}, false)
 	}
 	return s.noteProblem(ctx, id, err)
 }
@@ -123,24 +122,6 @@ func (f *follower) build(ctx context.Context, tolerant, inspect bool, report fun
 	})
 }
 
-func (f *follower) swapWhenCurrent(ctx context.Context) error {
-	return f.Store.swapWhenCurrent(ctx, []*follower{f}, false)
-}
-
-// swapWhenCurrent swaps, and catches up again for as long as a swap finds too much left to do.
-func (s Store) swapWhenCurrent(ctx context.Context, next []*follower, takeOver bool) error {
-	for {
-		if err := s.swap(ctx, next, takeOver); !errors.Is(err, errBehind) {
-			return err
-		}
-		for _, f := range next {
-			if err := f.catchUp(ctx, logEnd, nil); err != nil {
-				return err
-			}
-		}
-	}
-}
-
 // TakeOver makes this build's inline models the live ones, all at once. Their
 // tables must have been built, and no consumer with the live ones may be running.
 func (v *Survey) TakeOver(ctx context.Context) error {
@@ -153,7 +134,7 @@ func (v *Survey) TakeOver(ctx context.Context) error {
 		}
 		next = append(next, s.follower(m, c.ID))
 	}
-	err := s.swapWhenCurrent(ctx, next, true)
+	err := s.swap(ctx, next, true)
 	for _, f := range next {
 		err = s.noteProblem(ctx, f.id, err)
 	}

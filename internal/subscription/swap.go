@@ -24,17 +24,14 @@ const (
 // ErrRollout means that a swap must wait for replicas of another build to stop.
 var ErrRollout = errors.New("a running replica has the declaration that is live")
 
-// errBehind means that a swap has only moved the new tables on, and must be tried again.
-var errBehind = errors.Unavailable("the new tables are still catching up")
-
 // A replacement is one model's part in a swap.
 type replacement struct {
 	next     *follower  // nil if the model has been removed
 	old, new *modelCopy // old is nil if no copy is live
 }
 
-// swap makes copies live, once they have caught up. If takeOver is set, it also
-// retires the inline models that this build lacks.
+// swap makes copies live, and catches them up again for as long as it finds too much left
+// to do. If takeOver is set, it also retires the inline models that this build lacks.
 //
 // Only a swap that involves an inline model closes the gate. The events that await
 // the relay then have their positions for certain, so it does not need the relay.
@@ -47,12 +44,16 @@ func (s Store) swap(ctx context.Context, next []*follower, takeOver bool) error 
 			return err
 		})
 		cancel()
-		switch {
-		case errors.Is(err, errAgain):
-		case err == nil && behind:
-			return errBehind
-		default:
+		if errors.Is(err, errAgain) {
+			continue
+		}
+		if err != nil || !behind {
 			return err
+		}
+		for _, f := range next {
+			if err := f.catchUp(ctx, logEnd, nil); err != nil {
+				return err
+			}
 		}
 	}
 }

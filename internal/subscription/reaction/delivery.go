@@ -43,24 +43,21 @@ type Feed struct {
 // queueFeeds reads the feeds that a condition picks, with the catalogs and the end of the log
 // as of one instant, so a replica that wrote one of those events is among the catalogs.
 func queueFeeds(b *pgx.Batch, schema postgres.Schema, condition string, found func(Feed)) {
+	var (
+		f      Feed
+		events []string
+	)
 	b.Queue(schema.SQL(`
 		SELECT name, generation, coalesce(position, 0), secret::text, (` + eventlog.SelectEnd + `), events
 		FROM settle.subscriptions LEFT JOIN settle.subscribers USING (name) WHERE ` + condition + ` ORDER BY name`),
-	).Query(func(rows pgx.Rows) error {
-		var (
-			f      Feed
-			events []string
-		)
-		_, err := pgx.ForEachRow(rows, []any{&f.Name, &f.Generation, &f.Position, &f.secret, &f.LogEnd, &events}, func() error {
-			f.Events = postgres.Column(events, func(name *string) engine.EventName {
-				aggregate, kind, _ := strings.Cut(*name, ".")
-				return engine.EventName{Aggregate: aggregate, Type: kind}
-			})
-			found(f)
-			return nil
+	).Query(postgres.ForEach([]any{&f.Name, &f.Generation, &f.Position, &f.secret, &f.LogEnd, &events}, func() error {
+		f.Events = postgres.Column(events, func(name *string) engine.EventName {
+			aggregate, kind, _ := strings.Cut(*name, ".")
+			return engine.EventName{Aggregate: aggregate, Type: kind}
 		})
-		return err
-	})
+		found(f)
+		return nil
+	}))
 }
 
 // Feeds lists the reactions that any current replica declares.
