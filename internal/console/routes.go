@@ -34,6 +34,15 @@ func (c *Console) privateRoutes() *http.ServeMux {
 		"POST /api/v1/commands/{aggregate}/{command}":         http.HandlerFunc(c.postCommand),
 		"POST /api/v1/commands/{aggregate}/{command}/{id...}": http.HandlerFunc(c.postCommand),
 
+		"GET /api/v1/commands":                               endpoint(c, c.getCommands),
+		"POST /api/v1/dry-run/{aggregate}/{command}/{id...}": endpoint(c, c.postDryRun),
+		"GET /api/v1/trace":                                  endpoint(c, c.getTrace, "id", "in", "limit", "skip"),
+
+		"GET /commands":                        c.page(c.commandsPage),
+		"GET /commands/{aggregate}/{command}":  c.page(c.commandPage),
+		"POST /commands/{aggregate}/{command}": c.page(c.commandPage),
+		"GET /trace":                           c.page(c.tracePage),
+
 		"GET /api/v1/status":  endpoint(c, c.getStatus),
 		"GET /api/v1/traffic": endpoint(c, c.getTraffic),
 		"POST /api/v1/pause":  endpoint(c, withoutOptions(c.pause)),
