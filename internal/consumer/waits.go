@@ -93,9 +93,10 @@ type reporter struct {
 	*session
 	table waits.Table
 
-	fresh, renewed map[uint64]*waits.Row // failures to write, of commands that have no row and that have one
+	fresh, renewed map[uint64]*waits.Row // failures to write: those that an operator has not seen or awaits, and repeats
 	stored         map[uint64]bool       // the commands that have rows
-	toCheck        []waits.Place         // the same, in the order in which they are compared with the scheduler
+	hurried        map[uint64]bool       // of those, the ones whose next failure an operator awaits
+	toCheck        []waits.Place         // all of them, in the order in which they are compared with the scheduler
 
 	inheritedThrough uint64 // the last row of earlier sessions that has joined stored
 	inheriting       bool
@@ -105,9 +106,10 @@ type reporter struct {
 
 // An update is what one report changes.
 type update struct {
-	put          []waits.Row
-	counts       []waits.Place
-	ended, heard []uint64
+	put    []waits.Row
+	counts []waits.Place
+	ended  []uint64
+	heard  []waits.Request
 }
 
 func (u *update) empty() bool { return len(u.put)+len(u.counts)+len(u.ended) == 0 }
@@ -115,7 +117,7 @@ func (u *update) empty() bool { return len(u.put)+len(u.counts)+len(u.ended) == 
 func newReporter(s *session) *reporter {
 	return &reporter{
 		session: s, table: waits.Table{Schema: s.replica.db.schema, Partition: s.lease.Slot}, inheriting: true,
-		fresh: map[uint64]*waits.Row{}, renewed: map[uint64]*waits.Row{}, stored: map[uint64]bool{},
+		fresh: map[uint64]*waits.Row{}, renewed: map[uint64]*waits.Row{}, stored: map[uint64]bool{}, hurried: map[uint64]bool{},
 	}
 }
 
@@ -146,8 +148,10 @@ func (r *reporter) takeNotes() {
 	r.replica.dispatcher.input(func(*schedule, scheduler.Time) { notes, r.notes = r.notes, nil })
 	for seq, row := range notes {
 		switch {
-		case !r.stored[seq]:
+		case !r.stored[seq], r.hurried[seq], r.fresh[seq] != nil:
 			r.fresh[seq] = row
+			delete(r.hurried, seq)
+			delete(r.renewed, seq)
 		case len(r.renewed) < maxRenewals || r.renewed[seq] != nil:
 			r.renewed[seq] = row
 		}
@@ -175,6 +179,7 @@ func (r *reporter) check() {
 		case front.Seq != p.Sequence:
 			r.unsent.ended = append(r.unsent.ended, p.Sequence)
 			delete(r.stored, p.Sequence)
+			delete(r.hurried, p.Sequence)
 			delete(r.renewed, p.Sequence)
 			continue
 		case front.Behind != p.Behind:
@@ -216,6 +221,12 @@ func (r *reporter) track(p waits.Place) {
 
 // send writes the update, and reads inherited rows and operators' requests, in one round trip.
 func (r *reporter) send() error {
+	select {
+	case r.replica.reporting <- struct{}{}:
+		defer func() { <-r.replica.reporting }()
+	case <-r.ctx.Done():
+		return context.Cause(r.ctx)
+	}
 	var (
 		inherited []waits.Place
 		requests  []waits.Request
@@ -232,13 +243,6 @@ func (r *reporter) send() error {
 		r.table.QueueDeleteLater(b)
 	}
 	r.table.QueueRequests(b, r.unsent.heard, reportRows, &requests)
-
-	select {
-	case r.replica.reporting <- struct{}{}:
-		defer func() { <-r.replica.reporting }()
-	case <-r.ctx.Done():
-		return context.Cause(r.ctx)
-	}
 	if err := r.replica.db.send(r.ctx, "report the waiting commands", b); err != nil {
 		return err
 	}
@@ -259,7 +263,12 @@ func (r *reporter) hurry(requests []waits.Request) {
 	tries := postgres.Column(requests, func(q *waits.Request) scheduler.TryRequest {
 		return scheduler.TryRequest{Lane: string(q.Lane), Waiver: scheduler.Waiver{Seq: q.Sequence, N: q.N}}
 	})
-	r.replica.dispatcher.input(func(s *schedule, _ scheduler.Time) { r.unsent.heard = s.TryNow(r.session, tries) })
+	var found []uint64
+	r.replica.dispatcher.input(func(s *schedule, _ scheduler.Time) { found = s.TryNow(r.session, tries) })
+	for _, seq := range found {
+		r.hurried[seq] = true
+	}
+	r.unsent.heard = slices.DeleteFunc(requests, func(q waits.Request) bool { return !r.hurried[q.Sequence] })
 }
 
 // leaveNote passes a lane's wait on to its session's reporter. The caller has the dispatcher's lock.

@@ -44,6 +44,7 @@ type rig struct {
 	waiting.Service
 	t      *testing.T
 	mended atomic.Bool
+	onTry  atomic.Pointer[func()] // runs once, in the next handler
 }
 
 func newRig(t *testing.T) *rig {
@@ -57,6 +58,9 @@ func (r *rig) serve() (stop func()) {
 	orders := handlers.NewAggregate[struct{}]("order")
 	handlers.On[struct{}, placed](orders, "placed", nil)
 	handlers.CreateOrHandle(orders, "place", func(ctx *handlers.Context, _ struct{}, c place) (handlers.Events, error) {
+		if hook := r.onTry.Swap(nil); hook != nil {
+			(*hook)()
+		}
 		switch {
 		case failsAt("bank", c.Fails):
 			return nil, errors.Unavailable("the bank answered 503 for %q", ctx.AggregateID())
@@ -232,6 +236,17 @@ func TestWaitsAndRequestsOutliveTheirReplica(t *testing.T) {
 	r.await(waiting.Filter{}, "command place order/bank unavailable×0 +1", "command place order/bug retrying×2 +0")
 	require.Equal(t, since, r.list(waiting.Filter{})[0].Since)
 	testenv.Eventually(t, "the decided command's row to go", func() bool { return r.Count(`settle.waits`) == 2 })
+}
+
+func TestARequestDuringATryGetsATryOfItsOwn(t *testing.T) {
+	r := newRig(t)
+	r.serve()
+	r.place("1", "bug", "1")
+	r.await(waiting.Filter{}, "command place order/1 retrying×1 +0")
+	r.onTry.Store(new(func() { r.try(waiting.Filter{}) }))
+	r.try(waiting.Filter{})
+	r.AwaitRows(1, `settle.waits WHERE asked_at IS NULL`)
+	require.Equal(t, 3, r.Count(`settle.journal`))
 }
 
 // fill stores n waits, of ten causes.

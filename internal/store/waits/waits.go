@@ -65,7 +65,8 @@ type Row struct {
 // A Request is an operator's wish that a command be tried now.
 type Request struct {
 	Place
-	N int
+	N       int
+	AskedAt time.Time
 }
 
 // A Table is the rows of one partition.
@@ -96,9 +97,10 @@ const put = `
 			excluded.since, excluded.tried_at, excluded.due_at, excluded.behind, excluded.attempts, excluded.n, excluded.lane, excluded.stream,
 			excluded.command_id, excluded.kind, excluded.aggregate, excluded.aggregate_id, excluded.handler, excluded.command, excluded.state,
 			excluded.cause, excluded.about, excluded.error),
-		asked_at = CASE WHEN w.asked_at > excluded.tried_at AND w.n = excluded.n THEN w.asked_at END`
+		asked_at = CASE WHEN w.asked_at > excluded.tried_at THEN w.asked_at END, heard = w.heard AND w.n = excluded.n`
 
-// QueuePut adds or replaces rows. A try that began after an operator's request meets that request.
+// QueuePut adds or replaces rows. A try that began after an operator's request meets that
+// request. One that began before it has set a new due time, so the request must be heard again.
 func (t Table) QueuePut(b *pgx.Batch, rows []Row) {
 	if len(rows) > 0 {
 		document, _ := json.Marshal(rows) // its times are near the present, and the rest always encodes
@@ -139,13 +141,17 @@ func (t Table) QueueInherit(b *pgx.Batch, after uint64, limit int, into *[]Place
 	).Query(postgres.CollectInto(into, pgx.RowToStructByPos[Place]))
 }
 
-// QueueRequests records that some requests have been heard, and reads the next ones.
-func (t Table) QueueRequests(b *pgx.Batch, heard []uint64, limit int, into *[]Request) {
+// QueueRequests records that some requests have been heard, unless they have changed since, and reads the next ones.
+func (t Table) QueueRequests(b *pgx.Batch, heard []Request, limit int, into *[]Request) {
 	if len(heard) > 0 {
-		b.Queue(t.Schema.SQL(`UPDATE settle.waits SET heard = true WHERE partition = $1::integer AND sequence = ANY ($2::bigint[])`), t.Partition, heard)
+		b.Queue(t.Schema.SQL(`
+			UPDATE settle.waits SET heard = true WHERE partition = $1::integer AND sequence = ANY ($2::bigint[])
+			  AND n = ($3::integer[])[array_position($2::bigint[], sequence)] AND asked_at = ($4::timestamptz[])[array_position($2::bigint[], sequence)]`),
+			t.Partition, postgres.Column(heard, func(r *Request) uint64 { return r.Sequence }),
+			postgres.Column(heard, func(r *Request) int { return r.N }), postgres.Column(heard, func(r *Request) time.Time { return r.AskedAt }))
 	}
 	b.Queue(t.Schema.SQL(`
-		SELECT sequence, lane, behind, n FROM settle.waits
+		SELECT sequence, lane, behind, n, asked_at FROM settle.waits
 		WHERE partition = $1::integer AND asked_at IS NOT NULL AND NOT heard ORDER BY sequence LIMIT $2::integer`), t.Partition, limit,
 	).Query(postgres.CollectInto(into, pgx.RowToStructByPos[Request]))
 }
