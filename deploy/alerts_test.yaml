@@ -88,7 +88,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: settle, severity: warning}
             exp_annotations:
-              summary: A command has waited over five minutes for its verdict.
+              summary: A command has waited over five minutes for its verdict. Run "consumer waiting".
               runbook: docs/observability.md#settlecommandswaiting
   - interval: 1m
     input_series:
@@ -115,7 +115,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: settle, severity: warning}
             exp_annotations:
-              summary: A message can never be published, and holds up its key.
+              summary: A message can never be published, and holds up its key. Run "consumer outbox".
               runbook: docs/observability.md#settlemessagessetaside
   - interval: 1m
     input_series:
@@ -217,7 +217,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: settle, severity: warning, name: cashier}
             exp_annotations:
-              summary: An event has waited over five minutes for a reaction or read model that is failing.
+              summary: An event has waited over five minutes for a reaction or read model that is failing. Run "consumer waiting".
               runbook: docs/observability.md#settlesubscriptionheld
   - interval: 1m
     input_series:

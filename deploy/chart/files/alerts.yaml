@@ -49,7 +49,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A command has waited over five minutes for its verdict.
+          summary: A command has waited over five minutes for its verdict. Run "consumer waiting".
           runbook: docs/observability.md#settlecommandswaiting
       - alert: SettleOutboxStale
         expr: >-
@@ -65,7 +65,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: A message can never be published, and holds up its key.
+          summary: A message can never be published, and holds up its key. Run "consumer outbox".
           runbook: docs/observability.md#settlemessagessetaside
       - alert: SettleDeadLetters
         expr: >-
@@ -117,7 +117,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: An event has waited over five minutes for a reaction or read model that is failing.
+          summary: An event has waited over five minutes for a reaction or read model that is failing. Run "consumer waiting".
           runbook: docs/observability.md#settlesubscriptionheld
       - alert: SettleNATSLostData
         expr: >-
