@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
@@ -122,14 +123,21 @@ func (h *Host) prepareStreams(ctx context.Context, config Config) error {
 	return err
 }
 
-// makeService calls a factory, and calls it again for as long as PostgreSQL is away.
+// makeService calls a factory, and calls it again for as long as a server keeps it from succeeding.
+// An error with no code counts as retryable elsewhere, but here it is a mistake in the settings.
 func (h *Host) makeService(ctx context.Context, factory Factory, state *Health) (service Service, err error) {
-	gaveUp := h.waitFor(ctx, "PostgreSQL", state, func() error {
-		service, err = factory(ctx, h)
-		if errors.CodeOf(err) == errors.CodeStorage {
+	failure := func(codes ...errors.Code) error {
+		if slices.Contains(codes, errors.CodeOf(err)) {
 			return err
 		}
 		return nil
+	}
+	gaveUp := h.waitFor(ctx, "NATS", state, func() error {
+		gaveUp := h.waitFor(ctx, "PostgreSQL", state, func() error {
+			service, err = factory(ctx, h)
+			return failure(errors.CodeStorage, errors.CodeLockBusy, errors.CodeUnavailable)
+		})
+		return cmp.Or(gaveUp, failure(errors.CodeTransport))
 	})
 	return service, cmp.Or(gaveUp, err)
 }

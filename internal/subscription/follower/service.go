@@ -73,37 +73,28 @@ func newJob() *job {
 	}
 }
 
-// New registers the application's read models and reactions, waiting out an
-// outage. If the host may not migrate, it only checks that this has been done.
+// New registers the application's read models and reactions. If the host may not migrate,
+// it only checks that this has been done. After an error it can be called again.
 func New(ctx context.Context, h *server.Host, store subscription.Store) (*Service, error) {
 	s := &Service{
-		host: h, store: store, metrics: newMetrics(h.Metrics), resumed: make(chan struct{}, 1),
+		host: h, store: store, resumed: make(chan struct{}, 1),
 		models: map[*engine.Subscriber]*job{}, takeOver: newJob(), readers: newJob(),
 		results: make(chan func(), len(store.Models())+2),
 	}
 	for _, m := range store.Models() {
 		s.models[m] = newJob()
 	}
-	s.unready.Store(new(errors.New("starting")))
 	prepare := store.Check
 	if h.EnsureStreams != nil {
 		prepare = store.Prepare
 	}
-	err := backoff.RetryNotify(func() error {
-		err := prepare(ctx)
-		if err == nil {
-			_, err = s.survey(ctx)
-		}
-		if err != nil && !errors.IsRetryable(err) {
-			return backoff.Permanent(err)
-		}
-		return err
-	}, backoff.WithContext(wait.Backoff(100*time.Millisecond, askTimeout), ctx), func(err error, _ time.Duration) {
-		h.Logger.Warn("waiting to register read models and reactions", "error", err)
-	})
-	if err != nil && ctx.Err() == nil { // being told to stop while starting is no failure
+	if err := prepare(ctx); err != nil {
 		return nil, err
 	}
+	if _, err := s.survey(ctx); err != nil {
+		return nil, err
+	}
+	s.metrics = newMetrics(h.Metrics) // last, since they can be registered only once
 	return s, nil
 }
 
