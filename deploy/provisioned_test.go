@@ -32,8 +32,13 @@ func TestRunningOnWhatSomeoneElseProvisioned(t *testing.T) {
 		t.Fatalf("a consumer does not ask for its read model:\n%s", p.log())
 	}
 	grants, _, _ := strings.Cut(block(t, "operations.md", "sql", "OWNER TO"), "ALTER TABLE")
+	grants, membership, _ := strings.Cut(grants, "GRANT settle_service")
 	administer(grants)
 	r.complete(consumer, "migrate")
+	waiting := r.launch(consumer)
+	waiting.await(t, "the missing grant to be named", func() bool { return strings.Contains(waiting.log(), "GRANT that role TO the owner") })
+	r.terminate(waiting)
+	administer("GRANT settle_service" + membership)
 
 	r.serve(consumer)
 	relays := []*pod{r.serve(relay)}

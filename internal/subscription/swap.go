@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 const (
@@ -46,6 +47,9 @@ func (s Store) swap(ctx context.Context, next []*follower, takeOver bool) error 
 		cancel()
 		if errors.Is(err, errAgain) {
 			continue
+		}
+		if postgres.State(err) == stateNoPrivilege {
+			return fmt.Errorf("%w; tables are swapped with the rights of the schema's owner, so if another role owns them, GRANT that role TO the owner", err)
 		}
 		if err != nil || !behind {
 			return err

@@ -57,7 +57,10 @@ func TestReadingStoredMessagesOverALeafLink(t *testing.T) {
 	require.ErrorIs(t, err, jetstream.ErrMsgNotFound)
 	require.Zero(t, leaf.Oversized())
 
-	// What all this avoids.
+	// What all this avoids. NATS 2.10 does not hold a leaf link to max_payload.
+	if strings.HasPrefix(conn.ConnectedServerVersion(), "2.10.") {
+		return
+	}
 	require.NoError(t, conn.PublishRequest(hub.Subject("STREAM.MSG.GET."+name), must.Get(conn.SubscribeSync(nats.NewInbox())).Subject, []byte(`{"seq":2}`)))
 	testenv.Eventually(t, "the leader's answer to close the link", func() bool { return leaf.Oversized() > 0 })
 }
