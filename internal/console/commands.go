@@ -245,11 +245,14 @@ func (c *Console) writeLines(r *http.Request, page *commandPage, command deadlet
 		server = connected.Scheme + "://" + connected.Host // without any credentials
 	}
 	page.NATSLine = compose.NATSLine(server, c.config.Namespace, command)
-	page.CurlLine = compose.CurlLine(originOf(r)+siteOf(r).root, c.guard.Token != "", command)
+	page.CurlLine = compose.CurlLine(c.originOf(r)+siteOf(r).root, c.guard.Token != "", command)
 }
 
 // originOf returns the scheme and host by which the browser reached the console, through any proxy.
-func originOf(r *http.Request) string {
+func (c *Console) originOf(r *http.Request) string {
+	if public := c.config.PublicURL; public.Host != "" {
+		return public.Scheme + "://" + public.Host
+	}
 	if from, err := url.Parse(r.Referer()); err == nil && from.Host != "" && r.Header.Get("Sec-Fetch-Site") == "same-origin" {
 		return from.Scheme + "://" + from.Host
 	}

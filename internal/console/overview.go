@@ -59,6 +59,7 @@ type summary struct {
 	status.Report
 	Causes        deadletter.Grouping
 	Subscriptions []subscription.Status
+	FirstVisit    *commandMenu
 }
 
 type overviewPage struct {
@@ -84,6 +85,9 @@ func (c *Console) summarise(r *http.Request) (s summary, err error) {
 	s.Causes, err = c.letters.Groups(r.Context(), deadletter.Filter{}, overviewCauses)
 	if err == nil {
 		s.Subscriptions, err = subscription.Store{Pool: c.config.Pool, Schema: c.history.Schema, Registry: c.config.Registry}.List(r.Context())
+	}
+	if err == nil {
+		s.FirstVisit, err = c.firstVisit(r.Context())
 	}
 	if err != nil {
 		s.Problems = append(status.Unreadable(err), s.Problems...)

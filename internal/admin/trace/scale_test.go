@@ -131,6 +131,7 @@ func BenchmarkTrace(b *testing.B) {
 		{"old correlation", byID("saga-7"), true},
 		{"old plain command with its aggregate", in("old-1", "old-11"), true},
 		{"recent plain command", byID("stop"), true},
+		{"oldest plain command", byID("old-1"), *decisions < recentDecisions},
 		{"unknown id", byID("00000000-0000-8000-8000-000000000000"), false},
 	} {
 		b.Run(c.name, func(b *testing.B) {
