@@ -5,11 +5,16 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/handlers/ledger"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/test/must"
@@ -53,6 +58,24 @@ func TestTheHeadlineIsTheWorstThingKnown(t *testing.T) {
 	r.post("/api/v1/commands/account/deposit/a?wait=0", `{"amount":1}`).is(503, "not connected to NATS")
 	proxy.Resume()
 	require.Regexp(t, `^\d+$`, r.awaitHeadline("bad", "No relay is running").find(`Events waiting</dt><dd>(\w+)`))
+}
+
+func TestTheHeadlineLeadsToAStuckReaction(t *testing.T) {
+	t.Parallel()
+	var mended atomic.Bool
+	welcome := handlers.NewReaction("welcome")
+	handlers.React(welcome, func(*handlers.ReactionContext, event.Of[ledger.Opened]) error {
+		if mended.Load() {
+			return nil
+		}
+		return errors.RetryAfter(200*time.Millisecond, "the mail server answers 503")
+	})
+	r := newService(t, func(c *Config) { c.Registry = registryOf(t, ledger.Aggregate(), welcome) })
+	r.open("a")
+	page := r.awaitHeadline("warn", "A reaction is stuck").is(200, "welcome has been failing", "the mail server answers 503")
+	r.get(page.find(`href="([^"]+)">See what is waiting`)).is(200, "welcome")
+	mended.Store(true)
+	r.awaitHeadline("good", "Running")
 }
 
 // ask serves one request in this process, which has little time.

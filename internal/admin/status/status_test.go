@@ -2,16 +2,73 @@ package status_test
 
 import (
 	"slices"
+	"strings"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/internal/wire/broker"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
+
+func TestAFullStreamOrAccountIsAProblemOfNATS(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t, testenv.NATSConfig(`accounts {A: {jetstream: {max_file: 64KB}, users: [{user: a, password: a}]}}, no_auth_user: a`))
+	worst := func() status.Problem { return status.Diagnose(t.Context(), env.Pool, env.JS, env.Namespace)[0] }
+	fill := func() (refusal error) {
+		require.Equal(t, status.KindNoConsumer, worst().Kind)
+		for refusal == nil {
+			_, refusal = env.JS.PublishMsg(t.Context(), env.Message("account.open.a", strings.Repeat(" ", 1000)))
+		}
+		require.True(t, worst().BlamesAServer())
+		return broker.Classify("", refusal)
+	}
+	unlimited := must.Get(env.JS.Stream(t.Context(), env.Namespace.CommandStream())).CachedInfo().Config
+	limited := unlimited
+	limited.MaxBytes = 10_000
+	must.Get(env.JS.UpdateStream(t.Context(), limited))
+	require.ErrorContains(t, fill(), "maximum bytes")
+	require.Contains(t, worst().Message, "_COMMANDS is full: max_bytes is 10000")
+
+	must.Get(env.JS.UpdateStream(t.Context(), unlimited))
+	require.ErrorContains(t, fill(), "the NATS account is full")
+	require.Contains(t, worst().Message, "the account is full")
+}
+
+func TestAMembersTroubleIsAnOutageUnlessOthersDoItsWork(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t, testenv.Partitions(1))
+	start.Relay(env)
+	start.Consumer(env, consumer.Config{})
+	await := func(what string, holds func(status.Problems) bool) {
+		testenv.Eventually(t, what, func() bool { return holds(status.Diagnose(t.Context(), env.Pool, env.JS, env.Namespace)) })
+	}
+	await("no problem", func(found status.Problems) bool { return len(found) == 0 })
+
+	env.Exec(`ALTER TABLE settle.snapshots RENAME TO gone`)
+	env.Send("account.open.a", `{"owner":"A"}`)
+	await("the consumer's own reason", func(found status.Problems) bool {
+		return len(found) > 0 && found[0].BlamesAServer() && strings.Contains(found[0].Message, "PostgreSQL") && strings.Contains(found[0].Message, "snapshots")
+	})
+	env.Exec(`ALTER TABLE settle.gone RENAME TO snapshots`)
+	await("its end", func(found status.Problems) bool { return len(found) == 0 })
+
+	proxy, url := env.ProxyNATS(t)
+	conn := must.Get(broker.Connect(url, "cut off"))
+	t.Cleanup(conn.Close)
+	start.Consumer(env, consumer.Config{NATS: conn})
+	env.AwaitRows(2, `settle.members WHERE role = 'consumer'`)
+	proxy.Refuse()
+	await("a warning", func(found status.Problems) bool {
+		return len(found) == 1 && found[0].Level == status.Warning && strings.Contains(found[0].Message, "not connected to NATS")
+	})
+}
 
 func TestReportFollowsAPauseAndItsEnd(t *testing.T) {
 	t.Parallel()
