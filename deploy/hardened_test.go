@@ -114,27 +114,55 @@ func TestTheLeastPermissionsSufficeOverTLS(t *testing.T) {
 	}
 }
 
+// pooled starts PgBouncer in transaction mode, which gives each transaction another server connection, and returns its URL.
+func (s *site) pooled() string {
+	t := s.t
+	direct, port := must.Get(url.Parse(s.postgres.URL())), freePort()
+	password, _ := direct.User.Password()
+	cmd := exec.Command("pgbouncer", write(filepath.Join(openDir(t), "pgbouncer.ini"), fmt.Sprintf(
+		"[databases]\npostgres = host=127.0.0.1 port=%s user=%s password=%s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %d\n"+
+			"unix_socket_dir =\nauth_type = any\npool_mode = transaction\nserver_round_robin = 1\n", direct.Port(), direct.User.Username(), password, port)))
+	if os.Geteuid() == 0 {
+		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(serverUser())}}
+	}
+	start(t, cmd)
+	return fmt.Sprintf("postgres://app@127.0.0.1:%d/postgres?sslmode=disable", port)
+}
+
 func TestPgBouncerInTransactionMode(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []string{"exec", "cache_describe"} {
-		t.Run(mode, func(t *testing.T) {
-			s := newSite(t, nil, "")
-			direct, port := must.Get(url.Parse(s.postgres.URL())), freePort()
-			password, _ := direct.User.Password()
-			cmd := exec.Command("pgbouncer", write(filepath.Join(openDir(t), "pgbouncer.ini"), fmt.Sprintf(
-				"[databases]\npostgres = host=127.0.0.1 port=%s user=%s password=%s\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = %d\n"+
-					"unix_socket_dir =\nauth_type = any\npool_mode = transaction\nserver_round_robin = 1\n", direct.Port(), direct.User.Username(), password, port)))
-			if os.Geteuid() == 0 {
-				cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(serverUser())}}
-			}
-			start(t, cmd)
+	for name, c := range map[string]struct {
+		parameters string
+		settings   map[string]string
+	}{
+		"by default":         {"", map[string]string{"DateStyle": "German", "bytea_output": "escape", "client_encoding": "LATIN1"}},
+		"exec":               {"&default_query_exec_mode=exec", map[string]string{"DateStyle": "SQL, DMY", "standard_conforming_strings": "off"}},
+		"exec, and odd text": {"&default_query_exec_mode=exec", map[string]string{"bytea_output": "escape", "extra_float_digits": "0"}},
+		"describe_exec":      {"&default_query_exec_mode=describe_exec", nil},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t, c.settings, "")
 			secrets := s.secrets()
-			secrets["settle/DATABASE_URL"] = fmt.Sprintf("postgres://app@127.0.0.1:%d/postgres?sslmode=disable&default_query_exec_mode=%s", port, mode)
+			secrets["settle/DATABASE_URL"] = s.pooled() + c.parameters
 			r := newRelease(t, secrets)
 			r.complete(migration)
 			s.exercise(r)
 		})
 	}
+}
+
+func TestPreparedStatementsThatPgBouncerLosesNameTheSettingAndSpendNoAttempt(t *testing.T) {
+	t.Parallel()
+	s := newSite(t, nil, "")
+	relay, pooled := s.serve("outbox-relay"), s.pooled()
+	s.sendRounds(10)
+	insistent := s.launch(pooled+"&default_query_exec_mode=cache_statement", "consumer")
+	insistent.awaitReadyz(t, `^503 [^\n]*default_query_exec_mode=cache_describe`)
+	s.sendRounds(10)
+	consumer := s.launch(pooled, "consumer")
+	consumer.awaitReadyz(t, `^200`)
+	must.Get(0, insistent.Stop(syscall.SIGTERM))
+	s.awaitRecovery(consumer, relay)
 }
 
 func TestATokenAndACredentialsFileLogIn(t *testing.T) {

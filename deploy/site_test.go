@@ -36,12 +36,18 @@ type site struct {
 
 func newSite(t *testing.T, settings map[string]string, natsConfig string, admin ...nats.Option) *site {
 	t.Helper()
+	return newSiteIn(t, t.TempDir(), t.TempDir(), settings, natsConfig, admin...)
+}
+
+// newSiteIn is newSite with the servers' directories.
+func newSiteIn(t *testing.T, postgresDir, natsDir string, settings map[string]string, natsConfig string, admin ...nats.Option) *site {
+	t.Helper()
 	s := &site{t: t}
-	s.postgres = must.Get(devstack.StartPostgres(t.Context(), devstack.PostgresOptions{Dir: t.TempDir(), Settings: settings}))
+	s.postgres = must.Get(devstack.StartPostgres(t.Context(), devstack.PostgresOptions{Dir: postgresDir, Settings: settings}))
 	t.Cleanup(func() { must.Get(0, s.postgres.Crash()) })
-	s.nats = must.Get(devstack.StartNATS(t.Context(), devstack.NATSOptions{Dir: t.TempDir(), Config: natsConfig, Binary: os.Getenv(testenv.NATSServerVariable)}))
+	s.nats = must.Get(devstack.StartNATS(t.Context(), devstack.NATSOptions{Dir: natsDir, Config: natsConfig, Binary: os.Getenv(testenv.NATSServerVariable)}))
 	t.Cleanup(func() { must.Get(0, s.nats.Crash()) })
-	s.pool = must.Get(pgxpool.New(t.Context(), s.postgres.URL()))
+	s.pool = must.Get(pgxpool.New(t.Context(), s.postgres.URL()+"&client_encoding=UTF8"))
 	t.Cleanup(s.pool.Close)
 	conn := must.Get(broker.Connect(s.nats.URL(), "test", admin...))
 	t.Cleanup(conn.Close)
