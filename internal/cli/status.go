@@ -57,6 +57,9 @@ func printStatus(env *Env, r *status.Report) error {
 			table.Row("", reason)
 		}
 	}
+	if r.Repartition != nil {
+		table.Row("Repartition", describeRepartition(env.Name, r.Repartition))
+	}
 	if r.Lag == nil {
 		table.Row("Lag", "unknown: "+r.NATSError)
 	} else {

@@ -56,16 +56,23 @@ const defaultConcurrency = 32
 
 // schedulerLimits returns a replica's budgets. All of its pulls together ask for
 // about 32 MiB, half of what a NATS server lets one connection have pending.
-func schedulerLimits(sessions, maxPayload int) scheduler.Limits {
+func schedulerLimits(maxPayload int) scheduler.Limits {
 	const batch = 1024
-	anyMessage := maxPayload + 16<<10 // with its subject and reply subject
 	return scheduler.Limits{
 		BatchCommands: batch, BatchBytes: 4 << 20, BatchFetches: 512,
 		ReadAheadCommands: 12 * batch, ReadAheadBytes: 16 << 20,
-		DeepPull: scheduler.PullSize{Commands: 8 * batch, Bytes: max(2<<20, anyMessage)}, DeepPullsBytes: 16 << 20,
-		StandingPull:   scheduler.PullSize{Commands: 128, Bytes: min(16<<20/sessions, anyMessage)},
+		DeepPull: scheduler.PullSize{Commands: 8 * batch, Bytes: max(2<<20, maxPayload+subjectsRoom)}, DeepPullsBytes: 16 << 20,
+		StandingPull:   standingPull(1, maxPayload),
 		ParkAboveBytes: 32 << 20,
 		DetachedCalls:  10_000, DetachedBytes: 256 << 20,
 		ReservedBytes: 48 << 20,
 	}
+}
+
+// subjectsRoom is what a message's subject and reply subject add to a pull.
+const subjectsRoom = 16 << 10
+
+// standingPull shares half of the pulls' budget among all the sessions that a replica could have.
+func standingPull(sessions, maxPayload int) scheduler.PullSize {
+	return scheduler.PullSize{Commands: 128, Bytes: min(16<<20/sessions, maxPayload+subjectsRoom)}
 }

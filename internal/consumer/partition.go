@@ -11,10 +11,13 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/consumer/partitions"
 	"github.com/settle/settle/internal/consumer/pull"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
@@ -43,6 +46,9 @@ type partition struct {
 	lease    lease.Lease
 	opened   bool // a consumer of this epoch may exist
 	restarts int  // sessions in a row that failed before they were stable
+
+	layout  layout.Record       // as the latest session found it
+	steward *partitions.Steward // of the latest session, on the partition for strays
 
 	patience time.Duration // for the next try at replacing its consumer
 
@@ -74,6 +80,8 @@ func (p *partition) serve(ctx context.Context) {
 		case mustStop(err):
 			p.stop(err)
 			return
+		case s != nil && errors.Is(err, partitions.ErrStreamChanged):
+			delays.Reset()
 		case s != nil:
 			p.noteRestart(err)
 			if p.restarts == 1 {
@@ -114,6 +122,15 @@ func (p *partition) watch(s *session) error {
 			return err
 		}
 		p.clearSuspects(s)
+		if p.steward == nil {
+			continue
+		}
+		switch err := p.steward.Look(s.ctx); {
+		case errors.Is(err, partitions.ErrStreamChanged):
+			return err
+		case err != nil:
+			p.Logger.Debug("cannot compare the partitions' layout with the stream", "error", err)
+		}
 	}
 }
 
@@ -123,7 +140,7 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 	opening, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	reconnects := p.NATS.Stats().Reconnects
-	stream, err := commandStream(opening, p.js, broker.Streams{Namespace: p.Namespace, Partitions: p.partitions})
+	stream, err := p.servers.Stream(opening)
 	if err != nil {
 		return nil, err
 	}
@@ -131,9 +148,15 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 	if err := relay.CheckNotAhead(opening, p.Pool, p.js, p.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
 		return nil, err
 	}
+	if err := p.readLayout(opening, stream); err != nil {
+		return nil, err
+	}
 	consumer, err := p.replaceConsumer(ctx, stream)
 	if err != nil {
 		return nil, err
+	}
+	if p.lease.Slot == p.layout.Partitions() {
+		p.steward = p.servers.NewSteward(p.layout, partitions.Of(stream), consumer, p.Logger)
 	}
 	var suspectsThrough uint64
 	if p.unclean && p.lease.Unclean >= suspectAfter && p.inherited > 0 && consumer.CachedInfo().NumPending > 0 {
@@ -141,7 +164,23 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 		p.Logger.Warn("earlier owners died on this partition; running their commands one at a time",
 			"partition", p.lease.Slot, "deaths", p.lease.Unclean)
 	}
-	return openSession(ctx, p.replica, p.lease, stream.CachedInfo(), consumer, reconnects, suspectsThrough)
+	return openSession(ctx, p.replica, p.lease, stream.CachedInfo(), consumer, p.layout.Partitions(), reconnects, suspectsThrough)
+}
+
+// readLayout reads the layout, which is the lease's if the lease still holds afterwards. A layout that does
+// not read what the stream now stores, as after NATS has lost its tail, is widened. That ends the lease.
+func (p *partition) readLayout(ctx context.Context, stream jetstream.Stream) (err error) {
+	p.layout, err = p.servers.Layout().Read(ctx)
+	if err != nil || slices.Contains(p.layout.Whole, partitions.Of(stream)) {
+		return err
+	}
+	if err := p.servers.CheckEpochs(ctx, stream); err != nil {
+		return err
+	}
+	if err := p.servers.Widen(ctx, partitions.Of(stream)); err != nil {
+		return err
+	}
+	return newerr.Lock(errors.CodeLockExpired, "", partitions.ErrStreamChanged)
 }
 
 // replaceConsumer gets twice the time after each try that ran out of it. A cluster makes
@@ -152,7 +191,7 @@ func (p *partition) replaceConsumer(ctx context.Context, stream jetstream.Stream
 	defer cancel()
 	err = p.removeConsumers(ctx, stream)
 	if err == nil {
-		consumer, err = pull.CreateConsumer(ctx, stream, p.Namespace.PartitionFilter(p.lease.Slot, p.partitions), p.lease.Slot, p.lease.Epoch)
+		consumer, err = pull.CreateConsumer(ctx, stream, p.layout.Filters(p.Namespace, p.lease.Slot), p.lease.Slot, p.lease.Epoch)
 	}
 	switch {
 	case err == nil:
@@ -174,10 +213,11 @@ func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream
 	if err := p.db.send(ctx, "check the lease", b); err != nil {
 		return err
 	}
-	earlier := slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return c.Partition != p.lease.Slot })
+	anyOutdated := slices.ContainsFunc(consumers, p.isOutdated)
+	earlier := slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return c.Partition != p.lease.Slot || p.isOutdated(c) })
 	for _, c := range earlier {
 		if c.Epoch > p.lease.Epoch || c.Epoch == p.lease.Epoch && !p.opened {
-			return aheadError(p.Namespace, c)
+			return partitions.AheadError(c)
 		}
 	}
 	p.opened = true
@@ -187,11 +227,27 @@ func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream
 				p.inherited = consumer.CachedInfo().Delivered.Stream
 			}
 		}
-		if err := stream.DeleteConsumer(ctx, c.Name); err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
-			return broker.Classify("delete an earlier consumer", err)
-		}
 	}
-	return nil
+	if err := pull.DeleteConsumers(ctx, stream, earlier); err != nil || !anyOutdated {
+		return err
+	}
+	return p.removeOutdated(ctx, stream)
+}
+
+// isOutdated reports whether a consumer was made under an earlier layout. It may read any partition's commands.
+func (p *partition) isOutdated(c pull.ConsumerName) bool { return c.Epoch <= p.layout.Epoch }
+
+// removeOutdated lets the replica's partitions take turns, or each of them would ask for every deletion.
+func (p *partition) removeOutdated(ctx context.Context, stream jetstream.Stream) error {
+	if err := p.clearing.Acquire(ctx, 1); err != nil {
+		return broker.Classify("delete the consumers of an earlier layout", err)
+	}
+	defer p.clearing.Release(1)
+	consumers, err := pull.ListConsumers(ctx, stream)
+	if err != nil {
+		return err
+	}
+	return pull.DeleteConsumers(ctx, stream, slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return !p.isOutdated(c) }))
 }
 
 // clearSuspects resets the lease's count of deaths once this owner has survived

@@ -3,7 +3,6 @@ package consumer
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -11,21 +10,20 @@ import (
 	"github.com/cenkalti/backoff/v4"
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/base/testclock"
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/consumer/partitions"
 	"github.com/settle/settle/internal/consumer/policy"
-	"github.com/settle/settle/internal/consumer/pull"
 	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/store/releases"
 	"github.com/settle/settle/internal/telemetry"
-	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -57,7 +55,8 @@ type replica struct {
 	parser     parser
 	clock      *testclock.Clock // nil outside settletest
 
-	partitions int
+	servers    partitions.Servers
+	clearing   *semaphore.Weighted // held by the one partition that deletes the consumers of earlier layouts
 	maxPayload int
 	failureLog *rate.Limiter
 	reporting  chan struct{} // holds a token while a reporter uses the pool
@@ -83,15 +82,14 @@ func New(config Config) (*Runner, error) {
 func (r *Runner) Run(ctx context.Context) error {
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	partitions, err := r.awaitServers(running)
-	if err != nil || ctx.Err() != nil {
+	if err := r.awaitServers(running); err != nil || ctx.Err() != nil {
 		return err
 	}
 
 	// Batches are not cancelled with ctx, so that commits under way can finish.
 	working, abandon := context.WithCancel(context.WithoutCancel(ctx))
 	defer abandon()
-	rep := r.newReplica(working, partitions, stop)
+	rep := r.newReplica(working, stop)
 	r.dispatcher.Store(rep.dispatcher)
 	rep.keeper.Run(running, func(ctx context.Context, l lease.Lease) { newPartition(rep, l).serve(ctx) })
 	abandon()
@@ -103,7 +101,7 @@ func (r *Runner) Run(ctx context.Context) error {
 	return context.Cause(running)
 }
 
-func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.CancelCauseFunc) *replica {
+func (r *Runner) newReplica(ctx context.Context, stop context.CancelCauseFunc) *replica {
 	config, registry := r.config, *r.config.Registry // a copy, since others share the original
 	lookup, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -111,7 +109,6 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 	registry.ReuseStates = true
 	config.Registry = &registry
 
-	sessions := partitions + 1 // the last is for stray subjects
 	rep := &replica{
 		Config: config, js: r.js, db: r.db, health: r.health, metrics: r.metrics, tracer: telemetry.Global(), clock: testclock.From(ctx),
 		states: newStates(ctx, eventsql.Loader{DB: r.db.pool, Schema: r.db.schema, Registry: &registry}, config.CacheBytes, config.Logger),
@@ -119,11 +116,12 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 			MaxAttempts: config.MaxAttempts, BackoffInitial: config.BackoffInitial, BackoffMax: config.BackoffMax,
 			RecordRejections: config.RecordRejections,
 		},
-		partitions: partitions, maxPayload: int(config.NATS.MaxPayload()), failureLog: rate.NewLimiter(1, 20), stop: stop,
+		servers: r.servers(), clearing: semaphore.NewWeighted(1),
+		maxPayload: int(config.NATS.MaxPayload()), failureLog: rate.NewLimiter(1, 20), stop: stop,
 		reporting: make(chan struct{}, 1),
 	}
 	rep.parser = parser{Config: &rep.Config, allowed: registry.AllowedHeaders(), maxPayload: rep.maxPayload}
-	rep.dispatcher = newDispatcher(schedulerLimits(sessions, rep.maxPayload), func(plan *plan) { runBatch(ctx, rep, plan) })
+	rep.dispatcher = newDispatcher(schedulerLimits(rep.maxPayload), func(plan *plan) { runBatch(ctx, rep, plan) })
 	rep.dispatcher.input(func(s *schedule, _ scheduler.Time) {
 		for _, reaction := range registry.Subscribers() {
 			s.AddGroup(reaction.Name, scheduler.GroupLimits{Concurrency: cmp.Or(reaction.Concurrency, defaultConcurrency), Rate: reaction.Rate, Per: reaction.RatePer})
@@ -135,7 +133,7 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 		}
 	})
 	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
-		Role: lease.RoleConsumer, Slots: sessions, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
+		Role: lease.RoleConsumer, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
 		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Trouble: r.trouble, Standby: config.Standby,
 		Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
 	})
@@ -146,6 +144,9 @@ func (r *Runner) newReplica(ctx context.Context, partitions int, stop context.Ca
 func (r *replica) heartbeat(ctx context.Context, paused bool, err error) {
 	r.health.note(sourceLeases, err) // the keeper logs it
 	r.health.note(sourceStartUp, nil)
+	if errors.Is(err, lease.ErrNoSlots) {
+		r.stop(err)
+	}
 	if err == nil {
 		r.dispatcher.input(func(s *schedule, now scheduler.Time) { s.SetPaused(now, paused) })
 		r.health.report(sourcePauses, cmp.Or(r.readPauses(ctx), r.states.dropErased(ctx)))
@@ -179,62 +180,25 @@ func (r *replica) readPauses(ctx context.Context) error {
 	return nil
 }
 
-// awaitServers returns the number of partitions once the servers have been
-// inspected. It also returns when ctx ends, or it is clear that work must not start.
-func (r *Runner) awaitServers(ctx context.Context) (partitions int, err error) {
+// awaitServers returns once the servers have been inspected, and the partitions' leases
+// exist. It also returns when ctx ends, or it is clear that work must not start.
+func (r *Runner) awaitServers(ctx context.Context) error {
 	for delays := outageBackoff(); ctx.Err() == nil; wait.Sleep(ctx, delays.NextBackOff(), nil) {
-		partitions, err := r.inspectServers(ctx)
+		try, cancel := context.WithTimeout(ctx, statementTimeout)
+		err := r.servers().Admit(try)
+		cancel()
 		if err == nil || mustStop(err) {
-			return partitions, err
+			return err
 		}
 		if ctx.Err() == nil { // being told to stop is no outage
 			r.health.report(sourceStartUp, err)
 		}
 	}
-	return 0, nil
+	return nil
 }
 
-// inspectServers returns an error if a consumer is of an epoch that PostgreSQL
-// has not reached. That check must come before any lease is taken: taking one
-// raises the epoch, so enough restarts would hide the fault.
-func (r *Runner) inspectServers(ctx context.Context) (partitions int, err error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	stream, err := commandStream(ctx, r.js, broker.Streams{Namespace: r.config.Namespace})
-	if err != nil {
-		return 0, err
-	}
-	consumers, err := pull.ListConsumers(ctx, stream)
-	if err != nil {
-		return 0, err
-	}
-	epochs, err := lease.Epochs(ctx, r.db.pool, r.db.schema, lease.RoleConsumer)
-	if err != nil {
-		return 0, err
-	}
-	for _, c := range consumers {
-		if c.Epoch > epochs[c.Partition] {
-			return 0, aheadError(r.config.Namespace, c)
-		}
-	}
-	return broker.PartitionCount(stream.CachedInfo().Config), nil
-}
-
-// commandStream looks the command stream up, and checks its configuration.
-func commandStream(ctx context.Context, js jetstream.JetStream, want broker.Streams) (jetstream.Stream, error) {
-	stream, err := js.Stream(ctx, want.Namespace.CommandStream())
-	if err != nil {
-		return nil, broker.Classify("look up the command stream", err)
-	}
-	return stream, want.CheckConfig(stream.CachedInfo().Config)
-}
-
-func aheadError(namespace wire.Namespace, c pull.ConsumerName) error {
-	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(
-		"NATS is ahead of PostgreSQL: the database has no record of the lease that made consumer %s. "+
-			"If it was restored or replaced, the commands acked since are not in it. "+
-			"To go on without them, delete the consumers of stream %s and start again; see docs/operations.md",
-		c.Name, namespace.CommandStream()))
+func (r *Runner) servers() partitions.Servers {
+	return partitions.Servers{Namespace: r.config.Namespace, DB: r.db.pool, JS: r.js}
 }
 
 // mustStop reports whether going on would do harm, and only an operator can help.

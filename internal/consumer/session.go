@@ -21,6 +21,7 @@ import (
 type session struct {
 	replica *replica
 	lease   lease.Lease
+	strays  bool // its partition is the one for stray subjects, which is the last
 	source  *pull.Session
 	stream  *jetstream.StreamInfo // as it was when the session began
 
@@ -33,20 +34,21 @@ type session struct {
 }
 
 func openSession(
-	ctx context.Context, r *replica, l lease.Lease, stream *jetstream.StreamInfo, c jetstream.Consumer, reconnects, suspectsThrough uint64,
+	ctx context.Context, r *replica, l lease.Lease, stream *jetstream.StreamInfo, c jetstream.Consumer, partitions int, reconnects, suspectsThrough uint64,
 ) (*session, error) {
-	s := &session{replica: r, lease: l, stream: stream, drained: make(chan struct{})}
+	s := &session{replica: r, lease: l, strays: l.Slot == partitions, stream: stream, drained: make(chan struct{})}
 	source, err := pull.Open(r.js, reconnects, c, s)
 	if err != nil {
 		return nil, err
 	}
 	s.source = source
-	share := 1 / float64(r.partitions)
-	if l.Slot == r.partitions {
-		share = 0 // stray subjects
+	share := 1 / float64(partitions)
+	if s.strays {
+		share = 0
 	}
 	s.ctx, s.cancel = context.WithCancelCause(ctx)
 	r.dispatcher.input(func(sch *schedule, now scheduler.Time) {
+		sch.SetStandingPull(standingPull(partitions+1, r.maxPayload))
 		sch.Open(s, share, suspectsThrough)
 		sch.WantPull(now, s, int(c.CachedInfo().NumPending))
 	})

@@ -239,7 +239,7 @@ func (r *reporter) send() error {
 	if r.inheriting {
 		r.table.QueueInherit(b, r.inheritedThrough, reportRows, &inherited)
 	}
-	if r.inheriting && r.lease.Slot == r.replica.partitions {
+	if r.inheriting && r.strays {
 		r.table.QueueDeleteLater(b)
 	}
 	r.table.QueueRequests(b, r.unsent.heard, reportRows, &requests)

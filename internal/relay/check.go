@@ -19,8 +19,7 @@ import (
 )
 
 const reconcileAdvice = "Check that DATABASE_URL, NATS_URL and the namespace belong together. If PostgreSQL was restored from a backup, " +
-	"recover it to a later point if you can. To go on from PostgreSQL as it is: save the stream (`nats stream backup %[1]s DIR`), " +
-	"delete it (`nats stream rm %[1]s`) and run `consumer migrate`; the relay then publishes every event again. See docs/outbox.md"
+	"recover it to a later point if you can. To see what is lost, and to go on without it, run `consumer reconcile`"
 
 // CheckNotAhead returns a permanent invalid_state error, which says how to
 // reconcile the two, if the event stream ends with events that PostgreSQL has not

@@ -50,7 +50,7 @@ func TestWhatIsOwedIsDoneInOrderAfterALoss(t *testing.T) {
 			s.wantEffects(ten...)
 			s.await(`settle.obligations`, 0)
 			require.Zero(t, s.count(`settle.dead_letters`))
-			require.Equal(t, 2, broker.PartitionCount(s.commandStream().CachedInfo().Config))
+			require.Equal(t, 2, broker.PartitioningOf(s.commandStream().CachedInfo().Config).Count)
 			require.Equal(t, 10, s.count(`settle.outbox_schedule`), "only the last of each replaced timer is left")
 		})
 	}
@@ -103,7 +103,7 @@ func TestAServiceWithLeastPrivilegeStartsAfterALossAndPassesAStray(t *testing.T)
 	s.unavailable.Store(false)
 	s.start()
 	s.wantEffects(ten...)
-	require.Equal(t, 2, broker.PartitionCount(s.commandStream().CachedInfo().Config))
+	require.Equal(t, 2, broker.PartitioningOf(s.commandStream().CachedInfo().Config).Count)
 
 	must.Get(s.JS.Publish(t.Context(), s.Namespace.EventSubject("account", "opened", "x"), []byte("{}")))
 	s.tick(1, "a")
@@ -116,7 +116,7 @@ func TestAServiceWithLeastPrivilegeStartsAfterALossAndPassesAStray(t *testing.T)
 	require.NotContains(t, strings.ToLower(s.log.String()), "permission")
 }
 
-// The steps are those of "Changing the partition count" in docs/operations.md, with the relay left running.
+// The steps are those of "Making the command stream anew" in docs/operations.md, with the relay left running.
 func TestAStreamThatWasClosedIsNotBroughtBack(t *testing.T) {
 	s := newIdleSaga(t, "")
 	relay := start.Relay(s.Env)

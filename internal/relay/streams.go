@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -23,6 +24,10 @@ const (
 	// keptRecords is how many of the latest losses, and of the latest strays, PostgreSQL keeps.
 	keptRecords = 1000
 )
+
+const upsertSeenStream = `
+	INSERT INTO settle.seen_streams VALUES ($1::text, $2::text, $3::bigint, $4::timestamptz)
+	ON CONFLICT (name) DO UPDATE SET (config, last_sequence, seen_at) = (excluded.config, excluded.last_sequence, excluded.seen_at)`
 
 // A seenStream is a row of the table seen_streams.
 type seenStream struct {
@@ -71,7 +76,8 @@ func (t *term) create(ctx context.Context, name string) (jetstream.Stream, error
 }
 
 // RestoreStreams creates those of the streams that a relay has seen and that are now
-// missing. They get the configuration that they had, so partitions and limits stay the same.
+// missing. They get the configuration that they had, so limits stay the same, and the count of
+// partitions that was last asked for.
 // A command stream that an operator had closed is left for `migrate` to create.
 func RestoreStreams(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
@@ -81,7 +87,14 @@ func RestoreStreams(ctx context.Context, db postgres.Querier, js jetstream.JetSt
 	if err != nil {
 		return postgres.Classify("read the streams' configurations", err)
 	}
+	known, err := layout.Store{DB: db, Schema: postgres.Schema(namespace)}.Read(ctx)
+	if err != nil {
+		return err
+	}
 	for _, config := range configs {
+		if config.Name == namespace.CommandStream() && known.Wanted.Count > 0 {
+			config.SubjectTransform = broker.Transform(namespace, known.Wanted)
+		}
 		if isClosed(namespace, config) {
 			continue
 		}
@@ -93,7 +106,7 @@ func RestoreStreams(ctx context.Context, db postgres.Querier, js jetstream.JetSt
 }
 
 // isClosed reports whether a stream is the command stream and takes no commands,
-// which is how a change of the partition count begins.
+// which is how an operator begins to make it anew.
 func isClosed(namespace wire.Namespace, config jetstream.StreamConfig) bool {
 	open := broker.Streams{Namespace: namespace}.Commands()
 	return config.Name == open.Name && !slices.Contains(config.Subjects, open.Subjects[0])
@@ -130,10 +143,7 @@ func (t *term) remember(ctx context.Context, info *jetstream.StreamInfo) error {
 	}
 	if evidence != "" || now.last != seen.last || now.config != seen.config {
 		err = t.write(ctx, "remember a stream", func(b *pgx.Batch) {
-			b.Queue(t.schema.SQL(`
-				INSERT INTO settle.seen_streams VALUES ($1::text, $2::text, $3::bigint, $4::timestamptz)
-				ON CONFLICT (name) DO UPDATE SET (config, last_sequence, seen_at) = (excluded.config, excluded.last_sequence, excluded.seen_at)`),
-				name, now.config, now.last, now.at)
+			b.Queue(t.schema.SQL(upsertSeenStream), name, now.config, now.last, now.at)
 		})
 	}
 	if err == nil {

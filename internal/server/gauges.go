@@ -1,8 +1,10 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
@@ -10,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/settle/settle/internal/admin/status"
+	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
@@ -71,8 +74,13 @@ func (g *gauges) readStream(ctx context.Context) ([]prometheus.Metric, error) {
 	}
 	info := stream.CachedInfo()
 	lag, err := status.MeasureLag(ctx, g.host.Pool, g.js, g.host.Namespace, info)
+	// While the count changes, fewer partitions than the stream's have owners. Without PostgreSQL, the stream's count will do.
+	reading, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	known, _ := layout.Store{DB: g.host.Pool, Schema: postgres.Schema(g.host.Namespace)}.Read(reading)
+	partitions := cmp.Or(known.Partitions(), broker.PartitioningOf(info.Config).Count)
 	return []prometheus.Metric{
-		gauge(waitingDesc, lag.Waiting), gauge(oldestDesc, lag.OldestSeconds), gauge(partitionsDesc, broker.PartitionCount(info.Config)+1),
+		gauge(waitingDesc, lag.Waiting), gauge(oldestDesc, lag.OldestSeconds), gauge(partitionsDesc, partitions+1),
 	}, err
 }
 

@@ -75,7 +75,7 @@ func (h *Host) prepare(ctx context.Context, config Config, state *Health) (relea
 			if err != nil {
 				return err
 			}
-			return h.prepareStreams(ctx, config)
+			return h.prepareStreams(ctx, config, schemaReady)
 		})
 	})
 	return release, group.Wait()
@@ -106,12 +106,15 @@ func (h *Host) connectNATS(config Config) (err error) {
 	return err
 }
 
-func (h *Host) prepareStreams(ctx context.Context, config Config) error {
-	prepare := config.Streams.Check
+func (h *Host) prepareStreams(ctx context.Context, config Config, schemaReady <-chan struct{}) error {
+	streams, err := h.repartitioned(ctx, config.Streams, schemaReady)
+	prepare := streams.Check
 	if config.Migrate {
-		prepare = config.Streams.Ensure
+		prepare = streams.Ensure
 	}
-	err := prepare(ctx, h.JetStream())
+	if err == nil {
+		err = prepare(ctx, h.JetStream())
+	}
 	switch {
 	case err == nil:
 		return nil

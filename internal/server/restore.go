@@ -9,6 +9,8 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/store/layout"
+	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -32,4 +34,29 @@ func (h *Host) restoreStreams(ctx context.Context, schemaReady <-chan struct{}) 
 		return fmt.Errorf("a stream is missing; let this user create it, or run `consumer migrate`: %w", err)
 	}
 	return nil
+}
+
+// repartitioned returns streams with the count that `repartition` has asked for, if any. PostgreSQL
+// has that, so this waits for schemaReady to be closed, unless the command stream is as the settings say.
+func (h *Host) repartitioned(ctx context.Context, streams broker.Streams, schemaReady <-chan struct{}) (broker.Streams, error) {
+	switch stream, err := broker.LookUp(ctx, h.JetStream(), h.Namespace.CommandStream()); {
+	case err == nil:
+		count := broker.PartitioningOf(stream.CachedInfo().Config).Count
+		if streams.Partitions == 0 || streams.Partitions == count {
+			return streams, nil
+		}
+	case !errors.Is(err, jetstream.ErrStreamNotFound):
+		return streams, broker.Classify("look up stream "+h.Namespace.CommandStream(), err)
+	}
+	select {
+	case <-schemaReady:
+	case <-ctx.Done():
+		return streams, ctx.Err()
+	}
+	known, err := layout.Store{DB: h.Pool, Schema: postgres.Schema(h.Namespace)}.Read(ctx)
+	streams.Repartitioned = known.Wanted
+	if wanted := known.Wanted.Count; wanted > 0 && streams.Partitions != 0 && streams.Partitions != wanted {
+		h.Logger.Info("--partitions has no effect, since `repartition` has changed the count", "setting", streams.Partitions, "partitions", wanted)
+	}
+	return streams, err
 }

@@ -108,7 +108,9 @@ func Serve(ctx context.Context, config Config, factories ...Factory) error {
 
 	h := &Host{Namespace: config.Streams.Namespace, Build: config.Build, Logger: config.Logger, Metrics: metrics}
 	if config.Migrate {
-		h.EnsureStreams = func(ctx context.Context) error { return h.prepareStreams(ctx, config) }
+		schemaReady := make(chan struct{})
+		close(schemaReady)
+		h.EnsureStreams = func(ctx context.Context) error { return h.prepareStreams(ctx, config, schemaReady) }
 	}
 	release, err := h.prepare(ctx, config, state)
 	defer release()

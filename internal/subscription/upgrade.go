@@ -195,7 +195,7 @@ func (s Store) deliveriesInNATS(ctx context.Context, m *engine.Subscriber, sourc
 	for _, source := range sources {
 		inbox := engine.InboxName(m.Name, source)
 		for next := uint64(1); ; {
-			msg, err := broker.GetNext(ctx, js, stream.CachedInfo(), next, string(namespace)+".part.*."+inbox+".>")
+			msg, err := broker.GetNext(ctx, js, stream.CachedInfo(), next, namespace.StoredFilter(inbox+".>"))
 			if errors.Is(err, jetstream.ErrMsgNotFound) {
 				break
 			}

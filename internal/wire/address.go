@@ -20,7 +20,8 @@ type Address struct {
 // as the stream stored it. Parts that the subject lacks are empty.
 func (n Namespace) ParseAddress(subject string) Address {
 	rest := strings.TrimPrefix(subject, string(n))
-	if stored, ok := strings.CutPrefix(rest, ".part."); ok {
+	if stored, ok := strings.CutPrefix(rest, "."+firstToken); ok {
+		_, stored, _ = strings.Cut(stored, ".") // the rest of the partitioning's token
 		_, rest, _ = strings.Cut(stored, ".")
 	} else {
 		rest = strings.TrimPrefix(rest, ".cmd.")

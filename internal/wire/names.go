@@ -59,15 +59,3 @@ func (n Namespace) EventSubject(aggregate, event, id string) string {
 func (n Namespace) DeadLetterSubject(code string, id int64) string {
 	return string(n) + ".dlq." + code + "." + strconv.FormatInt(id, 10)
 }
-
-// PartitionFilter matches the stored subjects of one partition out of count.
-// The partition numbered count is the extra one, for subjects with too few or
-// too many tokens, which the stream stores as they came.
-func (n Namespace) PartitionFilter(partition, count int) string {
-	if partition == count {
-		// Not the stream's own subject: the server takes a consumer with that
-		// filter to want every message, and then removes none that others ack.
-		return "*.cmd.>"
-	}
-	return string(n) + ".part." + strconv.Itoa(partition) + ".>"
-}

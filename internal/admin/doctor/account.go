@@ -17,7 +17,7 @@ func (e *exam) account(ctx context.Context) (string, error) {
 	if at >= 0 {
 		commands = e.streams[at].Config
 	}
-	err := broker.CheckConsumerRoom(ctx, e.js, commands, broker.PartitionCount(commands))
+	err := broker.CheckConsumerRoom(ctx, e.js, commands, broker.PartitioningOf(commands).Count)
 	switch {
 	case errors.IsRetryable(err):
 		e.found(Warning, "Let this user publish to that subject.", "%v", err)

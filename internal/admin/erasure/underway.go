@@ -81,7 +81,7 @@ func (x *erasure) awaitCommands(ctx context.Context) error {
 	if err != nil {
 		return broker.Classify("look up the command stream", err)
 	}
-	prefix := string(x.Namespace) + ".part.*."
+	prefix := x.Namespace.StoredFilter("")
 	filters := []string{prefix + x.person.ID.Aggregate + ".*." + wire.EscapeID(x.person.ID.ID)}
 	for _, command := range x.person.Commands() {
 		filters = append(filters, prefix+command+".*")

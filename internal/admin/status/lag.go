@@ -1,12 +1,15 @@
 package status
 
 import (
+	"cmp"
 	"context"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/consumer/pull"
+	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -50,7 +53,7 @@ func MeasureLag(ctx context.Context, db postgres.Querier, js jetstream.JetStream
 		defer cancel()
 		oldest = info.TimeStamp
 		for _, aggregate := range aggregates {
-			first, err := broker.GetNext(ctx, js, info, 1, string(namespace)+".part.*."+aggregate+".>")
+			first, err := broker.GetNext(ctx, js, info, 1, namespace.StoredFilter(aggregate+".>"))
 			if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
 				return Lag{}, broker.Classify("read the command stream", err)
 			}
@@ -78,7 +81,7 @@ func findDeliveries(ctx context.Context, db postgres.Querier, schema postgres.Sc
 	return count, aggregates
 }
 
-func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.JetStream) error {
+func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.JetStream, known layout.Record) error {
 	if js == nil || !js.Conn().IsConnected() {
 		return errors.New("not connected to NATS")
 	}
@@ -89,12 +92,14 @@ func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.
 		return broker.Classify("read the command stream", err)
 	}
 	info := stream.CachedInfo()
+	filed := broker.PartitioningOf(info.Config)
+	r.Repartition = known.Change(filed)
 
-	waiting := map[string]*int64{}
+	waiting := map[int]*int64{}
 	consumers := stream.ListConsumers(asking)
 	for c := range consumers.Info() {
-		for _, filter := range append(c.Config.FilterSubjects, c.Config.FilterSubject) {
-			waiting[filter] = new(int64(c.NumPending) + int64(c.NumAckPending))
+		if name, ours := pull.ParseConsumerName(c.Name); ours && name.Epoch > known.Epoch {
+			waiting[name.Partition] = new(int64(c.NumPending) + int64(c.NumAckPending))
 		}
 	}
 	if err := consumers.Err(); err != nil {
@@ -105,12 +110,12 @@ func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.
 		return err
 	}
 
-	// The stream knows the count. Leases exist only once a consumer has run.
-	count := broker.PartitionCount(info.Config)
+	// The layout and the leases exist only once a consumer has run.
+	count := cmp.Or(known.Partitions(), filed.Count)
 	partitions := make([]Partition, count+1)
 	copy(partitions, r.Partitions)
 	for i := range partitions {
-		partitions[i].Partition, partitions[i].Waiting = i, waiting[r.Namespace.PartitionFilter(i, count)]
+		partitions[i].Partition, partitions[i].Waiting = i, waiting[i]
 	}
 	r.Lag, r.Partitions = &lag, partitions
 	return nil

@@ -10,6 +10,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/relay"
+	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/store/source"
@@ -33,6 +34,8 @@ type Report struct {
 	Members     []Member      `json:"members"` // the live ones
 	Outbox      relay.Backlog `json:"outbox"`
 	DeadLetters DeadLetters   `json:"dead_letters"`
+
+	Repartition *layout.Change `json:"repartition,omitempty"` // nil if none is under way, or NATS could not be asked
 
 	Sources []source.Status `json:"sources,omitempty"`
 
@@ -116,7 +119,7 @@ func (r *Report) readProcesses(ctx context.Context, db postgres.Querier) (state 
 	b.Queue(schema.SQL(`
 		SELECT l.slot, coalesce(m.name, ''), l.epoch
 		FROM settle.leases l LEFT JOIN settle.members m ON m.id = l.owner AND m.expires_at > now()
-		WHERE l.role = $1::text ORDER BY l.slot`), lease.RoleConsumer,
+		WHERE l.role = $1::text AND NOT l.retired ORDER BY l.slot`), lease.RoleConsumer,
 	).Query(postgres.CollectInto(&r.Partitions, func(row pgx.CollectableRow) (p Partition, err error) {
 		err = row.Scan(&p.Partition, &p.Owner, &p.Epoch)
 		return p, err
@@ -140,7 +143,11 @@ func (r *Report) readBacklogs(ctx context.Context, db postgres.Querier, js jetst
 	if err != nil {
 		return err
 	}
-	if err := r.readLag(ctx, db, js); err != nil {
+	known, err := layout.Store{DB: db, Schema: postgres.Schema(r.Namespace)}.Read(ctx)
+	if err != nil {
+		return err
+	}
+	if err := r.readLag(ctx, db, js, known); err != nil {
 		r.NATSError, js = err.Error(), nil
 	}
 	if n := len(r.Partitions); n > 0 {

@@ -2,7 +2,6 @@ package waiting
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -40,7 +39,7 @@ func (s Service) AddQueues(ctx context.Context, js jetstream.JetStream, list []W
 
 func (s Service) queueOf(ctx context.Context, js jetstream.JetStream, stream *jetstream.StreamInfo, w *Wait) (queue []Queued, err error) {
 	to := event.ParseStreamID(w.Stream)
-	filter := fmt.Sprintf("%s.part.%d.%s.*.%s", s.Namespace, w.place.Part, to.Aggregate, wire.EscapeID(to.ID))
+	filter := s.Namespace.StoredFilter(to.Aggregate + ".*." + wire.EscapeID(to.ID))
 	for from := uint64(1); len(queue) < maxQueued; {
 		m, err := broker.GetNext(ctx, js, stream, from, filter)
 		if errors.Is(err, jetstream.ErrMsgNotFound) {

@@ -59,7 +59,7 @@ func (p Program) defaultNamespace() string { return cmp.Or(p.Namespace, string(w
 
 // StreamFlags describe the streams, to the subcommands that may create them.
 type StreamFlags struct {
-	Partitions  *int         `group:"Streams" placeholder:"16" help:"Partitions of the command stream. If given, it must match an existing stream."`
+	Partitions  *int         `group:"Streams" placeholder:"16" help:"Partitions of a new command stream. It must match an existing one, unless repartition has changed that."`
 	Replicas    int          `group:"Streams" help:"Copies of each stream, when it is created. The default is 3 on a cluster, and otherwise 1."`
 	EventMaxAge timespec.Age `group:"Streams" default:"7d" help:"How long NATS keeps events, when their stream is created."`
 

@@ -36,6 +36,9 @@ func (s *Scheduler[S, C]) countReadAhead(from *session[S, C], change readAhead) 
 	}
 }
 
+// SetStandingPull changes [Limits.StandingPull], which depends on how many sessions there may be.
+func (s *Scheduler[S, C]) SetStandingPull(size PullSize) { s.limits.StandingPull = size }
+
 // WantPull says that a session has no pull in flight, and that backlog commands
 // wait for it in the server.
 func (s *Scheduler[S, C]) WantPull(now Time, name S, backlog int) {

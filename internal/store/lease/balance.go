@@ -12,6 +12,7 @@ type slot struct {
 	id      int32
 	number  int
 	epoch   int64
+	revoked int64     // the terms below this epoch were ended by a change of the slots
 	owner   uuid.UUID // zero if it was given up
 	expired bool      // its owner has stopped renewing
 }

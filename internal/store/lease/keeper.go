@@ -34,7 +34,7 @@ const (
 // Config describes a member.
 type Config struct {
 	Role    string
-	Slots   int
+	Slots   int // 0 if they are made, and may be changed, by others
 	Build   string
 	Catalog map[string]string // see [Keeper.KnownToPeers]
 	Logger  *slog.Logger
@@ -86,8 +86,9 @@ type Keeper struct {
 // A term is a lease with its running work.
 type term struct {
 	Lease
-	end    context.CancelCauseFunc
-	ending bool
+	end     context.CancelCauseFunc
+	ending  bool
+	revoked bool // with all others, by a change of the slots
 }
 
 // NewKeeper returns a Keeper that has not joined yet.
@@ -98,7 +99,7 @@ func NewKeeper(pool *pgxpool.Pool, schema postgres.Schema, config Config) *Keepe
 	k := &Keeper{
 		pool: pool, own: pool, schema: schema, config: config,
 		id: uuid.New(), name: fmt.Sprintf("%s:%d", host, os.Getpid()),
-		terms: map[int]*term{}, ended: make(chan int, config.Slots),
+		terms: map[int]*term{}, ended: make(chan int),
 	}
 	k.trouble.Store(new(errors.New("waiting for the first heartbeat")))
 	return k
@@ -135,8 +136,14 @@ func (k *Keeper) Run(ctx context.Context, work func(context.Context, Lease)) {
 		case <-resumed:
 			k.tick(ctx, work)
 		case number := <-k.ended:
-			k.giveUp(steady, k.terms[number].Lease)
+			t := k.terms[number]
 			delete(k.terms, number)
+			switch {
+			case !t.revoked:
+				k.giveUp(steady, t.Lease)
+			case !slices.ContainsFunc(slices.Collect(maps.Values(k.terms)), func(t *term) bool { return t.revoked }):
+				k.tick(ctx, work) // every slot is vacant, so no heartbeat is awaited
+			}
 		}
 	}
 	if k.joined && k.Err() == nil {
@@ -207,6 +214,12 @@ func (k *Keeper) report(err error) {
 
 // reconcile makes the running terms agree with the rows.
 func (k *Keeper) reconcile(ctx context.Context, slots []slot) {
+	for _, t := range k.terms {
+		if len(slots) > 0 && t.Epoch < slots[0].revoked {
+			t.revoked = true
+			t.stop(newerr.Lock(errors.CodeLockExpired, "", errors.New("the slots have been changed")))
+		}
+	}
 	for _, s := range slots {
 		t := k.terms[s.number]
 		switch {

@@ -62,11 +62,13 @@ func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
 	// A frozen owner still holds row locks, and no server time-out covers a
 	// half-sent pipeline, so its transactions are ended from outside. A rival
 	// that is taking the slot holds the lock exclusively, and gets some time.
+	// Nobody takes a retired slot, so its last owner is dealt with here too.
 	b.Queue(k.schema.SQL(`
 		SELECT pg_terminate_backend(held.pid)
 		FROM pg_locks held JOIN pg_stat_activity backend USING (pid)
 		WHERE held.locktype = 'advisory' AND held.granted AND backend.datname = current_database()
-		  AND held.classid = 'settle.leases'::regclass AND held.objid = $1::integer::oid AND held.objsubid = 2
+		  AND held.classid = 'settle.leases'::regclass AND held.objsubid = 2
+		  AND held.objid IN (SELECT id::oid FROM settle.leases WHERE id = $1::integer OR retired)
 		  AND (held.mode = 'ShareLock' OR backend.xact_start < now() - interval '2 seconds')
 		  AND EXISTS (SELECT FROM settle.leases l WHERE `+vacant+`)`), s.id, s.epoch)
 	b.Queue(k.schema.SQL(`

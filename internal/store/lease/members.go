@@ -8,6 +8,8 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -19,6 +21,9 @@ const (
 	// memberRetention is how long the row of a dead member is kept.
 	memberRetention = 24 * time.Hour
 )
+
+// ErrNoSlots means that the slots which the member was started on are gone.
+var ErrNoSlots = newerr.Repository(errors.CodeInvalidState, "", errors.New("the leases are gone from PostgreSQL, as if it had been restored or replaced"))
 
 // A roster is what one heartbeat learned.
 type roster struct {
@@ -74,18 +79,21 @@ func (k *Keeper) heartbeat(ctx context.Context, ttl time.Duration, leaving bool,
 		return err
 	})
 	b.Queue(k.schema.SQL(`
-		SELECT l.id, l.slot, l.epoch, l.owner, l.owner IS NOT NULL AND coalesce(m.expires_at <= now(), true)
+		SELECT l.id, l.slot, l.epoch, l.revoked, l.owner, l.owner IS NOT NULL AND coalesce(m.expires_at <= now(), true)
 		FROM settle.leases l LEFT JOIN settle.members m ON m.id = l.owner
-		WHERE l.role = $1::text AND l.slot < $2::integer ORDER BY l.slot`), k.config.Role, k.config.Slots,
+		WHERE l.role = $1::text AND NOT l.retired AND ($2::integer = 0 OR l.slot < $2::integer) ORDER BY l.slot`), k.config.Role, k.config.Slots,
 	).Query(func(rows pgx.Rows) (err error) {
 		r.slots, err = pgx.CollectRows(rows, func(row pgx.CollectableRow) (slot, error) {
 			var s slot
-			err := row.Scan(&s.id, &s.number, &s.epoch, &s.owner, &s.expired)
+			err := row.Scan(&s.id, &s.number, &s.epoch, &s.revoked, &s.owner, &s.expired)
 			return s, err
 		})
 		return err
 	})
 	err := k.own.SendBatch(ctx, b).Close()
+	if err == nil && k.config.Slots == 0 && len(r.slots) == 0 {
+		return r, ErrNoSlots
+	}
 	return r, postgres.Classify("renew leases", err)
 }
 

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"regexp"
-	"strconv"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -30,6 +28,9 @@ type Streams struct {
 	Replicas    int // 0: ClusterReplicas on a cluster, and otherwise 1
 	EventMaxAge time.Duration
 	MaxBytes    int64 // of each stream; 0 for no limit
+
+	// Repartitioned, if set, is what `repartition` has asked for. It takes the place of Partitions.
+	Repartitioned wire.Partitioning
 }
 
 // Commands returns the configuration of the command stream.
@@ -38,18 +39,11 @@ func (s Streams) Commands() jetstream.StreamConfig {
 		Name:             s.Namespace.CommandStream(),
 		Description:      "Commands that await a verdict",
 		Subjects:         []string{string(s.Namespace) + ".cmd.>"},
-		SubjectTransform: s.transform(cmp.Or(s.Partitions, DefaultPartitions)),
+		SubjectTransform: Transform(s.Namespace, cmp.Or(s.Repartitioned, wire.FirstPartitioning(cmp.Or(s.Partitions, DefaultPartitions)))),
 		Retention:        jetstream.WorkQueuePolicy,
 		Discard:          jetstream.DiscardNew,
 		Replicas:         s.Replicas,
 		MaxBytes:         s.MaxBytes,
-	}
-}
-
-func (s Streams) transform(partitions int) *jetstream.SubjectTransformConfig {
-	return &jetstream.SubjectTransformConfig{
-		Source:      string(s.Namespace) + ".cmd.*.*.*",
-		Destination: fmt.Sprintf("%s.part.{{partition(%d,1,3)}}.{{wildcard(1)}}.{{wildcard(2)}}.{{wildcard(3)}}", s.Namespace, partitions),
 	}
 }
 
@@ -175,7 +169,7 @@ func (s Streams) checkConsumerRoom(ctx context.Context, js jetstream.JetStream, 
 	if config.Name != s.Namespace.CommandStream() {
 		return nil
 	}
-	if err := CheckConsumerRoom(ctx, js, config, PartitionCount(config)); !errors.IsRetryable(err) {
+	if err := CheckConsumerRoom(ctx, js, config, PartitioningOf(config).Count); !errors.IsRetryable(err) {
 		return err
 	}
 	return nil
@@ -186,7 +180,7 @@ func (s Streams) CheckConfig(config jetstream.StreamConfig) error {
 	if config.Name != s.Namespace.CommandStream() {
 		return nil
 	}
-	partitions := PartitionCount(config)
+	filed := PartitioningOf(config)
 	switch {
 	case config.Retention != jetstream.WorkQueuePolicy:
 		return unfit(config.Name, "must have work-queue retention, not %s", config.Retention)
@@ -194,30 +188,13 @@ func (s Streams) CheckConfig(config jetstream.StreamConfig) error {
 		return unfit(config.Name, "must have no age limit, or waiting commands would vanish after %s", config.MaxAge)
 	case config.Discard != jetstream.DiscardNew || config.MaxMsgsPerSubject > 0 && !config.DiscardNewPerSubject:
 		return unfit(config.Name, "must refuse new messages when full, or stored commands would vanish")
-	case partitions == 0 || *config.SubjectTransform != *s.transform(partitions):
+	case filed.Count == 0 || *config.SubjectTransform != *Transform(s.Namespace, filed):
 		want := s.Commands().SubjectTransform
 		return unfit(config.Name, "must transform %s to %s", want.Source, want.Destination)
-	case s.Partitions != 0 && s.Partitions != partitions:
-		return unfit(config.Name, "has %d partitions, not %d. Another count would part aggregates from their waiting commands: "+
-			"use --partitions=%[1]d, or change the count as docs/operations.md describes", partitions, s.Partitions)
+	case s.Partitions != 0 && s.Partitions != filed.Count && s.Repartitioned.Count == 0 && filed == wire.FirstPartitioning(filed.Count):
+		return unfit(config.Name, "has %d partitions, not %d: use --partitions=%[1]d, or first run `consumer repartition %[2]d`", filed.Count, s.Partitions)
 	}
 	return nil
-}
-
-var partitionCall = regexp.MustCompile(`partition\((\d+),`)
-
-// PartitionCount reads the count from the command stream's configuration. It
-// returns 0 if the stream does not partition.
-func PartitionCount(config jetstream.StreamConfig) int {
-	if config.SubjectTransform == nil {
-		return 0
-	}
-	match := partitionCall.FindStringSubmatch(config.SubjectTransform.Destination)
-	if match == nil {
-		return 0
-	}
-	count, _ := strconv.Atoi(match[1]) // 0 is the answer for nonsense
-	return count
 }
 
 func unfit(stream, format string, args ...any) error {
