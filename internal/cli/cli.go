@@ -44,6 +44,8 @@ type root struct {
 	Actions     actionsCmd       `cmd:"" help:"List what operators have done to waiting commands, timers and held messages."`
 	Pause       pauseCmd         `cmd:"" help:"Stop every consumer from taking commands, or stop one reaction or read model."`
 	Resume      resumeCmd        `cmd:"" help:"Undo pause."`
+	Repartition repartitionCmd   `cmd:"" help:"Change the number of partitions, while producers and consumers go on."`
+	Reconcile   reconcileCmd     `cmd:"" help:"Show and save what a restored database has lost, and let the service go on without it."`
 	Sleep       sleepCmd         `cmd:"" hidden:"" help:"Do nothing for a while."`
 }
 
