@@ -62,6 +62,7 @@ var kinds = []*kind{
 	{name: "NATS: stray publishes", maxHold: briefly, inject: publishStrays},
 	{name: "consumers: rollout", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: rollOut},
 	{name: "consumers: rollback", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: rollBack},
+	{name: "operator: repartition", lane: "partitions", maxHold: briefly, inject: repartition},
 }
 
 // A fault is one use of a kind.

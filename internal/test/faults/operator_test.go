@@ -15,6 +15,11 @@ import (
 	"github.com/settle/settle/internal/test/testenv"
 )
 
+// operatorEnv leads the command line to the servers, past the proxies.
+func (r *rig) operatorEnv() []string {
+	return []string{"DATABASE_URL=" + r.databaseURL, "NATS_URL=" + r.natsURL, "RELEASE=" + firstRelease}
+}
+
 // redrive has the command line redrive the open dead letters of unlocked gates.
 // It leaves alone a letter that is redriving, so a redrive that is lost stays lost
 // unless Settle sends it again.
@@ -29,7 +34,7 @@ func (r *rig) redrive(ctx context.Context) error {
 		return err
 	}
 	cmd := exec.CommandContext(ctx, r.app, append([]string{"dlq", "redrive", "--actor=harness"}, ids...)...)
-	cmd.Dir, cmd.Env = r.dir, []string{"DATABASE_URL=" + r.databaseURL, "NATS_URL=" + r.natsURL, "RELEASE=" + firstRelease}
+	cmd.Dir, cmd.Env = r.dir, r.operatorEnv()
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("dlq redrive: %w: %s", err, output)
 	}

@@ -35,8 +35,8 @@ func (r *rig) awaitSuccessors(ctx context.Context, f *fault, slots []int) error 
 	}
 	err := await(ctx, "successors to "+f.victim.name, func(ctx context.Context) error {
 		return r.pool.QueryRow(ctx, `
-			SELECT FROM settle.leases l JOIN settle.members m ON m.id = l.owner
-			WHERE l.role = $2 AND l.slot = ANY ($3) AND m.name NOT LIKE '%:' || $1::integer
+			SELECT FROM settle.leases l LEFT JOIN settle.members m ON m.id = l.owner
+			WHERE l.role = $2 AND l.slot = ANY ($3) AND (l.retired OR m.name NOT LIKE '%:' || $1::integer)
 			HAVING count(*) = cardinality($3)`, f.victim.pid, f.role, slots).Scan()
 	})
 	if err != nil {
@@ -60,9 +60,13 @@ func (r *rig) awaitAnswers(ctx context.Context, partitions []int) error {
 		return err
 	}
 	defer verdicts.Unsubscribe() //nolint:errcheck // it ends with the connection otherwise
+	probes, err := r.chooseProbes(ctx)
+	if err != nil {
+		return err
+	}
 	waiting := map[string]*check.Command{}
 	for _, partition := range partitions {
-		if probe := r.probes[partition]; probe != nil { // the partition of strays has none
+		if probe := probes[partition]; probe != nil { // the partition of strays has none
 			waiting[strings.TrimSuffix(verdicts.Subject, "*")+probe.ID] = probe
 		}
 	}
@@ -83,23 +87,27 @@ func (r *rig) awaitAnswers(ctx context.Context, partitions []int) error {
 	})
 }
 
-// chooseProbes picks one of the commands for each partition.
-func (r *rig) chooseProbes(commands []check.Command) error {
-	config := broker.Streams{Namespace: namespace}.Commands().SubjectTransform
+// chooseProbes picks a command for each of the partitions that there are now.
+func (r *rig) chooseProbes(ctx context.Context) (map[int]*check.Command, error) {
+	var count int
+	err := await(ctx, "the count of partitions", func(ctx context.Context) error {
+		return r.pool.QueryRow(ctx, `SELECT max(slot) FROM settle.leases WHERE role = 'consumer' AND NOT retired`).Scan(&count)
+	})
+	if err != nil {
+		return nil, err
+	}
+	config := broker.Streams{Namespace: namespace, Partitions: count}.Commands().SubjectTransform
 	transform, err := natsserver.NewSubjectTransform(config.Source, config.Destination)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	r.probes = map[int]*check.Command{}
-	for _, c := range commands {
+	probes := map[int]*check.Command{}
+	for _, c := range r.probes {
 		partition, err := strconv.Atoi(strings.Split(transform.TransformSubject(message(&c, "").Subject), ".")[2])
 		if err != nil {
-			return err
+			return nil, err
 		}
-		r.probes[partition] = &c
+		probes[partition] = &c
 	}
-	if len(r.probes) != broker.DefaultPartitions {
-		return fmt.Errorf("the accounts reach only %d partitions", len(r.probes))
-	}
-	return nil
+	return probes, nil
 }

@@ -51,8 +51,8 @@ type rig struct {
 	postgres    *devstack.Postgres // the primary
 	standby     *devstack.Postgres // nil without -standby
 	nodes       map[string]*devstack.NATS
-	programs    map[string][]*program  // by role
-	probes      map[int]*check.Command // by partition
+	programs    map[string][]*program // by role
+	probes      []check.Command       // each opens an account
 
 	pool *pgxpool.Pool
 	conn *nats.Conn
@@ -62,6 +62,8 @@ type rig struct {
 	release  string       // of the consumers, between rollouts
 	losses   atomic.Int64 // how often NATS has lost data
 	strays   atomic.Int64
+
+	repartitions atomic.Int64
 
 	mu      sync.Mutex
 	samples []check.Sample

@@ -38,9 +38,7 @@ func (s *schedule) run(ctx context.Context) error {
 	// A transfer to an account that is not open yet would be retried, and the
 	// checker could not tell that from an attempt spent on a fault.
 	opens, steps := s.work.steps[:s.work.accounts], s.work.steps[s.work.accounts:]
-	if err := s.rig.chooseProbes(s.work.commands[:s.work.accounts]); err != nil {
-		return err
-	}
+	s.rig.probes = s.work.commands[:s.work.accounts]
 	if err := s.rig.producer.send(ctx, opens); err != nil {
 		return err
 	}
