@@ -37,7 +37,7 @@ func (c *actionsCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	records := layout[action.Record]{
+	records := listing[action.Record]{
 		headings: []any{"TIME", "ACTION", "BY", "AGGREGATE", "TARGET", "NOTE"}, none: "No action matches.",
 		row: func(r action.Record) []any {
 			return []any{stamp(r.ActedAt), r.Action, r.Actor, aggregateCell(r.Aggregate, r.AggregateID), wire.Printable(r.Target, messageCellBytes), r.Note}
@@ -72,7 +72,7 @@ func (f *actionFlags) check(narrowed bool, noun string) error {
 type itemChange[T action.Item] struct {
 	verb, done, noun string // such as "Cancel", "Cancelled" and "timer"
 	warning          string // why it asks first; empty if it need not
-	layout           layout[T]
+	listing          listing[T]
 	narrowed         bool
 	plan             func() (action.Plan[T], error)
 	apply            func(context.Context, action.Plan[T], action.By) (action.Result[T], error)
@@ -89,7 +89,7 @@ func (c itemChange[T]) run(ctx context.Context, env *Env, flags *actionFlags) er
 	}
 	result := plan.Result
 	if !env.JSON {
-		if err := c.layout.print(env, plan.Items, true); err != nil {
+		if err := c.listing.print(env, plan.Items, true); err != nil {
 			return err
 		}
 	}

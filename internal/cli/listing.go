@@ -30,14 +30,14 @@ func (f limitFlag) rows(env *Env) (int, error) {
 	return math.MaxInt, nil
 }
 
-// A layout says how things of one type are printed for people.
-type layout[T any] struct {
+// A listing says how things of one type are printed for people.
+type listing[T any] struct {
 	headings []any
 	row      func(T) []any
 	none     string // what to say of an empty list
 }
 
-func (l layout[T]) print(env *Env, items []T, withHeadings bool) error {
+func (l listing[T]) print(env *Env, items []T, withHeadings bool) error {
 	if env.JSON {
 		return printJSONLines(env, items)
 	}
@@ -52,7 +52,7 @@ func (l layout[T]) print(env *Env, items []T, withHeadings bool) error {
 }
 
 // printPages prints a list that page reads after a cursor. The zero cursor is both the start and the end.
-func printPages[T any, Cursor comparable](env *Env, limit limitFlag, l layout[T], page func(after Cursor, limit int) ([]T, Cursor, error)) error {
+func printPages[T any, Cursor comparable](env *Env, limit limitFlag, l listing[T], page func(after Cursor, limit int) ([]T, Cursor, error)) error {
 	var cursor, zero Cursor
 	left, err := limit.rows(env)
 	for err == nil {

@@ -25,7 +25,7 @@ func (f *heldFilter) filter(ids ...int64) holds.Filter {
 	return holds.Filter{IDs: ids, Topic: string(f.Topic), Key: string(f.Key), State: string(f.State)}
 }
 
-var heldLayout = layout[holds.Message]{
+var heldListing = listing[holds.Message]{
 	headings: []any{"MESSAGE", "STATE", "SINCE", "TOPIC", "KEY", "BEHIND", "ERROR"}, none: "No held message matches.",
 	row: func(m holds.Message) []any {
 		return []any{
@@ -46,7 +46,7 @@ func (c *outboxListCmd) Run(ctx context.Context, env *Env) error {
 		return err
 	}
 	service := holds.Service(store)
-	err = printPages(env, c.Limit, heldLayout, func(after int64, limit int) ([]holds.Message, int64, error) {
+	err = printPages(env, c.Limit, heldListing, func(after int64, limit int) ([]holds.Message, int64, error) {
 		listing, err := service.List(ctx, c.Choose.filter(), after, limit)
 		return listing.Messages, listing.Next, err
 	})
@@ -99,7 +99,7 @@ func (c *outboxChange) run(ctx context.Context, env *Env, change func(holds.Serv
 	}
 	service, filter := holds.Service(store), c.Choose.filter(c.IDs...)
 	chosen := change(service)
-	chosen.noun, chosen.layout, chosen.narrowed = "message", heldLayout, filter.Narrowed()
+	chosen.noun, chosen.listing, chosen.narrowed = "message", heldListing, filter.Narrowed()
 	chosen.plan = func() (action.Plan[holds.Message], error) { return service.Plan(ctx, filter) }
 	return chosen.run(ctx, env, &c.Flags)
 }

@@ -29,7 +29,7 @@ func (f *timerFilter) filter(ids ...int64) timers.Filter {
 	}
 }
 
-var timerLayout = layout[timers.Timer]{
+var timerListing = listing[timers.Timer]{
 	headings: []any{"TIMER", "DUE", "AGGREGATE", "NAME", "SENDS"}, none: "No timer matches.",
 	row: func(t timers.Timer) []any {
 		return []any{
@@ -48,7 +48,7 @@ func (c *timersListCmd) Run(ctx context.Context, env *Env) error {
 	if err != nil {
 		return err
 	}
-	return printPages(env, c.Limit, timerLayout, func(after string, limit int) ([]timers.Timer, string, error) {
+	return printPages(env, c.Limit, timerListing, func(after string, limit int) ([]timers.Timer, string, error) {
 		listing, err := timers.Service(store).List(ctx, c.Choose.filter(), after, limit)
 		return listing.Timers, listing.Next, err
 	})
@@ -67,7 +67,7 @@ func (c *timersChange) run(ctx context.Context, env *Env, change func(timers.Ser
 	}
 	service, filter := timers.Service(store), c.Choose.filter(c.IDs...)
 	chosen := change(service)
-	chosen.noun, chosen.layout, chosen.narrowed = "timer", timerLayout, filter.Narrowed()
+	chosen.noun, chosen.listing, chosen.narrowed = "timer", timerListing, filter.Narrowed()
 	chosen.plan = func() (action.Plan[timers.Timer], error) { return service.Plan(ctx, filter) }
 	return chosen.run(ctx, env, &c.Flags)
 }

@@ -31,13 +31,13 @@ func (f *waitFilter) filter() waiting.Filter {
 }
 
 var (
-	causeLayout = layout[waiting.Group]{
+	causeListing = listing[waiting.Group]{
 		headings: []any{"COUNT", "BEHIND", "CAUSE", "HANDLER", "SINCE", "ERROR"},
 		row: func(g waiting.Group) []any {
 			return []any{g.Count, g.Behind, g.Cause, fmt.Sprint(g.Kind, " ", g.Handler), stamp(g.Since), wire.Printable(g.Pattern, messageCellBytes)}
 		},
 	}
-	waitLayout = layout[waiting.Wait]{
+	waitListing = listing[waiting.Wait]{
 		headings: []any{"AGGREGATE", "HANDLER", "STATE", "ATTEMPTS", "BEHIND", "SINCE", "NEXT TRY", "ERROR"}, none: "Nothing is waiting.",
 		row: func(w waiting.Wait) []any {
 			return []any{
@@ -79,7 +79,7 @@ func (c *waitingListCmd) Run(ctx context.Context, env *Env) error {
 		env.Printf("\n")
 	}
 	var queues []waiting.Wait
-	err = printPages(env, c.Limit, waitLayout, func(after string, limit int) ([]waiting.Wait, string, error) {
+	err = printPages(env, c.Limit, waitListing, func(after string, limit int) ([]waiting.Wait, string, error) {
 		listing, err := service.List(ctx, filter, after, limit)
 		if err == nil && filter.AggregateID != "" {
 			addQueues(ctx, env, service, listing.Waits)
@@ -106,13 +106,13 @@ func (c *waitingListCmd) printCauses(ctx context.Context, env *Env, service wait
 	case err != nil:
 		return false, err
 	case summary.Count == 0:
-		env.Notef("%s\n", waitLayout.none)
+		env.Notef("%s\n", waitListing.none)
 		return false, nil
 	case summary.More:
 		env.Notef("Only the oldest %d are counted. ", waiting.MaxCounted)
 	}
 	env.Notef("%d waiting, with %s, and %d more behind them.\n", summary.Count, count(int(summary.Causes), "cause"), summary.Behind)
-	return true, causeLayout.print(env, summary.Groups, true)
+	return true, causeListing.print(env, summary.Groups, true)
 }
 
 // addQueues leaves the list as it is if NATS cannot be asked, since the rest of it is in PostgreSQL.
