@@ -7,7 +7,7 @@ import (
 
 	"github.com/settle/settle/internal/admin/repartition"
 	"github.com/settle/settle/internal/cli/program"
-	"github.com/settle/settle/internal/store/layout"
+	partitionlayout "github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/wire/broker"
 )
 
@@ -76,7 +76,7 @@ func printRepartitionPlan(env *Env, r repartition.Report) {
 	env.Notef("Nothing was changed. To go ahead, add --yes.\n")
 }
 
-func describeRepartition(name string, c *layout.Change) string {
+func describeRepartition(name string, c *partitionlayout.Change) string {
 	text := fmt.Sprintf("to %d", c.To)
 	if c.By != "" {
 		text += fmt.Sprintf(", by %s at %s", c.By, stamp(c.Since))
