@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/relay"
@@ -72,12 +73,16 @@ type DeadLetters struct {
 
 // Read reports on a namespace. A failure of NATS, or a nil js, is not an error: see
 // Report.NATSError. After an error, the report has nothing but its Problems.
-func Read(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) (Report, error) {
+func Read(ctx context.Context, db *pgxpool.Pool, js jetstream.JetStream, namespace wire.Namespace) (Report, error) {
 	r, err := diagnose(ctx, db, js, namespace)
 	if err != nil {
 		return Report{Problems: r.Problems}, err
 	}
-	if err := r.readBacklogs(ctx, db, js); err != nil {
+	err = r.readBacklogs(ctx, db, js)
+	if err == nil {
+		err = r.judgeWaits(ctx, db)
+	}
+	if err != nil {
 		return Report{Problems: append(Unreadable(err), r.Problems...)}, err
 	}
 	if err := probeDisk(ctx, db); postgres.IsDiskFull(err) {
