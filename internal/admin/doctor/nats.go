@@ -103,7 +103,7 @@ func (e *exam) judgeStream(info *jetstream.StreamInfo, want jetstream.StreamConf
 	if name != e.Namespace.CommandStream() && c.Retention != jetstream.LimitsPolicy {
 		e.found(Problem, recreate, "stream %s has %s retention, so one reader's ack removes a message for all", name, c.Retention)
 	}
-	if fit, changed := broker.ForLeaf(e.js.Conn(), c); changed && name != e.Namespace.DeadLetterStream() && broker.IsRemote(e.js.Conn(), info) {
+	if fit, changed := broker.ForLeaf(e.js.Conn(), c); changed && broker.IsRemote(e.js.Conn(), info) {
 		e.found(Problem, fmt.Sprintf("Run `consumer migrate` from here, or `nats stream edit %s --allow-direct --max-msg-size=%d`.", name, fit.MaxMsgSize),
 			"stream %s is in another cluster, and reading back a large message would close a leaf link on the way", name)
 	}

@@ -72,7 +72,7 @@ func (s Streams) DeadLetters() jetstream.StreamConfig {
 }
 
 // Ensure creates the streams that are missing, does what Check does, and makes
-// those whose messages Settle reads back fit for a leaf link, if they are remote.
+// those that are remote fit for a leaf link.
 func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 	for _, config := range []jetstream.StreamConfig{s.Commands(), s.Events(), s.DeadLetters()} {
 		if err := s.create(ctx, js, config); err != nil {
@@ -82,7 +82,7 @@ func (s Streams) Ensure(ctx context.Context, js jetstream.JetStream) error {
 	// While another process creates a stream, a cluster can briefly report it missing.
 	streams, err := s.check(ctx, js, func(name string) error { return Classify("look up new stream "+name, jetstream.ErrStreamNotFound) })
 	for _, info := range streams {
-		if err == nil && info.Config.Name != s.Namespace.DeadLetterStream() {
+		if err == nil {
 			err = fitForLeaf(ctx, js, info)
 		}
 	}
