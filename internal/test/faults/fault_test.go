@@ -27,6 +27,8 @@ type kind struct {
 	maxHold time.Duration
 	// A rare kind is dealt once for every rareEvery times that the others are.
 	rare bool
+	// The share of a lasting kind is spread over the time until it is mended, in which no other fault starts.
+	lasting bool
 	// prepare, if there is one, runs before the fault's share of the commands is sent.
 	prepare injector
 	// inject breaks something, calls struck, and returns when it is mended.
@@ -62,7 +64,7 @@ var kinds = []*kind{
 	{name: "NATS: stray publishes", maxHold: briefly, inject: publishStrays},
 	{name: "consumers: rollout", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: rollOut},
 	{name: "consumers: rollback", role: lease.RoleConsumer, lane: "rollout", maxHold: briefly, inject: rollBack},
-	{name: "operator: repartition", lane: "partitions", maxHold: briefly, inject: repartition},
+	repartitioning,
 }
 
 // A fault is one use of a kind.

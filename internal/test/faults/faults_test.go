@@ -3,12 +3,14 @@
 package faults
 
 import (
+	"cmp"
 	"context"
 	"flag"
 	"fmt"
 	"math/rand/v2"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -36,21 +38,26 @@ func TestGuaranteesHoldUnderFaults(t *testing.T) {
 	if *commandCount < minCommands || *faultCount < 0 || *overlap < 1 {
 		t.Fatalf("-commands must be at least %d, -faults at least 0, and -overlap at least 1", minCommands)
 	}
-	seed := *seedFlag
-	for seed == 0 {
-		seed = uint64(rand.Uint32())
-	}
+	seed := chooseSeed()
 	t.Logf("-commands=%d -faults=%d -overlap=%d -kinds=%q -standby=%t -seed=%d", *commandCount, *faultCount, *overlap, *only, *withStandby, seed)
 	chosen, err := regexp.Compile(*only)
 	require.NoError(t, err)
 	deck := slices.DeleteFunc(possibleKinds(), func(k *kind) bool { return !chosen.MatchString(k.name) })
 	require.NotEmpty(t, deck, "-kinds matches no kind of fault")
 	work, faults := newWorkload(rand.New(rand.NewPCG(seed, 1)), *commandCount), plan(rand.New(rand.NewPCG(seed, 2)), deck, *faultCount)
-	r := newRig(t, work)
+	r := newRig(t, work, strings.Split(*partitionCounts, ","))
+	evidence := r.judge(t, work, faults)
+	t.Run("the checker finds planted breaches", func(t *testing.T) { plantBreaches(t, r, evidence) })
+}
 
+func chooseSeed() uint64 { return cmp.Or(*seedFlag, 1+uint64(rand.Uint32())) }
+
+// judge sends the work while the faults strike. It returns what the servers then hold, if the checker finds nothing.
+func (r *rig) judge(t *testing.T, work *workload, faults []*fault) *check.Evidence {
+	t.Helper()
 	start := time.Now()
 	log := func(format string, args ...any) { fmt.Fprintf(t.Output(), format+"\n", args...) }
-	err = (&schedule{rig: r, work: work, waiting: slices.Clone(faults), overlap: *overlap, log: log}).run(t.Context())
+	err := (&schedule{rig: r, work: work, waiting: slices.Clone(faults), overlap: *overlap, log: log}).run(t.Context())
 	reportFaults(t.Output(), faults)
 	if err != nil {
 		r.describe(t)
@@ -78,7 +85,7 @@ func TestGuaranteesHoldUnderFaults(t *testing.T) {
 	if len(findings) > 0 {
 		t.Fatalf("%d findings", len(findings))
 	}
-	t.Run("the checker finds planted breaches", func(t *testing.T) { plantBreaches(t, r, evidence) })
+	return evidence
 }
 
 // readTimeout bounds the reading of all evidence of a long run.

@@ -83,7 +83,9 @@ func (r *rig) loseData(ctx context.Context, f *fault, damage func(live, earlier 
 	if err := r.crashNATS(); err != nil {
 		return err
 	}
-	err = r.pool.QueryRow(ctx, `SELECT count(*) FROM settle.obligations WHERE sequence IS NOT NULL AND created_at > $1`, f.keptUntil).Scan(&f.lostOwed)
+	err = await(ctx, "the count of obligations", func(ctx context.Context) error {
+		return r.pool.QueryRow(ctx, `SELECT count(*) FROM settle.obligations WHERE sequence IS NOT NULL AND created_at > $1`, f.keptUntil).Scan(&f.lostOwed)
+	})
 	if err != nil {
 		return err
 	}

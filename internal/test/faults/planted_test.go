@@ -21,7 +21,8 @@ import (
 // plantBreaches damages what the servers hold after a sound run, to show that
 // the verdict on that run could have been another.
 func plantBreaches(t *testing.T, r *rig, sound *check.Evidence) {
-	ctx, cancel := context.WithTimeout(t.Context(), readTimeout)
+	const readings = 4
+	ctx, cancel := context.WithTimeout(t.Context(), readings*readTimeout)
 	defer cancel()
 	for _, p := range r.allPrograms() { // a relay would mend the stream
 		require.NoError(t, p.process.Stop(syscall.SIGKILL))

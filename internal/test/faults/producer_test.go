@@ -42,6 +42,7 @@ type producer struct {
 	distinct  atomic.Uint64 // commands that JetStream has confirmed
 	repeated  atomic.Int64  // on purpose
 	retried   atomic.Int64  // for want of a confirmation
+	refused   atomic.Int64  // of those, the ones that got an answer
 	recovered atomic.Int64  // for want of a verdict, after a loss
 }
 
@@ -141,6 +142,9 @@ func (p *producer) publish(ctx context.Context, c *check.Command) error {
 	_, err := p.js.PublishMsg(ctx, message(c, p.inbox))
 	if err != nil {
 		p.retried.Add(1)
+	}
+	if err != nil && ctx.Err() == nil {
+		p.refused.Add(1)
 	}
 	return err
 }

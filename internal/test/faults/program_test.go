@@ -56,7 +56,7 @@ func (r *rig) addProgram(t *testing.T, role, binary string, flags ...string) {
 	t.Helper()
 	p := &program{
 		name: fmt.Sprintf("%s-%d", role, len(r.programs[role])+1), role: role, release: r.release,
-		command: append([]string{binary, "run", "--ops-addr=127.0.0.1:0", "--partitions=" + partitionCount(0)}, flags...),
+		command: append([]string{binary, "run", "--ops-addr=127.0.0.1:0", "--partitions=" + r.counts[0]}, flags...),
 		proxies: map[server][]*testenv.Proxy{},
 	}
 	var addrs, urls []string

@@ -22,7 +22,7 @@ func reportFaults(out io.Writer, faults []*fault) {
 		var count, atWork int
 		var takeover, caughtUp, undisturbed []time.Duration
 		for _, f := range faults {
-			if f.kind != k || f.at.IsZero() {
+			if f.name != k.name || f.at.IsZero() {
 				continue
 			}
 			count++

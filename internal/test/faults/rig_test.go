@@ -63,7 +63,9 @@ type rig struct {
 	losses   atomic.Int64 // how often NATS has lost data
 	strays   atomic.Int64
 
+	counts       []string // of partitions, which repartitions go round
 	repartitions atomic.Int64
+	strikes      atomic.Int64 // of all faults
 
 	mu      sync.Mutex
 	samples []check.Sample
@@ -98,7 +100,7 @@ func sleep(ctx context.Context, d time.Duration) error {
 }
 
 // newRig returns once every program is at work.
-func newRig(t *testing.T, work *workload) *rig {
+func newRig(t *testing.T, work *workload, counts []string) *rig {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "settle-faults-") //nolint:usetesting // the logs of a failed run must outlive it
 	require.NoError(t, err)
@@ -109,7 +111,7 @@ func newRig(t *testing.T, work *workload) *rig {
 		}
 		require.NoError(t, os.RemoveAll(dir))
 	})
-	r := &rig{dir: dir, release: firstRelease, nodes: map[string]*devstack.NATS{}, programs: map[string][]*program{}}
+	r := &rig{dir: dir, counts: counts, release: firstRelease, nodes: map[string]*devstack.NATS{}, programs: map[string][]*program{}}
 	r.startNATS(t)
 	r.startPostgres(t)
 	r.producer = newProducer(t, r.js, work.commands)

@@ -52,7 +52,7 @@ func (r *rig) deploy(ctx context.Context, f *fault, programs []*program, release
 		p.release = release
 		err := p.start()
 		if err == nil {
-			err = r.awaitCaughtUp(ctx, p)
+			err = r.whileGaining(ctx, p, p.awaitReady)
 		}
 		if err == nil {
 			err = old.alive()
@@ -68,22 +68,24 @@ func (r *rig) deploy(ctx context.Context, f *fault, programs []*program, release
 	if len(programs) < consumers && release != r.release {
 		return nil // the old tables go on serving
 	}
-	return r.awaitSwap(ctx, programs[0])
+	return r.whileGaining(ctx, programs[0], func(ctx context.Context) error { return r.awaitSwap(ctx, programs[0]) })
 }
 
-// awaitCaughtUp waits until a consumer is ready, for as long as its new tables gain on the log.
-func (r *rig) awaitCaughtUp(ctx context.Context, p *program) error {
+// whileGaining repeats a wait that has timed out, for as long as a consumer's new tables gain on the log.
+func (r *rig) whileGaining(ctx context.Context, p *program, wait func(context.Context) error) error {
 	for wasBehind := int64(math.MaxInt64); ; {
-		unready := p.awaitReady(ctx)
-		if unready == nil {
+		failure := wait(ctx)
+		if failure == nil {
 			return nil
 		}
 		var behind int64
-		err := r.pool.QueryRow(ctx, `
-			SELECT (SELECT max(last_position) FROM settle.event_log) - min(c.position) FROM settle.members m, settle.model_copies c
-			WHERE NOT c.live AND c.fingerprint = m.catalog ->> ('subscriber ' || c.name) AND `+isProcess, p.pid).Scan(&behind)
+		err := await(ctx, "the place of the new tables", func(ctx context.Context) error {
+			return r.pool.QueryRow(ctx, `
+				SELECT coalesce((SELECT max(last_position) FROM settle.event_log) - min(c.position), 0) FROM settle.members m, settle.model_copies c
+				WHERE NOT c.live AND c.fingerprint = m.catalog ->> ('subscriber ' || c.name) AND `+isProcess, p.pid).Scan(&behind)
+		})
 		if err != nil || behind >= wasBehind {
-			return unready
+			return failure
 		}
 		wasBehind = behind
 	}

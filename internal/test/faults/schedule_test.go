@@ -4,6 +4,7 @@ package faults
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -89,10 +90,10 @@ func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []int
 		return err
 	}
 	hit := make(chan struct{})
-	f.onHit = func() { close(hit) }
+	f.onHit = func() { s.rig.strikes.Add(1); close(hit) }
 	f.moveTo = func(ctx context.Context, p *program) error { return s.move(ctx, f, p) }
 	group.Go(func() error { return s.inject(ctx, f) })
-	if err := s.rig.producer.send(ctx, steps[len(steps)/3:]); err != nil {
+	if err := s.sendDuring(ctx, f, steps[len(steps)/3:]); err != nil {
 		return err
 	}
 	select {
@@ -106,6 +107,25 @@ func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []int
 	}
 	s.log("%s  %-32s %-11s %d sent, %d faults to go", f.at.Format(time.TimeOnly+".000"), f.name, target, s.rig.producer.distinct.Load(), len(s.waiting))
 	return nil
+}
+
+// sendDuring gives a lasting fault a small part of what is left at a time, so that the steps outlast it on a slow machine too.
+func (s *schedule) sendDuring(ctx context.Context, f *fault, steps []int) error {
+	const parts = 100
+	for f.lasting && len(steps) > 0 && s.isActive(f) {
+		part := steps[:1+len(steps)/parts]
+		if err := errors.Join(s.rig.producer.send(ctx, part), sleep(ctx, pollInterval)); err != nil {
+			return err
+		}
+		steps = steps[len(part):]
+	}
+	return s.rig.producer.send(ctx, steps)
+}
+
+func (s *schedule) isActive(f *fault) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Contains(s.active, f)
 }
 
 func (s *schedule) inject(ctx context.Context, f *fault) error {
