@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/internal/devstack"
@@ -80,6 +81,8 @@ func TestAServiceGoesOnFromARestoredDatabase(t *testing.T) {
 	env.Send("account.deposit.a", "\xff", "Settle-Command-Id", "garbled")
 	awaitStreams(250, 2)
 	stop()
+	subscriber := must.Get(env.JS.CreateConsumer(t.Context(), "SETTLE_EVENTS", jetstream.ConsumerConfig{Durable: "statements", DeliverPolicy: jetstream.DeliverLastPolicy}))
+	must.Get(subscriber.Next(jetstream.FetchMaxWait(testenv.Patience)))
 	d.expect(false, "may not publish to $JS.API.STREAM.UPDATE.SETTLE_COMMANDS", "repartition", "3", "--yes")
 	d.expect(true, "has 3 partitions", "repartition", "3", "--yes", as("operator"))
 	env.Send("account.open.b", `{"owner":"B"}`)
@@ -89,6 +92,7 @@ func TestAServiceGoesOnFromARestoredDatabase(t *testing.T) {
 	d.vars = append(d.vars, "DATABASE_URL="+databaseURL(restored))
 	d.expect(false, "run `consumer reconcile`", "--migrate=false")
 	d.expect(true, "150, of 1 aggregate", "reconcile", as("operator"))
+	d.expect(true, "go with it: statements.", "reconcile", as("operator"))
 	d.expect(false, "cannot be written", "reconcile", "--save=missing/lost.jsonl", "--yes", as("operator"))
 	require.NoError(t, os.WriteFile(filepath.Join(d.dir, "taken"), []byte("mine"), 0o600))
 	d.expect(false, "holds something else", "reconcile", "--save=taken", "--yes", as("operator"))
@@ -110,7 +114,7 @@ func TestAServiceGoesOnFromARestoredDatabase(t *testing.T) {
 	require.Equal(t, os.FileMode(0o600), must.Get(os.Stat(file)).Mode())
 	require.Empty(t, must.Get(filepath.Glob(filepath.Join(d.dir, "*.partial"))))
 	lines := strings.Split(strings.TrimSpace(string(must.Get(os.ReadFile(file)))), "\n")
-	require.Len(t, lines, 151)
+	require.Len(t, lines, 152)
 	for i, text := range lines[:150] {
 		var line struct {
 			Aggregate, ID, Event string
@@ -121,7 +125,8 @@ func TestAServiceGoesOnFromARestoredDatabase(t *testing.T) {
 		require.NoError(t, json.Unmarshal([]byte(text), &line))
 		require.Equal(t, fmt.Sprintf("{account a deposited %d d%d {%[2]d}}", 101+i, 100+i), fmt.Sprint(line))
 	}
-	require.Regexp(t, `"kind":"dead_letter".*"command_id":"garbled".*"body_base64":"/w=="`, lines[150])
+	require.Regexp(t, `"kind":"dead_letter".*"command_id":"garbled".*"body_base64":"/w=="`, lines[151])
+	require.Regexp(t, `^{"kind":"subscriber","name":"statements","delivered":250,"acknowledged":\d+,"config":{.*"deliver_policy":"last"`, lines[150])
 
 	// Producers send again from before the backup.
 	deposit(50, 249)

@@ -6,6 +6,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/reconcile"
@@ -129,6 +130,9 @@ func printLost(env *Env, r reconciliation) error {
 		return err
 	}
 	env.Printf("\nThe command stream is kept, with %s.\n", count(int(r.Waiting), "waiting command"))
+	if len(r.Subscribers) > 0 {
+		env.Printf("These consumers of the event stream go with it: %s.\n", strings.Join(r.Subscribers, ", "))
+	}
 	if r.Unrelated {
 		env.Printf("The database has none of the events in the stream. Check that DATABASE_URL, NATS_URL and the namespace belong together.\n")
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"maps"
+	"slices"
 	"strconv"
 	"time"
 	"unicode/utf8"
@@ -62,6 +64,9 @@ func (r Reconciler) writeLost(ctx context.Context, w io.Writer, report *Report) 
 		if err := r.writeEvents(ctx, out, report); err != nil {
 			return err
 		}
+		if err := r.writeSubscribers(ctx, out, report); err != nil {
+			return err
+		}
 	}
 	return r.writeDeadLetters(ctx, out, report)
 }
@@ -86,6 +91,41 @@ func (r Reconciler) writeEvents(ctx context.Context, out *json.Encoder, report *
 	})
 	report.Aggregates, report.Expired, report.Unrelated = len(aggregates), divergence.Expired, !divergence.Shared
 	return err
+}
+
+// A subscriberLine is a durable consumer of the event stream, as the file has it.
+type subscriberLine struct {
+	Kind         string                   `json:"kind"` // "subscriber"
+	Name         string                   `json:"name"`
+	Delivered    uint64                   `json:"delivered"`
+	Acknowledged uint64                   `json:"acknowledged"`
+	Config       jetstream.ConsumerConfig `json:"config"`
+}
+
+// writeSubscribers saves the consumers that are deleted with the event stream. Only they say who has seen a lost event.
+func (r Reconciler) writeSubscribers(ctx context.Context, out *json.Encoder, report *Report) error {
+	const op = "list the event stream's consumers"
+	stream, err := broker.LookUp(ctx, r.JS, r.Namespace.EventStream())
+	if err != nil {
+		return broker.Classify(op, err)
+	}
+	durable := map[string]subscriberLine{}
+	consumers := stream.ListConsumers(ctx)
+	for c := range consumers.Info() {
+		if c.Config.Durable != "" {
+			durable[c.Name] = subscriberLine{"subscriber", c.Name, c.Delivered.Stream, c.AckFloor.Stream, c.Config}
+		}
+	}
+	if err := consumers.Err(); err != nil {
+		return broker.Classify(op, err)
+	}
+	report.Subscribers = slices.Sorted(maps.Keys(durable))
+	for _, name := range report.Subscribers {
+		if err := out.Encode(durable[name]); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // writeDeadLetters saves those that PostgreSQL has never had, which the relay will remove from their stream.

@@ -44,6 +44,8 @@ type Report struct {
 	Consumers   int            `json:"consumers"`        // of the command stream, whose leases are unknown
 	Waiting     uint64         `json:"waiting_commands"` // which are kept
 
+	Subscribers []string `json:"subscribers,omitempty"` // the durable consumers that go with the event stream
+
 	// ReplacesEvents means that the event stream has to be made anew. Unrelated means that it has nothing in
 	// common with the database, and Interrupted that it is gone already, and only remains to be created.
 	ReplacesEvents bool `json:"replaces_event_stream"`
