@@ -140,7 +140,7 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		`SETTLE_EVENTS: 1, the latest at`: func(p *patient) {
 			p.Exec(`INSERT INTO settle.stray_events VALUES (now(), 2, 'new', '', ''), (now() - interval '8 days', 1, 'old', '', '')`)
 		},
-		"problem, agreement: the command stream has consumers": func(p *patient) {
+		"problem, agreement: NATS is ahead of PostgreSQL": func(p *patient) {
 			must.Get(p.JS.CreateConsumer(p.t.Context(), p.Namespace.CommandStream(), jetstream.ConsumerConfig{Durable: "p0_e2_ABCD"}))
 		},
 		"problem, service: no relay":                                      func(p *patient) { p.Exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
