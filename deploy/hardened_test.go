@@ -49,7 +49,7 @@ func (s *site) exercise(r *release) (pods []*pod) {
 	r.complete(migration, "projections", "rebuild", "balances")
 	for _, command := range []string{
 		"doctor", "status", "events account a1", "replay", "dlq list", `send account open ann@example.com {"owner":"Ann"}`,
-		"dlq redrive 2", "dlq discard 1", "pause", "resume",
+		"dlq redrive 2", "dlq discard 1", "pause", "resume", "waiting", "timers", "outbox", "actions", "timeline account a1", "trace c1-1",
 	} {
 		r.complete(consumer, strings.Fields(command)...)
 	}
@@ -137,7 +137,7 @@ func TestPgBouncerInTransactionMode(t *testing.T) {
 	}{
 		"by default":         {"", map[string]string{"DateStyle": "German", "bytea_output": "escape", "client_encoding": "LATIN1"}},
 		"exec":               {"&default_query_exec_mode=exec", map[string]string{"DateStyle": "SQL, DMY", "standard_conforming_strings": "off"}},
-		"exec, and odd text": {"&default_query_exec_mode=exec", map[string]string{"bytea_output": "escape", "extra_float_digits": "0"}},
+		"exec with odd text": {"&default_query_exec_mode=exec", map[string]string{"bytea_output": "escape", "extra_float_digits": "0"}},
 		"describe_exec":      {"&default_query_exec_mode=describe_exec", nil},
 	} {
 		t.Run(name, func(t *testing.T) {

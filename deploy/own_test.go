@@ -14,9 +14,28 @@ import (
 	"github.com/settle/settle/internal/test/testenv"
 )
 
-// natsUsers follows nats-permissions.conf in a server's configuration.
-const natsUsers = `authorization {timeout: 30, users: [{user: admin, password: a}, {user: service, password: s, permissions: $SETTLE_SERVICE}
-	{user: migrate, password: m, permissions: $SETTLE_MIGRATE}, {user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`
+// natsUsers returns a server's configuration with a user for each set of permissions.
+func natsUsers() string {
+	return read("nats-permissions.conf") + read("nats-permissions-operator.conf") + `authorization {timeout: 30, users: [
+		{user: admin, password: a}, {user: service, password: s, permissions: $SETTLE_SERVICE}, {user: operator, password: o, permissions: $SETTLE_OPERATOR}
+		{user: migrate, password: m, permissions: $SETTLE_MIGRATE}, {user: producer, password: p, permissions: $SETTLE_PRODUCER}]}`
+}
+
+// asOwner gives the migration of a restricted site its own logins.
+const asOwner = "migration.database.secret=owner,migration.nats.secret=owner"
+
+// newRestricted returns a site with the documented roles and a NATS configuration, and a release that logs in as them.
+func newRestricted(t *testing.T, natsConfig string, settings ...string) (*site, *release) {
+	t.Helper()
+	s := newSite(t, nil, natsConfig, nats.UserInfo("admin", "a"))
+	roles := strings.ReplaceAll(block(t, "operations.md", "sql", "CREATE ROLE"), "DATABASE app", "DATABASE postgres")
+	must.Get(s.pool.Exec(t.Context(), roles+`ALTER ROLE settle_owner PASSWORD 'o'; ALTER ROLE settle_service PASSWORD 's'`))
+	database := "@" + s.postgres.Addr() + "/postgres"
+	return s, newRelease(t, map[string]string{
+		"settle/DATABASE_URL": "postgres://settle_service:s" + database, "settle/NATS_URL": "nats://service:s@" + s.nats.Addr(),
+		"owner/DATABASE_URL": "postgres://settle_owner:o" + database, "owner/NATS_URL": "nats://migrate:m@" + s.nats.Addr(),
+	}, append(settings, asOwner)...)
+}
 
 // inOrders moves SQL or permissions from the default namespace to "orders".
 func inOrders(text string) string {
@@ -28,13 +47,7 @@ func inOrders(text string) string {
 // model, in a namespace of its own and with the least privilege.
 func newShop(t *testing.T) (*site, *release) {
 	t.Helper()
-	s := newSite(t, nil, inOrders(read("nats-permissions.conf"))+natsUsers, nats.UserInfo("admin", "a"))
-	s.administer(block(t, "operations.md", "sql", "CREATE ROLE") + `ALTER ROLE settle_owner PASSWORD 'o'; ALTER ROLE settle_service PASSWORD 's'`)
-	database := "@" + s.postgres.Addr() + "/postgres"
-	r := newRelease(t, map[string]string{
-		"settle/DATABASE_URL": "postgres://settle_service:s" + database, "settle/NATS_URL": "nats://service:s@" + s.nats.Addr(),
-		"owner/DATABASE_URL": "postgres://settle_owner:o" + database, "owner/NATS_URL": "nats://migrate:m@" + s.nats.Addr(),
-	}, "settleNamespace=orders,consumer.command[0]=orders,migration.database.secret=owner,migration.nats.secret=owner")
+	s, r := newRestricted(t, inOrders(natsUsers()), "settleNamespace=orders,consumer.command[0]=orders")
 	r.complete(migration)
 	s.administer("SET LOCAL ROLE settle_owner;" + read("grants.sql"))
 	return s, r

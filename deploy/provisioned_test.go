@@ -12,7 +12,7 @@ import (
 
 func TestRunningOnWhatSomeoneElseProvisioned(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, nil, read("nats-permissions.conf")+natsUsers, nats.UserInfo("admin", "a"))
+	s := newSite(t, nil, natsUsers(), nats.UserInfo("admin", "a"))
 	r := newRelease(t, map[string]string{
 		"settle/DATABASE_URL": "postgres://settle_service:s@" + s.postgres.Addr() + "/postgres", "settle/NATS_URL": "nats://service:s@" + s.nats.Addr(),
 	}, "migration.enabled=false")
