@@ -36,7 +36,7 @@ secretsPath: /etc/settle
 
 # These apply when the streams are created.
 streams:
-  partitions: 16
+  partitions: 16 # to change it later, run `consumer repartition` first
   replicas: 0 # 0 gives 3 on a NATS cluster, and 1 on a single server
   eventMaxAge: 7d
   maxBytes: 0 # of each stream, for an account that requires a limit; 0 for none
