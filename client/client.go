@@ -17,7 +17,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
@@ -194,16 +193,14 @@ func (c *Client) store(ctx context.Context, m *message) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.options.StoreTimeout)
 	defer cancel()
 	var reason error
-	err = backoff.Retry(func() error {
+	retryable := func(err error) bool { return errors.IsRetryable(err) && !c.js.Conn().IsClosed() }
+	err = wait.Retry(ctx, wait.Backoff(firstRepublishDelay, maxRepublishDelay), retryable, func() error {
 		err := c.publish(ctx, m)
 		if reason == nil || ctx.Err() == nil { // an attempt that was cut short explains less than the one before
 			reason = err
 		}
-		if err != nil && (!errors.IsRetryable(err) || c.js.Conn().IsClosed()) {
-			return backoff.Permanent(err)
-		}
 		return err
-	}, backoff.WithContext(wait.Backoff(firstRepublishDelay, maxRepublishDelay), ctx))
+	})
 	if err == nil || errors.Describe(err).Class == errors.Permanent {
 		return err
 	}

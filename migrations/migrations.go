@@ -15,7 +15,6 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -154,7 +153,7 @@ func inspect(ctx context.Context, db postgres.Querier, schema postgres.Schema) (
 		return found, err
 	}
 	if encoding != "UTF8" {
-		return found, refuse("the database's encoding is %s: create it with ENCODING 'UTF8'", encoding)
+		return found, newerr.InvalidState("the database's encoding is %s: create it with ENCODING 'UTF8'", encoding)
 	}
 	if versioned {
 		err = db.QueryRow(ctx, schema.SQL(`
@@ -167,16 +166,12 @@ func inspect(ctx context.Context, db postgres.Querier, schema postgres.Schema) (
 func (found installed) check(schema postgres.Schema, known int) error {
 	switch {
 	case found.version == 0:
-		return refuse("the database has no Settle schema %q: run `consumer migrate`, or check --namespace and DATABASE_URL", schema.Name())
+		return newerr.InvalidState("the database has no Settle schema %q: run `consumer migrate`, or check --namespace and DATABASE_URL", schema.Name())
 	case found.version < known:
-		return refuse("schema %q is at version %d and this build needs %d: run `consumer migrate`", schema.Name(), found.version, known)
+		return newerr.InvalidState("schema %q is at version %d and this build needs %d: run `consumer migrate`", schema.Name(), found.version, known)
 	case found.oldestCompatible > known:
-		return refuse("schema %q is at version %d, which needs a build that knows version %d or later, and this one knows %d: deploy a newer build",
+		return newerr.InvalidState("schema %q is at version %d, which needs a build that knows version %d or later, and this one knows %d: deploy a newer build",
 			schema.Name(), found.version, found.oldestCompatible, known)
 	}
 	return nil
-}
-
-func refuse(format string, args ...any) error {
-	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -73,9 +74,9 @@ func (run *Run) Release(scope, key string) {
 func (run *Run) setHolder(verb, scope, text string, holder event.StreamID) (available bool, err error) {
 	switch err := wire.CheckID("the scope", scope); {
 	case err != nil:
-		return false, run.fail(misuse("%s: %s", verb, err.Error()))
+		return false, run.fail(newerr.InvalidState("%s: %s", verb, err.Error()))
 	case text == "":
-		return false, run.fail(misuse("%s: the key of %q is empty", verb, scope))
+		return false, run.fail(newerr.InvalidState("%s: the key of %q is empty", verb, scope))
 	case len(text) > maxClaimKeyBytes:
 		return false, run.fail(tooLarge("%s: the key of %q is %d bytes, and the limit is %d", verb, scope, len(text), maxClaimKeyBytes))
 	}
@@ -91,7 +92,7 @@ func (run *Run) setHolder(verb, scope, text string, holder event.StreamID) (avai
 	case err != nil || string(answer.Value) == answerTaken:
 		return false, err
 	case string(answer.Value) != answerAvailable:
-		return false, run.fail(misuse("%s: nothing says who holds the key of %q", verb, scope))
+		return false, run.fail(newerr.InvalidState("%s: nothing says who holds the key of %q", verb, scope))
 	}
 	if run.out.holders == nil {
 		run.out.holders = map[ClaimKey]event.StreamID{}

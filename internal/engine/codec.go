@@ -202,8 +202,3 @@ func (a *aggregate) encode(e *eventType, value any) (_ []byte, err error) {
 func tooLarge(format string, args ...any) error {
 	return newerr.HandlerAt(errors.StageExecution, errors.CodeTooLarge, fmt.Errorf(format, args...))
 }
-
-// misuse returns the permanent error for a handler that calls its Context wrongly.
-func misuse(format string, args ...any) error {
-	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
-}

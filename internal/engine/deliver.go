@@ -30,7 +30,7 @@ type Delivery struct {
 func (r *Registry) deliver(ctx context.Context, s *Subscriber, in Input, env Env) Decision {
 	events, ok := env.(EventEnv)
 	if !ok {
-		return Decision{Err: misuse("%s delivers an event to %s, which only the running service may do", label(in.Stream), s.Name)}
+		return Decision{Err: newerr.InvalidState("%s delivers an event to %s, which only the running service may do", label(in.Stream), s.Name)}
 	}
 	delivery, err := events.Event(ctx, in)
 	if delivery == nil {

@@ -115,7 +115,7 @@ func (r *Registry) checkMessage(m Message) error {
 	if err != nil {
 		// Only the error's text is kept. With its code, the handler's mistake would look
 		// like a bad incoming body, which a repair or a newer build could fix.
-		return misuse("%s: %s", m.operation(), err.Error())
+		return newerr.InvalidState("%s: %s", m.operation(), err.Error())
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -56,7 +57,7 @@ func (run *Run) handleThroughMiddleware() error {
 func handleMessage(msg *message.Message) ([]*message.Message, error) {
 	run := RunOf(msg.Context())
 	if run == nil {
-		return nil, misuse("middleware replaced the message's context with one that does not derive from it")
+		return nil, newerr.InvalidState("middleware replaced the message's context with one that does not derive from it")
 	}
 	if run.out.mistake != nil {
 		return nil, run.out.mistake
@@ -73,7 +74,7 @@ func handleMessage(msg *message.Message) ([]*message.Message, error) {
 		}
 	}
 	if !run.called && (len(run.out.messages) > 0 || len(run.out.appended) > 0 || len(run.out.holders) > 0) {
-		return nil, run.fail(misuse("only a handler may send messages, append events or claim keys, not middleware"))
+		return nil, run.fail(newerr.InvalidState("only a handler may send messages, append events or claim keys, not middleware"))
 	}
 	run.called = true
 	if err := run.handle(); err != nil {
@@ -116,7 +117,7 @@ func (run *Run) adopt(produced []*message.Message) error {
 		kept = append(kept, m)
 	}
 	if len(byID) > 0 {
-		return misuse("middleware produced a message of its own, which has no topic; use Context.Publish in a handler")
+		return newerr.InvalidState("middleware produced a message of its own, which has no topic; use Context.Publish in a handler")
 	}
 	run.out.messages = kept
 	return nil

@@ -51,7 +51,7 @@ func (c *command) try(rule RepairRule, id event.StreamID, body []byte, failure e
 		return nil, nil
 	}
 	if fix.Body == nil {
-		return nil, misuse("a repair rule of %s gave a fix with no body", c.Name)
+		return nil, newerr.InvalidState("a repair rule of %s gave a fix with no body", c.Name)
 	}
 	body, err = lossless.Body(fix.Body, lossless.Send) // with no defaults: a zero here may be what the producer sent
 	if err != nil {

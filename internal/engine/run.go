@@ -11,6 +11,7 @@ import (
 	"github.com/google/uuid"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 )
 
 // A Run is one decision in progress: the inside of a handlers.Context. It
@@ -107,7 +108,7 @@ func (run *Run) Version() int64 {
 func (run *Run) Header(name string) string {
 	canonical, ok := run.registry.headerName(name)
 	if !ok {
-		_ = run.fail(misuse("handlers cannot see the header %.80q; allow it with handlers.AllowHeaders", name))
+		_ = run.fail(newerr.InvalidState("handlers cannot see the header %.80q; allow it with handlers.AllowHeaders", name))
 		return ""
 	}
 	return run.in.Headers[canonical]
@@ -172,9 +173,9 @@ func (run *Run) Load(id event.StreamID, t reflect.Type, needs Presence) (state a
 	a := run.registry.aggregates[id.Aggregate]
 	switch {
 	case a == nil:
-		return nil, 0, run.fail(misuse("load: there is no aggregate %.80q%s", id.Aggregate, nearest(id.Aggregate, run.registry.aggregates)))
+		return nil, 0, run.fail(newerr.InvalidState("load: there is no aggregate %.80q%s", id.Aggregate, nearest(id.Aggregate, run.registry.aggregates)))
 	case a.Type != t:
-		return nil, 0, run.fail(misuse("load: the state of %s is %s, not %s", a.Name, a.Type, t))
+		return nil, 0, run.fail(newerr.InvalidState("load: the state of %s is %s, not %s", a.Name, a.Type, t))
 	}
 	if err := id.Validate(); err != nil {
 		return nil, 0, err

@@ -259,7 +259,7 @@ func (t *turn) checkConfined(ctx context.Context) error {
 		  AND n.nspname <> 'pg_catalog' AND NOT starts_with(n.nspname, $1::text || ' copy ')
 		  AND NOT (n.nspname = $1::text AND c.relname IN ('held_events', 'model_copies'))`, t.Schema.Name()).Scan(&stray)
 	if err == nil && stray != nil {
-		return refuse("read model %s writes to %s, so it cannot be rebuilt: it may write only its own tables, named without a schema", t.model.Name, *stray)
+		return newerr.InvalidState("read model %s writes to %s, so it cannot be rebuilt: it may write only its own tables, named without a schema", t.model.Name, *stray)
 	}
 	return err
 }

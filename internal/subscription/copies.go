@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -187,7 +188,7 @@ func (s Store) createCopy(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, 
 			if c.RebuiltBy != nil {
 				advice = "run this command"
 			}
-			return refuse("this role may not create the tables of read model %s: %s, as the schema's owner: %w", m.Name, advice, err)
+			return newerr.InvalidState("this role may not create the tables of read model %s: %s, as the schema's owner: %w", m.Name, advice, err)
 		}
 		return err
 	}
@@ -220,7 +221,7 @@ func (s Store) checkNamesFree(ctx context.Context, tx pgx.Tx, c *modelCopy) erro
 		c.Name, postgres.Column(c.Tables, func(t *table) string { return t.Name }),
 		postgres.Column(s.Models(), func(m **engine.Subscriber) string { return (*m).Fingerprint + (*m).Name }), ReadSchema(s.Schema)).Scan(&taken)
 	if err == nil && taken != nil {
-		return refuse("read model %s declares the table %q, which already exists and is not its own", c.Name, *taken)
+		return newerr.InvalidState("read model %s declares the table %q, which already exists and is not its own", c.Name, *taken)
 	}
 	return err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
@@ -96,7 +97,7 @@ func (t *turn) stop() error {
 	if t.unknown == nil {
 		return nil
 	}
-	return refuse("read model %s waits at the event %q, which only a newer build can read: run that build, or see `consumer projections skip`",
+	return newerr.InvalidState("read model %s waits at the event %q, which only a newer build can read: run that build, or see `consumer projections skip`",
 		t.model.Name, t.unknown.id())
 }
 

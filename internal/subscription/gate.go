@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 )
@@ -64,7 +65,7 @@ func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
 // model has written SQL of its own, which cannot share a round trip with [Gate.Hold].
 func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record) (ownSQL bool, _ error) {
 	if g.tables == nil {
-		return false, refuse("read models were about to be written before the gate had answered")
+		return false, newerr.InvalidState("read models were about to be written before the gate had answered")
 	}
 	for _, s := range g.registry.Subscribers() {
 		if s.Kind != engine.Inline {

@@ -217,10 +217,7 @@ func (t *turn) lockHeld(ctx context.Context, stream event.StreamID) (held []held
 		LEFT JOIN LATERAL (SELECT * FROM settle.dead_letters WHERE id = h.letter LIMIT 1) d ON true
 		LEFT JOIN LATERAL (SELECT * FROM settle.dead_letter_actions WHERE token = d.redrive LIMIT 1) a ON true
 		ORDER BY h.version`), t.id, stream.String(), pageEvents, t.model.Name,
-	).Query(func(rows pgx.Rows) (err error) {
-		held, err = pgx.CollectRows(rows, pgx.RowToStructByPos[heldEvent])
-		return err
-	})
+	).Query(postgres.CollectInto(&held, pgx.RowToStructByPos[heldEvent]))
 	err = t.tx.SendBatch(ctx, b).Close()
 	return held, err
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
@@ -68,7 +69,7 @@ func (s Store) Check(ctx context.Context) error {
 }
 
 func notRegistered(name string) error {
-	return refuse("the database does not know %s yet: run `consumer migrate`", name)
+	return newerr.InvalidState("the database does not know %s yet: run `consumer migrate`", name)
 }
 
 func (s Store) missing(ctx context.Context, db postgres.Querier) ([]*engine.Subscriber, error) {
@@ -89,7 +90,7 @@ func (s Store) missing(ctx context.Context, db postgres.Querier) ([]*engine.Subs
 		case !known:
 			missing = append(missing, sub)
 		case (kind == engine.Reaction) != (sub.Kind == engine.Reaction):
-			return nil, refuse("%s is of the kind %s in the database, and %s in this build: give it a new name", sub.Name, kind, sub.Kind)
+			return nil, newerr.InvalidState("%s is of the kind %s in the database, and %s in this build: give it a new name", sub.Name, kind, sub.Kind)
 		}
 	}
 	return missing, nil
@@ -127,7 +128,7 @@ func (s Store) register(ctx context.Context, tx pgx.Tx, sub *engine.Subscriber) 
 // its tables. It reports whether there was one.
 func (s Store) Drop(ctx context.Context, name string) (found bool, err error) {
 	if s.Registry.Subscriber(name) != nil {
-		return false, refuse("this build declares %s: remove it from the application first", name)
+		return false, newerr.InvalidState("this build declares %s: remove it from the application first", name)
 	}
 	err = s.transact(ctx, "drop "+name, func(tx pgx.Tx) error {
 		if err := s.lockSwaps(ctx, tx); err != nil {
@@ -141,7 +142,7 @@ func (s Store) Drop(ctx context.Context, name string) (found bool, err error) {
 		case err != nil || !found:
 			return err
 		case deployed:
-			return refuse("a running replica still declares %s", name)
+			return newerr.InvalidState("a running replica still declares %s", name)
 		}
 		if err := s.checkNoLetters(ctx, tx, name); err != nil {
 			return err
@@ -171,7 +172,7 @@ func (s Store) checkNoLetters(ctx context.Context, tx pgx.Tx, name string) error
 	inboxes, err := pgx.CollectRows(rows, pgx.RowTo[string])
 	for _, inbox := range inboxes {
 		if other, _ := s.Registry.Inbox(inbox); other == nil {
-			return refuse("%s has open dead letters under %q: discard them first", name, inbox)
+			return newerr.InvalidState("%s has open dead letters under %q: discard them first", name, inbox)
 		}
 	}
 	return err

@@ -4,10 +4,10 @@ import (
 	"context"
 	"time"
 
-	"github.com/cenkalti/backoff/v4"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/engine"
 )
@@ -77,7 +77,7 @@ func (s Store) Rebuild(ctx context.Context, name string, options RebuildOptions)
 			err = s.swapRebuilt(ctx, f)
 		}
 		if errors.Is(err, errGone) {
-			return refuse("another process has restarted the rebuild of %s", name)
+			return newerr.InvalidState("another process has restarted the rebuild of %s", name)
 		}
 		return s.noteProblem(ctx, f.id, err)
 	})
@@ -90,7 +90,7 @@ func (s Store) swapRebuilt(ctx context.Context, f *follower) error {
 	case err != nil:
 		return err
 	case v.Gated(f.model) && v.Served:
-		return refuse("the new tables of %s are ready, and go live when the rollout ends: %w", f.model.Name, ErrRollout)
+		return newerr.InvalidState("the new tables of %s are ready, and go live when the rollout ends: %w", f.model.Name, ErrRollout)
 	}
 	return s.swap(ctx, []*follower{f}, false)
 }
@@ -98,9 +98,9 @@ func (s Store) swapRebuilt(ctx context.Context, f *follower) error {
 func (s Store) rebuildable(ctx context.Context, name string) (*engine.Subscriber, error) {
 	switch m := s.Registry.Subscriber(name); {
 	case m == nil:
-		return nil, refuse("this build has no read model %.80q", name)
+		return nil, newerr.InvalidState("this build has no read model %.80q", name)
 	case m.Kind == engine.Reaction:
-		return nil, refuse("%s is a reaction, and running it again would repeat its effects", name)
+		return nil, newerr.InvalidState("%s is a reaction, and running it again would repeat its effects", name)
 	default:
 		return m, s.Check(ctx)
 	}
@@ -129,14 +129,11 @@ func (s Store) startCopy(ctx context.Context, m *engine.Subscriber, fingerprint 
 
 // persist repeats work for as long as it fails for a reason that may pass.
 func persist(ctx context.Context, m *engine.Subscriber, report func(Progress), work func() error) error {
-	return backoff.Retry(func() error {
-		err := work()
-		if err == nil || ctx.Err() != nil || !errors.IsRetryable(err) {
-			return backoff.Permanent(err)
-		}
-		if report != nil {
+	return wait.Retry(ctx, wait.Backoff(50*time.Millisecond, 2*time.Second), func(err error) bool {
+		retryable := ctx.Err() == nil && errors.IsRetryable(err)
+		if retryable && report != nil {
 			report(Progress{Name: m.Name, Waiting: err})
 		}
-		return err
-	}, backoff.WithContext(wait.Backoff(50*time.Millisecond, 2*time.Second), ctx))
+		return retryable
+	}, work)
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 )
 
@@ -54,9 +55,9 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 		switch mine := s.fingerprint(c.Name); {
 		case !c.Live:
 		case mine == "":
-			failures = append(failures, refuse("this build has no read model %s, whose tables are still there: use the build that has it, or run `projections drop %[1]s --yes`", c.Name))
+			failures = append(failures, newerr.InvalidState("this build has no read model %s, whose tables are still there: use the build that has it, or run `projections drop %[1]s --yes`", c.Name))
 		case mine != c.Fingerprint:
-			failures = append(failures, refuse("the live tables of %s are not those that this build declares: use the build that runs", c.Name))
+			failures = append(failures, newerr.InvalidState("the live tables of %s are not those that this build declares: use the build that runs", c.Name))
 		default:
 			failures = append(failures, s.Rebuild(ctx, c.Name, RebuildOptions{Restart: true, Progress: report, tolerant: c.Kind == engine.Async}))
 		}

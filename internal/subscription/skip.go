@@ -59,7 +59,7 @@ func (s Store) checkNotReaction(ctx context.Context, name string) error {
 	is, err := postgres.SelectValue[bool](ctx, s.Pool, "look up the name",
 		s.Schema.SQL(`SELECT EXISTS (SELECT FROM settle.subscriptions WHERE name = $1::text AND kind = 'reaction')`), wire.Printable(name, wire.MaxIDBytes))
 	if is {
-		return refuse("%s is a reaction, and no read model: `consumer waiting --handler %[1]s` lists the events that it has failed at", name)
+		return newerr.InvalidState("%s is a reaction, and no read model: `consumer waiting --handler %[1]s` lists the events that it has failed at", name)
 	}
 	return err
 }
@@ -99,7 +99,7 @@ func (s Store) forEvents(ctx context.Context, name string, events []EventID, oth
 				return err
 			}
 			if !found {
-				return refuse("the event %q %s %s, so nothing has changed: see `consumer projections held %[3]s`", id, otherwise, name)
+				return newerr.InvalidState("the event %q %s %s, so nothing has changed: see `consumer projections held %[3]s`", id, otherwise, name)
 			}
 		}
 		return nil

@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
@@ -180,7 +181,7 @@ func (s Store) checkNoRollout(ctx context.Context, tx pgx.Tx, changes []replacem
 			}
 		}
 		if served {
-			return refuse("cannot swap the tables yet: %w", ErrRollout)
+			return newerr.InvalidState("cannot swap the tables yet: %w", ErrRollout)
 		}
 	}
 	return nil

@@ -3,11 +3,9 @@ package subscription
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
@@ -84,11 +82,11 @@ func createTables(ctx context.Context, tx pgx.Tx, schema string, s *engine.Subsc
 			tables = append(tables, table{Name: o.Name, Key: o.Key})
 		case "S": // of a serial or identity column, which goes where its table goes
 		default:
-			return nil, refuse("read model %s may declare only tables and their indexes, not %s", s.Name, o.Description)
+			return nil, newerr.InvalidState("read model %s may declare only tables and their indexes, not %s", s.Name, o.Description)
 		}
 	}
 	if len(tables) == 0 {
-		return nil, refuse("read model %s creates no table in schema %s: name its tables without a schema, and leave out IF NOT EXISTS", s.Name, schema)
+		return nil, newerr.InvalidState("read model %s creates no table in schema %s: name its tables without a schema, and leave out IF NOT EXISTS", s.Name, schema)
 	}
 	return tables, nil
 }
@@ -107,8 +105,4 @@ func createSchema(ctx context.Context, tx pgx.Tx, name string) error {
 func execDDL(ctx context.Context, tx pgx.Tx, sql string) error {
 	_, err := tx.Conn().PgConn().Exec(ctx, sql).ReadAll()
 	return err
-}
-
-func refuse(format string, args ...any) error {
-	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }

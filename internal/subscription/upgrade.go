@@ -12,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
@@ -181,7 +182,7 @@ func (s Store) deliveriesInLetters(ctx context.Context, tx pgx.Tx, m *engine.Sub
 func (s Store) deliveriesInNATS(ctx context.Context, m *engine.Subscriber, sources []string) (found []delivery, err error) {
 	const op = "read the deliveries that wait in NATS"
 	if s.JetStream == nil {
-		return nil, refuse("read model %s is still as the previous version left it: run `consumer migrate`", m.Name)
+		return nil, newerr.InvalidState("read model %s is still as the previous version left it: run `consumer migrate`", m.Name)
 	}
 	js, err := s.JetStream()
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
@@ -52,7 +53,7 @@ func (s Store) Verify(ctx context.Context, name string, limit int, report func(P
 	err = persist(ctx, m, report, func() (err error) {
 		comparisons, err = f.verify(ctx, limit, report)
 		if errors.Is(err, errGone) {
-			return refuse("another process has begun to verify %s", name)
+			return newerr.InvalidState("another process has begun to verify %s", name)
 		}
 		return err
 	})
@@ -62,7 +63,7 @@ func (s Store) Verify(ctx context.Context, name string, limit int, report func(P
 func (s Store) liveCopy(ctx context.Context, db postgres.Querier, m *engine.Subscriber) (*modelCopy, error) {
 	all, err := s.copiesOf(ctx, db, m.Name)
 	if err == nil && !all.serves(m) {
-		return nil, refuse("the live tables of %s are not those that this build declares: verify it with the build that runs", m.Name)
+		return nil, newerr.InvalidState("the live tables of %s are not those that this build declares: verify it with the build that runs", m.Name)
 	}
 	return all.live(m.Name), err
 }

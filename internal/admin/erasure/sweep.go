@@ -149,18 +149,14 @@ func (x *erasure) write(ctx context.Context, what string, work func(pgx.Tx) erro
 	if err := x.saveStrings(ctx); err != nil {
 		return err
 	}
-	err := backoff.Retry(func() error {
-		err := pgx.BeginTxFunc(ctx, x.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+	err := wait.Retry(ctx, backoff.WithMaxRetries(wait.Backoff(20*time.Millisecond, 2*time.Second), attempts), postgres.IsContention, func() error {
+		return pgx.BeginTxFunc(ctx, x.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 			if _, err := tx.Exec(ctx, `SELECT set_config('lock_timeout', '500ms', true), set_config('idle_in_transaction_session_timeout', '10s', true)`); err != nil {
 				return err
 			}
 			return work(tx)
 		})
-		if !postgres.IsContention(err) {
-			return backoff.Permanent(err)
-		}
-		return err
-	}, backoff.WithContext(backoff.WithMaxRetries(wait.Backoff(20*time.Millisecond, 2*time.Second), attempts), ctx))
+	})
 	return postgres.Classify("blank "+what, err)
 }
 

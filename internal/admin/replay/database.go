@@ -59,17 +59,13 @@ func NewDatabase(db postgres.Querier, schema postgres.Schema) *Database {
 
 // read runs the statements that queue adds, and runs them again after a retryable failure.
 func (d *Database) read(ctx context.Context, op string, queue func(*pgx.Batch)) error {
-	schedule := wait.Backoff(50*time.Millisecond, time.Second)
-	return backoff.Retry(func() error {
+	schedule := backoff.WithMaxRetries(wait.Backoff(50*time.Millisecond, time.Second), readRetries)
+	return wait.Retry(ctx, schedule, errors.IsRetryable, func() error {
 		b := &pgx.Batch{}
 		b.Queue(readOnly)
 		queue(b)
-		err := postgres.Classify(op, d.db.SendBatch(ctx, b).Close())
-		if err != nil && !errors.IsRetryable(err) {
-			return backoff.Permanent(err)
-		}
-		return err
-	}, backoff.WithContext(backoff.WithMaxRetries(schedule, readRetries), ctx))
+		return postgres.Classify(op, d.db.SendBatch(ctx, b).Close())
+	})
 }
 
 // selected is the condition for the journal's rows in a [Selection]. Each read is planned for its own

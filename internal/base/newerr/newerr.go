@@ -2,11 +2,20 @@
 // that an application raises are in package errors.
 package newerr
 
-import "github.com/settle/settle/errors"
+import (
+	"fmt"
+
+	"github.com/settle/settle/errors"
+)
 
 // Repository returns a RepositoryError in the class that its code has.
 func Repository(code errors.Code, op string, cause error) error {
 	return &errors.RepositoryError{Detail: complete(errors.Detail{Code: code, Op: op, Err: cause})}
+}
+
+// InvalidState returns the permanent error for something that cannot be done as things stand. The arguments are those of [fmt.Errorf].
+func InvalidState(format string, args ...any) error {
+	return Repository(errors.CodeInvalidState, "", fmt.Errorf(format, args...))
 }
 
 // Storage returns a RepositoryError with the code storage.

@@ -18,6 +18,18 @@ func Backoff(first, longest time.Duration) *backoff.ExponentialBackOff {
 		backoff.WithMultiplier(2), backoff.WithRandomizationFactor(Jitter), backoff.WithMaxElapsedTime(0))
 }
 
+// Retry calls work again, after each of the schedule's delays, while it fails with an error that is retryable.
+// If ctx ends during a delay, Retry returns ctx's error.
+func Retry(ctx context.Context, schedule backoff.BackOff, retryable func(error) bool, work func() error) error {
+	return backoff.Retry(func() error {
+		err := work()
+		if err != nil && !retryable(err) {
+			return backoff.Permanent(err)
+		}
+		return err
+	}, backoff.WithContext(schedule, ctx))
+}
+
 // Sleep waits until d has passed, ctx ends or wake delivers, and reports
 // whether wake delivered. A nil wake never does.
 func Sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) (woken bool) {

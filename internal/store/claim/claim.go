@@ -36,21 +36,18 @@ func QueueLock(b *pgx.Batch, schema postgres.Schema, keys []engine.ClaimKey, loc
 	if len(keys) == 0 {
 		return
 	}
+	var (
+		key    []byte
+		holder event.StreamID
+	)
 	b.Queue(schema.SQL(`
 		INSERT INTO settle.claims AS claim (key) SELECT key FROM unnest($1::bytea[]) AS key ORDER BY key
 		ON CONFLICT (key) DO UPDATE SET holder = claim.holder
-		RETURNING key, coalesce(holder, '')`), bytesOf(keys),
-	).Query(func(rows pgx.Rows) error {
-		var (
-			key    []byte
-			holder string
-		)
-		_, err := pgx.ForEachRow(rows, []any{&key, &holder}, func() error {
-			locked[engine.ClaimKey(key)] = event.ParseStreamID(holder)
-			return nil
-		})
-		return err
-	})
+		RETURNING key, holder`), bytesOf(keys),
+	).Query(postgres.ForEach([]any{&key, postgres.Stream(&holder)}, func() error {
+		locked[engine.ClaimKey(key)] = holder
+		return nil
+	}))
 }
 
 // QueueWrite gives the locked keys the holders that changes has for them, and
@@ -102,14 +99,11 @@ func QueueBusy(b *pgx.Batch, schema postgres.Schema, keys []engine.ClaimKey, bus
 	if len(keys) == 0 {
 		return
 	}
-	b.Queue(schema.SQL(`SELECT settle.busy_claims($1::bytea[])`), bytesOf(keys)).Query(func(rows pgx.Rows) error {
-		var key []byte
-		_, err := pgx.ForEachRow(rows, []any{&key}, func() error {
-			busy(engine.ClaimKey(key))
-			return nil
-		})
-		return err
-	})
+	var key []byte
+	b.Queue(schema.SQL(`SELECT settle.busy_claims($1::bytea[])`), bytesOf(keys)).Query(postgres.ForEach([]any{&key}, func() error {
+		busy(engine.ClaimKey(key))
+		return nil
+	}))
 }
 
 func bytesOf(keys []engine.ClaimKey) [][]byte {

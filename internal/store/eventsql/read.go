@@ -93,37 +93,34 @@ func QueueRead(b *pgx.Batch, schema postgres.Schema, ranges []Range, limit Limit
 	if len(ranges) == 0 {
 		return pages
 	}
+	var (
+		i int
+		e event.Record
+	)
+	columns := []any{
+		&i, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data), (*[16]byte)(&e.ID), &e.Time,
+		&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Headers, &e.Imported,
+	}
 	b.Queue(schema.SQL(selectPages),
 		postgres.Column(ranges, func(r *Range) string { return r.Stream.String() }),
 		postgres.Column(ranges, func(r *Range) int64 { return r.After }),
 		postgres.Column(ranges, func(r *Range) int64 { return r.Through }),
 		postgres.Column(ranges, func(r *Range) string { return r.Shape }),
 		limit.Events, limit.Bytes, limit.Strict,
-	).Query(func(rows pgx.Rows) error {
-		var (
-			i int
-			e event.Record
-		)
-		columns := []any{
-			&i, &e.Version, &e.Type, &e.SchemaVersion, (*[]byte)(&e.Data), (*[16]byte)(&e.ID), &e.Time,
-			&e.CommandID, &e.CorrelationID, &e.CausationID, &e.Traceparent, &e.Headers, &e.Imported,
-		}
-		_, err := pgx.ForEachRow(rows, columns, func() error {
-			r, page := &ranges[i-1], &pages[i-1]
-			if e.Type != "" {
-				e.Stream, e.Time = r.Stream, e.Time.UTC()
-				page.Events = append(page.Events, e)
-				page.More = page.More || len(page.Events) == limit.Events
-				return nil
-			}
-			page.More = page.More || e.SchemaVersion == 1
-			if e.Data != nil {
-				page.Snapshot = &Snapshot{Stream: r.Stream, Version: e.Version, Shape: r.Shape, State: e.Data}
-			}
+	).Query(postgres.ForEach(columns, func() error {
+		r, page := &ranges[i-1], &pages[i-1]
+		if e.Type != "" {
+			e.Stream, e.Time = r.Stream, e.Time.UTC()
+			page.Events = append(page.Events, e)
+			page.More = page.More || len(page.Events) == limit.Events
 			return nil
-		})
-		return err
-	})
+		}
+		page.More = page.More || e.SchemaVersion == 1
+		if e.Data != nil {
+			page.Snapshot = &Snapshot{Stream: r.Stream, Version: e.Version, Shape: r.Shape, State: e.Data}
+		}
+		return nil
+	}))
 	return pages
 }
 

@@ -32,24 +32,21 @@ func QueueMoves(b *pgx.Batch, schema postgres.Schema, moves []Move, stale func(e
 		streams[i], by[i] = m.Stream.String(), m.By
 		index[streams[i]] = i
 	}
+	var (
+		stream  string
+		version int64
+	)
 	b.Queue(schema.SQL(`
 		INSERT INTO settle.streams AS head (stream, version)
 		SELECT stream, by FROM unnest($1::text[], $2::bigint[]) AS move (stream, by) ORDER BY stream COLLATE "C"
 		ON CONFLICT (stream) DO UPDATE SET version = head.version + excluded.version
 		RETURNING stream, version`), streams, by,
-	).Query(func(rows pgx.Rows) error {
-		var (
-			stream  string
-			version int64
-		)
-		_, err := pgx.ForEachRow(rows, []any{&stream, &version}, func() error {
-			if m := moves[index[stream]]; version != m.From+m.By {
-				stale(m.Stream, version-m.By)
-			}
-			return nil
-		})
-		return err
-	})
+	).Query(postgres.ForEach([]any{&stream, &version}, func() error {
+		if m := moves[index[stream]]; version != m.From+m.By {
+			stale(m.Stream, version-m.By)
+		}
+		return nil
+	}))
 }
 
 // QueueExactMoves is [QueueMoves] for a transaction that does not wait for the
@@ -151,13 +148,10 @@ func QueueSnapshots(b *pgx.Batch, schema postgres.Schema, snapshots []Snapshot) 
 
 // QueueBusy finds which of the streams' heads another transaction has locked.
 func QueueBusy(b *pgx.Batch, schema postgres.Schema, streams []event.StreamID, busy func(event.StreamID)) {
+	var stream event.StreamID
 	b.Queue(schema.SQL(`SELECT settle.busy_streams($1::text[])`), postgres.Column(streams, (*event.StreamID).String)).
-		Query(func(rows pgx.Rows) error {
-			var stream string
-			_, err := pgx.ForEachRow(rows, []any{&stream}, func() error {
-				busy(event.ParseStreamID(stream))
-				return nil
-			})
-			return err
-		})
+		Query(postgres.ForEach([]any{postgres.Stream(&stream)}, func() error {
+			busy(stream)
+			return nil
+		}))
 }

@@ -52,6 +52,7 @@ func QueueFind(b *pgx.Batch, schema postgres.Schema, ids, withEarlier []int64) m
 	if len(ids) == 0 {
 		return nil
 	}
+	var o Open
 	found := make(map[Ref]*Open, len(ids))
 	// With "lane = o.lane", the primary key would give the order, and the planner may walk it.
 	b.Queue(schema.SQL(`
@@ -61,14 +62,10 @@ func QueueFind(b *pgx.Batch, schema postgres.Schema, ids, withEarlier []int64) m
 			CASE WHEN id = ANY ($2::bigint[]) THEN ARRAY(
 				SELECT DISTINCT p.topic FROM settle.obligations p WHERE (p.lane, p.id) < (o.lane, o.id) AND p.lane >= o.lane) END
 		FROM settle.obligations o WHERE id = ANY ($1::bigint[])`), ids, withEarlier,
-	).Query(func(rows pgx.Rows) error {
-		var o Open
-		_, err := pgx.ForEachRow(rows, []any{&o.ID, &o.Nonce, &o.Topic, &o.Reason, &o.Withheld, &o.Previous, &o.Earlier}, func() error {
-			found[o.Ref] = new(o)
-			return nil
-		})
-		return err
-	})
+	).Query(postgres.ForEach([]any{&o.ID, &o.Nonce, &o.Topic, &o.Reason, &o.Withheld, &o.Previous, &o.Earlier}, func() error {
+		found[o.Ref] = new(o)
+		return nil
+	}))
 	return found
 }
 

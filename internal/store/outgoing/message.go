@@ -121,7 +121,7 @@ func checkText(what, text string, limit int) error {
 func measureHeaders(headers map[string]string) (int, error) {
 	size := 0
 	for name, value := range headers {
-		if name == "" || strings.ContainsFunc(name, isNotToken) {
+		if wire.CheckHeaderName(name) != nil {
 			return 0, fmt.Errorf("header name %.80q must be ASCII letters, digits and %s", name, tokenMarks)
 		}
 		if !utf8.ValidString(value) {
@@ -136,11 +136,6 @@ func measureHeaders(headers map[string]string) (int, error) {
 }
 
 const tokenMarks = "!#$%&'*+-.^_`|~" //nolint:gosec // Punctuation, not a credential.
-
-func isNotToken(r rune) bool {
-	alphanumeric := 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9'
-	return !alphanumeric && !strings.ContainsRune(tokenMarks, r)
-}
 
 func isControl(r rune) bool { return r < ' ' || r == 0x7f }
 

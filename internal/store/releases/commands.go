@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"fmt"
 
 	"github.com/jackc/pgx/v5"
 
@@ -98,7 +97,7 @@ func (s Store) admitCommands(ctx context.Context, h shape.History) error {
 			return
 		}
 		if err := s.Misread(h, own, c); err != nil {
-			misread = newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf("this build would misread a stored command %s.%s: %w", c.Aggregate, c.Name, err))
+			misread = newerr.InvalidState("this build would misread a stored command %s.%s: %w", c.Aggregate, c.Name, err)
 		}
 	})
 	return cmp.Or(err, misread)
