@@ -33,6 +33,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/engine"
+	bodies "github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -182,7 +183,7 @@ func (s *Scenario) When(aggregate, command, id string, body any) *Result {
 		Stream:    event.StreamID{Aggregate: aggregate, ID: id},
 		Command:   command,
 		CommandID: "command-" + strconv.Itoa(s.commands),
-		Body:      s.bytes(body, engine.Payload),
+		Body:      s.bytes(body, bodies.Encode),
 		Headers:   s.headers,
 		Time:      s.now,
 	}

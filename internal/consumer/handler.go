@@ -130,14 +130,14 @@ func (e *env) Lookup(ctx context.Context, _, _ string, fetch func(context.Contex
 }
 
 // Event implements [engine.EventEnv].
-func (e *env) Event(ctx context.Context, in engine.Input) (*engine.Delivery, error) {
+func (e *env) Event(ctx context.Context, in engine.Input) (*event.Record, error) {
 	defer e.waitForStorage()()
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	delivery, err := e.deliveries.Get(ctx, e.replica.Pool, journal.Key{Stream: in.Stream, CommandID: in.CommandID})
 	e.deliveries = nil
 	if delivery != nil {
-		e.held.Add(int64(len(delivery.Event.Data)))
+		e.held.Add(int64(len(delivery.Data)))
 	}
 	return delivery, err
 }

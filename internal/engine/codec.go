@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"bytes"
 	"encoding/json"
 	"fmt"
 	"reflect"
@@ -14,12 +13,6 @@ import (
 	"github.com/settle/settle/internal/engine/shape"
 )
 
-// marshal encodes a state or a read model's cell, which may leave parts out.
-func marshal(value any) ([]byte, error) { return lossless.Marshal(value) }
-
-// Payload returns the body of a command. See [body.Encode].
-func Payload(value any) ([]byte, error) { return body.Encode(value) }
-
 // An unmarshaler reads stored JSON. Unlike the decoder of bodies it is lenient,
 // since history must stay readable when a field is added or dropped.
 type unmarshaler func(data []byte, into any) error
@@ -27,7 +20,7 @@ type unmarshaler func(data []byte, into any) error
 func unmarshalerFor(t reflect.Type) unmarshaler {
 	unmarshal := json.Unmarshal
 	if body.Reaches(t, func(part reflect.Type) bool { return part.Kind() == reflect.Interface }) {
-		unmarshal = unmarshalExact
+		unmarshal = lossless.Unmarshal
 	}
 	if !body.HoldsTime(t) {
 		return unmarshal
@@ -36,26 +29,13 @@ func unmarshalerFor(t reflect.Type) unmarshaler {
 }
 
 // unmarshalAny works for every type, but is slower than what unmarshalerFor picks.
-func unmarshalAny(data []byte, into any) error { return withFixedZones(unmarshalExact, data, into) }
+func unmarshalAny(data []byte, into any) error { return withFixedZones(lossless.Unmarshal, data, into) }
 
 func withFixedZones(unmarshal unmarshaler, data []byte, into any) error {
 	if err := unmarshal(data, into); err != nil {
 		return err
 	}
 	body.FixZones(into)
-	return nil
-}
-
-// unmarshalExact gives an interface a json.Number, as a float64 would round it.
-func unmarshalExact(data []byte, into any) error {
-	d := json.NewDecoder(bytes.NewReader(data))
-	d.UseNumber()
-	if err := d.Decode(into); err != nil {
-		return err
-	}
-	if len(bytes.TrimSpace(data[d.InputOffset():])) > 0 {
-		return errors.New("text follows the JSON value")
-	}
 	return nil
 }
 
@@ -181,7 +161,7 @@ func (a *aggregate) encode(e *eventType, value any) (_ []byte, err error) {
 	}
 	defer catch(&err, errors.CodePanic)
 	emitted := addressable(reflect.Indirect(reflect.ValueOf(value))).Addr().Interface()
-	want, err := marshal(emitted)
+	want, err := lossless.Marshal(emitted)
 	if err != nil {
 		return nil, err
 	}
@@ -193,7 +173,7 @@ func (a *aggregate) encode(e *eventType, value any) (_ []byte, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if got, _ := marshal(back); !body.Equal(want, got) && !equal(reflect.ValueOf(emitted).Elem(), reflect.ValueOf(back).Elem()) {
+	if got, _ := lossless.Marshal(back); !body.Equal(want, got) && !equal(reflect.ValueOf(emitted).Elem(), reflect.ValueOf(back).Elem()) {
 		return nil, fmt.Errorf("version %d cannot hold it: %s changes when it is downcast and upcast again", e.writes, firstDifference(emitted, back))
 	}
 	return data, nil

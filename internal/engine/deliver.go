@@ -16,14 +16,9 @@ import (
 // An EventEnv is an [Env] in which reactions may run. Only the
 // runner has one, which keeps replay and dry runs from touching the outside world.
 type EventEnv interface {
-	// Event returns what PostgreSQL says a command delivers, or nil if there
+	// Event returns the event that PostgreSQL says a command delivers, or nil if there
 	// is nothing left to do. A storage error aborts the decision.
-	Event(ctx context.Context, in Input) (*Delivery, error)
-}
-
-// A Delivery is an event on its way to a subscriber that handles it.
-type Delivery struct {
-	Event event.Record
+	Event(ctx context.Context, in Input) (*event.Record, error)
 }
 
 // deliver is [Registry.Decide] for a command to an inbox.
@@ -32,11 +27,11 @@ func (r *Registry) deliver(ctx context.Context, s *Subscriber, in Input, env Env
 	if !ok {
 		return Decision{Err: newerr.InvalidState("%s delivers an event to %s, which only the running service may do", label(in.Stream), s.Name)}
 	}
-	delivery, err := events.Event(ctx, in)
-	if delivery == nil {
+	e, err := events.Event(ctx, in)
+	if e == nil {
 		return Decision{Err: err, Aborted: errors.CodeOf(err) == errors.CodeStorage}
 	}
-	messages, err := s.react(ctx, in, &delivery.Event)
+	messages, err := s.react(ctx, in, e)
 	if err != nil {
 		return Decision{Err: readable(err)}
 	}

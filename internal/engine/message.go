@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/body"
 	"github.com/settle/settle/internal/engine/lossless"
 	"github.com/settle/settle/internal/wire"
 )
@@ -83,11 +84,11 @@ func (r *Registry) Prepare(m Message, value any) (Message, error) {
 	return m, r.checkMessage(m)
 }
 
-// Encode is [Payload] for the body of m. A message to a topic need not be readable
+// Encode returns a value as the body of m. A message to a topic need not be readable
 // as its own type, since only other programs read it.
 func (m Message) Encode(value any) ([]byte, error) {
 	if m.isCommand() {
-		return Payload(value)
+		return body.Encode(value)
 	}
 	return lossless.Body(value, lossless.Publish)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/engine/body"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // erasedEvent is the event that every aggregate has, whatever its build declares.
@@ -150,11 +151,11 @@ func sampleOf(s *body.Schema, path string, depth int, text func(path string) str
 func upcastSample(sample any, up Upcaster) (data []byte, err error) {
 	defer catch(&err, errors.CodePanic)
 	old := reflect.New(up.Old).Interface()
-	if data, err = marshal(sample); err != nil {
+	if data, err = lossless.Marshal(sample); err != nil {
 		return nil, err
 	}
 	_ = json.Unmarshal(data, old) // it fills what it can
-	return marshal(up.Convert(old))
+	return lossless.Marshal(up.Convert(old))
 }
 
 // checkSent is [Registry.Check] for a follow-up, which may pass on the blanks in an erased state.

@@ -41,12 +41,12 @@ type Registry struct {
 
 type aggregate struct {
 	AggregateDef
-	zero     any
-	shape    func() string         // see [Registry.Shape]
-	fragile  bool                  // the state is copied by reflection, so it needs checkOverlap
-	commands map[string]*command   // by name and alias
-	events   map[string]*eventType // by name and alias
-	eventOf  map[reflect.Type]*eventType
+	zero       any
+	shape      func() string         // see [Registry.Shape]
+	mayOverlap bool                  // the state is copied by reflection, so it needs checkOverlap
+	commands   map[string]*command   // by name and alias
+	events     map[string]*eventType // by name and alias
+	eventOf    map[reflect.Type]*eventType
 }
 
 type command struct {

@@ -12,6 +12,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/executable"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // Shape fingerprints an aggregate's state type, and its declared version or else this
@@ -77,7 +78,7 @@ func WhyNoSnapshot(s *State, err error) string {
 // roundTrip encodes an addressable value, and decodes it into a new one.
 func roundTrip(v reflect.Value) (err error) {
 	defer catch(&err, errors.CodeEncoding)
-	data, err := marshal(v.Addr().Interface())
+	data, err := lossless.Marshal(v.Addr().Interface())
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // A State is an aggregate at one version. It never changes, so goroutines,
@@ -56,7 +57,7 @@ func (s *State) Weight() int {
 // JSON renders the state for people. Unlike a snapshot, it may leave things out.
 func (s *State) JSON() (data json.RawMessage, err error) {
 	defer catch(&err, errors.CodeEncoding)
-	data, err = marshal(s.Value())
+	data, err = lossless.Marshal(s.Value())
 	if err != nil {
 		return nil, newerr.Repository(errors.CodeEncoding, "encode the state of "+label(s.Stream), err)
 	}
@@ -94,8 +95,8 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 // after is the only way from one state to the next, so the state that follows a
 // decision is the one that its stored events will give.
 //
-// It never returns a state that a copy would change. Fresh events are checked one
-// by one, since a later fold may stop after any of them. They are applied to what value returns.
+// The events are applied to the result of value. It fails if parts of the new state share memory (see
+// checkOverlap). With fresh, it checks that after each event, since a later fold may stop at any of them.
 func (s *State) after(value func() any, events []event.Record, fresh bool) (_ *State, err error) {
 	a := s.aggregate
 	if a == nil {
@@ -120,7 +121,7 @@ func (s *State) after(value func() any, events []event.Record, fresh bool) (_ *S
 			return nil, err
 		}
 		e.Apply(next.value, data)
-		if a.fragile && (fresh || i == len(events)-1) {
+		if a.mayOverlap && (fresh || i == len(events)-1) {
 			if err := checkOverlap(next.value); err != nil {
 				return nil, err
 			}

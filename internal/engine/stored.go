@@ -31,7 +31,7 @@ func (r *Registry) ReadStored(aggregate, name string, data []byte) (_ StoredComm
 		return StoredCommand{}, r.unknownCommand(aggregate, name)
 	}
 	value, err := c.check(aggregate, name, data)
-	if stored := c.excuse(data, err); stored.Value != nil {
+	if stored := c.readLeniently(data, err); stored.Value != nil {
 		return stored, stored.validate()
 	}
 	if misfits(err) {
@@ -40,8 +40,8 @@ func (r *Registry) ReadStored(aggregate, name string, data []byte) (_ StoredComm
 	return StoredCommand{Value: value}, err
 }
 
-// excuse reads a body that has failed [command.check] as a stored one. The result has no Value if that is no help.
-func (c *command) excuse(data []byte, err error) StoredCommand {
+// readLeniently reads a body that has failed [command.check] with err as a stored one. The result has no Value if that does not help.
+func (c *command) readLeniently(data []byte, err error) StoredCommand {
 	if err == nil {
 		return StoredCommand{}
 	}
@@ -89,7 +89,7 @@ func (c *command) upcast(i int, value any) any {
 func (run *Run) readBody(c *command) (any, error) {
 	in := &run.in
 	value, err := c.check(in.Stream.Aggregate, in.Command, in.Body)
-	stored := c.excuse(in.Body, err)
+	stored := c.readLeniently(in.Body, err)
 	if stored.Value == nil {
 		return value, err
 	}

@@ -100,7 +100,7 @@ func (def *AggregateDef) addTo(w *wiring) {
 	a := &aggregate{
 		AggregateDef: *def,
 		zero:         reflect.New(def.Type).Interface(),
-		fragile:      !isFlat(def.Type) && !copiesItself(def.Type),
+		mayOverlap:   !isFlat(def.Type) && !copiesItself(def.Type),
 		commands:     map[string]*command{},
 		events:       map[string]*eventType{},
 		eventOf:      map[reflect.Type]*eventType{},

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 // maxNameBytes is the length at which PostgreSQL cuts a name.
@@ -160,7 +161,7 @@ func (w *Writes) encode(name string, value any) string {
 			return `"\\x` + hex.EncodeToString(value) + `"`
 		}
 	}
-	data, err := marshal(value)
+	data, err := lossless.Marshal(value)
 	if err != nil {
 		w.fail(fmt.Errorf("encode a value for %s: %w", name, readable(err)))
 	}

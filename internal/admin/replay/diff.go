@@ -49,9 +49,7 @@ func (d *differ) documents(at path, a, b json.RawMessage) {
 
 // parse takes what it cannot read as one string.
 func parse(data []byte) (value any) {
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	decoder.UseNumber()
-	if decoder.Decode(&value) != nil {
+	if lossless.Unmarshal(data, &value) != nil {
 		return string(data)
 	}
 	return value

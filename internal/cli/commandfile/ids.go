@@ -1,7 +1,6 @@
 package commandfile
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
@@ -12,6 +11,7 @@ import (
 	"golang.org/x/text/unicode/norm"
 
 	"github.com/settle/settle/client"
+	"github.com/settle/settle/internal/engine/lossless"
 )
 
 type digest [16]byte
@@ -29,9 +29,7 @@ func newIDs(batch string) *ids { return &ids{batch: batch, seen: map[digest]int{
 func (s *ids) derive(command client.Command) string {
 	var value any = map[string]any{}
 	if raw, ok := command.Body.(json.RawMessage); ok {
-		decoder := json.NewDecoder(bytes.NewReader(raw))
-		decoder.UseNumber()
-		_ = decoder.Decode(&value) // it has been parsed before
+		_ = lossless.Unmarshal(raw, &value) // it has been parsed before
 	}
 	sum := sha256.Sum256(fmt.Appendf(nil, "%+q %+q %+q %+q %s", s.batch, command.Aggregate, command.Name, command.AggregateID, canonical(value)))
 	key := digest(sum[:len(digest{})])

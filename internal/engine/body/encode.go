@@ -36,7 +36,7 @@ func schemaWithDefaults(t reflect.Type) *Schema {
 	known, ok := defaulted.Load(t)
 	if !ok {
 		s, err := Of(t)
-		if err != nil || !s.hasDefaults(map[reflect.Type]bool{}) {
+		if err != nil || !s.hasDefaults() {
 			s = nil
 		}
 		known, _ = defaulted.LoadOrStore(t, s)
@@ -44,12 +44,11 @@ func schemaWithDefaults(t reflect.Type) *Schema {
 	return known.(*Schema)
 }
 
-func (s *Schema) hasDefaults(seen map[reflect.Type]bool) bool {
-	if s == nil || seen[s.Type] {
-		return false
-	}
-	seen[s.Type] = true
-	return s.Elem.hasDefaults(seen) || slices.ContainsFunc(s.Fields, func(f Field) bool { return f.Default != nil || f.Schema.hasDefaults(seen) })
+func (s *Schema) hasDefaults() (found bool) {
+	s.visit(map[reflect.Type]bool{}, func(s *Schema) {
+		found = found || slices.ContainsFunc(s.Fields, func(f Field) bool { return f.Default != nil })
+	})
+	return found
 }
 
 // fill returns v with its defaults. It copies what it changes, since v is the sender's.

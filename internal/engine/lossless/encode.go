@@ -92,3 +92,16 @@ func Marshal(value any) ([]byte, error) {
 	}
 	return data, nil
 }
+
+// Unmarshal is json.Unmarshal, except that an interface gets a json.Number, as a float64 would round it.
+func Unmarshal(data []byte, into any) error {
+	d := json.NewDecoder(bytes.NewReader(data))
+	d.UseNumber()
+	if err := d.Decode(into); err != nil {
+		return err
+	}
+	if len(bytes.TrimSpace(data[d.InputOffset():])) > 0 {
+		return errors.New("text follows the JSON value")
+	}
+	return nil
+}

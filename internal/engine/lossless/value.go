@@ -241,10 +241,8 @@ func sameJSON(a, b reflect.Value) bool {
 func encode(v reflect.Value) ([]byte, error) { return json.Marshal(pointerTo(v).Interface()) }
 
 func decode(data []byte, t reflect.Type) (reflect.Value, error) {
-	d := json.NewDecoder(bytes.NewReader(data))
-	d.UseNumber()
 	v := reflect.New(t)
-	return v.Elem(), d.Decode(v.Interface())
+	return v.Elem(), Unmarshal(data, v.Interface())
 }
 
 func pointerTo(v reflect.Value) reflect.Value {

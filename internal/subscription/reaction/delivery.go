@@ -157,7 +157,7 @@ func Refusal(name string) error {
 }
 
 // Get answers for engine.EventEnv, once the batch has run. Goroutines may share it.
-func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.Key) (*engine.Delivery, error) {
+func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.Key) (*event.Record, error) {
 	c := d.claims[key]
 	s := c.subscriber
 	f := d.feeds[s.Name]
@@ -175,5 +175,5 @@ func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.K
 	if err != nil {
 		return nil, newerr.Storage(errors.Retryable, "", err) // whose fault it is, the batch will find out
 	}
-	return &engine.Delivery{Event: e}, nil
+	return &e, nil
 }
