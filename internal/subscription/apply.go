@@ -105,7 +105,7 @@ func (t *turn) project(ctx context.Context, events []eventlog.Entry) ([]change, 
 				late := newerr.Handler(errors.CodeTimeout, fmt.Errorf("read model %s did not return within %s", t.model.Name, t.timeout()))
 				return append(changes, change{Entry: events[seen], err: late}), nil
 			}
-			if err := execDDL(ctx, t.tx, `SELECT`); err != nil { // a silent transaction is taken for a frozen process's
+			if err := execDDL(ctx, t.tx, `SELECT`); err != nil { // or the idle transaction would be ended, as if this process had frozen
 				return nil, err
 			}
 		}
@@ -225,7 +225,7 @@ func (t *turn) canWrite(ctx context.Context) (can bool) {
 func (t *turn) send(ctx context.Context, writes []engine.Write) (err error) {
 	defer func() {
 		if p := recover(); p != nil { // in an argument's own encoder
-			_ = t.tx.Conn().Close(ctx) // it may be in mid-message
+			_ = t.tx.Conn().Close(ctx) // a message to the server may be half sent
 			err = newerr.Repository(errors.CodeModel, "read model "+t.model.Name, fmt.Errorf("panic: %v", p))
 		}
 	}()

@@ -111,7 +111,7 @@ func (all copies) gated(m *engine.Subscriber) bool {
 	return m.Kind == engine.Inline || live != nil && live.Kind == engine.Inline
 }
 
-// target agrees with the function settle.copy_schema.
+// target returns a copy's tables. It must name their schema as the SQL function settle.copy_schema does.
 func (s Store) target(c *modelCopy) target {
 	t := target{service: s.Schema, model: c.Name, schema: ReadSchema(s.Schema), tables: c.Tables}
 	if !c.Live {
@@ -151,7 +151,7 @@ const copyLock = `'settle.model_copies'::regclass::oid::integer, $1::integer`
 // queueLock prepares a transaction to take a copyLock. No server time-out covers a
 // half-sent pipeline, so it ends a holder that has been silent for a while.
 func (s Store) queueLock(b *pgx.Batch, id int) {
-	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '10s', true), set_config('lock_timeout', $1::text, true)`, milliseconds(maxPatience))
+	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '10s', true), set_config('lock_timeout', $1::text, true)`, milliseconds(maxLockTimeout))
 	b.Queue(s.Schema.SQL(`
 		SELECT pg_terminate_backend(pid) FROM pg_locks l JOIN pg_stat_activity a USING (pid)
 		WHERE NOT (SELECT pg_try_advisory_xact_lock(`+copyLock+`))
@@ -273,7 +273,7 @@ func (s Store) noteProblem(ctx context.Context, id int, result error) error {
 	case result != nil:
 		problem = new(wire.Printable(result.Error(), maxProblemBytes))
 	}
-	ctx, cancel := context.WithTimeout(ctx, maxPatience)
+	ctx, cancel := context.WithTimeout(ctx, maxLockTimeout)
 	defer cancel()
 	// The caller has the result, whether or not this note of it is stored.
 	_, _ = s.Pool.Exec(ctx, s.Schema.SQL(`UPDATE settle.model_copies SET problem = $2::text WHERE id = $1::integer AND problem IS DISTINCT FROM $2::text`), id, problem)

@@ -82,18 +82,17 @@ func (t *turn) exchangers(ctx context.Context) ([]*exchanger, error) {
 	var (
 		parts   []*exchanger
 		records []event.Record
-		stream  string
+		stream  event.StreamID
 		version int64
 		skipped bool
 	)
-	held, err := pgx.ForEachRow(rows, []any{&stream, &version, &skipped}, func() error {
-		id := event.ParseStreamID(stream)
-		if len(parts) == 0 || parts[len(parts)-1].stream != id {
-			parts = append(parts, &exchanger{stream: id})
+	held, err := pgx.ForEachRow(rows, []any{postgres.Stream(&stream), &version, &skipped}, func() error {
+		if len(parts) == 0 || parts[len(parts)-1].stream != stream {
+			parts = append(parts, &exchanger{stream: stream})
 		}
 		parts[len(parts)-1].last = version
 		if !skipped {
-			records = append(records, event.Record{Stream: id, Version: version})
+			records = append(records, event.Record{Stream: stream, Version: version})
 		}
 		return nil
 	})

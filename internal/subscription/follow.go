@@ -34,7 +34,7 @@ const (
 	logEnd = math.MaxInt64
 )
 
-// errAgain ends a transaction that an event has broken. The next one knows more about which.
+// errAgain ends a transaction whose connection an event has closed. The next one writes fewer events together, to find that event.
 var errAgain = errors.Unavailable("an event's statement closed the connection")
 
 // A follower moves one copy along the event log. Any number of processes may have
@@ -50,16 +50,16 @@ type follower struct {
 	broken   bool              // the last turn lost its connection, whose session may still have the lock
 	split    map[EventID]bool  // the events of commands that have failed as a whole, and are tried in parts
 
-	// queues makes the follower wait for the copy's lock, which a replica under load hardly ever leaves free.
-	queues bool
+	// waitsForLock makes the follower wait for the copy's lock, which a replica under load hardly ever leaves free.
+	waitsForLock bool
 
-	patience time.Duration // for the gate, which is longer while commits outlast it
+	gateTimeout time.Duration // how long a swap waits for the gate; it grows while commits take longer
 }
 
 func (s Store) follower(m *engine.Subscriber, id int) *follower {
 	return &follower{
 		Store: s, model: m, id: id, page: pageEvents, maxGroup: pageEvents,
-		fatal: map[EventID]error{}, split: map[EventID]bool{}, patience: swapPatience,
+		fatal: map[EventID]error{}, split: map[EventID]bool{}, gateTimeout: swapLockTimeout,
 	}
 }
 
@@ -147,7 +147,7 @@ func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progres
 	began := time.Now()
 	asking, cancel := context.WithTimeout(ctx, storageTimeout)
 	defer cancel()
-	c, err := f.lock(asking, tx, f.id, f.broken || f.queues)
+	c, err := f.lock(asking, tx, f.id, f.broken || f.waitsForLock)
 	switch {
 	case postgres.State(err) == stateLockTimeout:
 		return false, nil, errBusy
@@ -229,7 +229,7 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, limit int64)
 	}
 
 	var failed []change
-	for first := true; len(changes) > 0; first = false { // the first always has its chance
+	for first := true; len(changes) > 0; first = false { // even a turn with no time left makes progress
 		if !first && t.spent() {
 			through, t.unknown = changes[0].Position-1, nil
 			break

@@ -87,10 +87,10 @@ func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record) (ownSQL boo
 }
 
 // closeGate waits for the commits under way, and holds up later ones until tx
-// ends. Neither this nor a later statement waits longer than patience for a lock.
-func closeGate(ctx context.Context, tx pgx.Tx, schema postgres.Schema, patience time.Duration) error {
+// ends. Neither this nor a later statement waits longer than timeout for a lock.
+func closeGate(ctx context.Context, tx pgx.Tx, schema postgres.Schema, timeout time.Duration) error {
 	b := &pgx.Batch{}
-	b.Queue(`SELECT set_config('lock_timeout', $1::text, true), set_config('idle_in_transaction_session_timeout', '10s', true)`, milliseconds(patience))
+	b.Queue(`SELECT set_config('lock_timeout', $1::text, true), set_config('idle_in_transaction_session_timeout', '10s', true)`, milliseconds(timeout))
 	b.Queue(schema.SQL(`SELECT pg_advisory_xact_lock('settle.subscriptions'::regclass::oid::integer, 0)`))
 	return tx.SendBatch(ctx, b).Close()
 }

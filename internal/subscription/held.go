@@ -37,7 +37,7 @@ func (t *turn) hold(ctx context.Context, failed []change, behind []eventlog.Entr
 		return nil
 	}
 	t.copy.Holds = true
-	t.copy.RetryHeld = !t.copy.Live // a later event may settle the clash
+	t.copy.RetryHeld = !t.copy.Live // a later event may remove what these have conflicted with
 	b := &pgx.Batch{}
 	b.Queue(t.Schema.SQL(`INSERT INTO settle.held_events (copy, stream, version) SELECT $1::integer, unnest($2::text[]), unnest($3::bigint[])`), t.id,
 		postgres.Column(behind, func(e *eventlog.Entry) string { return e.Stream.String() }),

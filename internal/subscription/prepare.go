@@ -31,7 +31,7 @@ func (s Store) Prepare(ctx context.Context) error {
 			return err
 		}
 		if slices.ContainsFunc(missing, func(sub *engine.Subscriber) bool { return sub.FromNow }) {
-			if err := closeGate(ctx, tx, s.Schema, maxPatience); err != nil {
+			if err := closeGate(ctx, tx, s.Schema, maxLockTimeout); err != nil {
 				return err
 			}
 		}

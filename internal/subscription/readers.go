@@ -34,7 +34,7 @@ func (v *Survey) CheckNoLongReader(ctx context.Context) error {
 		suspects []string // nil at first, for any transaction
 		pid      *int
 	)
-	for deadline := time.Now().Add(maxPatience); time.Now().Before(deadline); wait.Sleep(ctx, swapPatience, nil) {
+	for deadline := time.Now().Add(maxLockTimeout); time.Now().Before(deadline); wait.Sleep(ctx, swapLockTimeout, nil) {
 		err := s.Pool.QueryRow(ctx, s.Schema.SQL(`
 			SELECT array_agg(virtualtransaction), min(coalesce(pid, 0)) FROM pg_locks
 			WHERE granted AND mode <> 'ShareUpdateExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())

@@ -44,10 +44,10 @@ func (t target) queue(b *pgx.Batch, writes []engine.Write) error {
 	case len(steps) == 1 && known != nil && !known.unconfirmed: // there is no order to keep
 		t.queueInOrder(b, steps, known.deferred())
 	case independent:
-		t.queueInspection(b, inspection{expect: known, alone: alone})
+		t.queueInspection(b, known, alone)
 		t.queueFolded(b, steps, known, !alone)
 	default:
-		t.queueInspection(b, inspection{expect: known, alone: alone})
+		t.queueInspection(b, known, alone)
 		t.queueInOrder(b, steps, known == nil || known.deferred())
 	}
 	return nil

@@ -76,20 +76,15 @@ func (t target) selectCatalog() string {
 // takes $1 in, or the planner would evaluate it.
 const stateChanged = "22P02"
 
-// An inspection comes before a target's writes.
-type inspection struct {
-	expect *catalog // what the writes depend on, or nil
-	alone  bool     // the writes are one unit
-}
-
 // queueInspection locks the tables against new indexes, constraints and triggers, and reads the catalog.
-func (t target) queueInspection(b *pgx.Batch, in inspection) {
+// The writes that follow depend on the catalog expect, unless that is nil. With alone, they are one unit.
+func (t target) queueInspection(b *pgx.Batch, expect *catalog, alone bool) {
 	key := t.catalogKey()
 	t.statement(b, "LOCK TABLE "+key.tables+" IN ROW EXCLUSIVE MODE")
 
 	var expected *string
-	if in.expect != nil {
-		expected = &in.expect.text
+	if expect != nil {
+		expected = &expect.text
 	}
 	b.Queue(t.selectCatalog(), expected).QueryRow(func(row pgx.Row) error {
 		var found catalog
@@ -98,12 +93,12 @@ func (t target) queueInspection(b *pgx.Batch, in inspection) {
 		case postgres.State(err) == stateChanged:
 			catalogs.Delete(key)
 			changed := &pgconn.PgError{Severity: "ERROR", Code: stateChanged, Message: "the definition of its tables has changed"}
-			if in.alone { // which cannot be tried in parts, and is not to blame
+			if alone { // which cannot be tried in parts, and is not to blame
 				changed.Code = "40001"
 			}
 			err = changed
-		case err == nil && in.expect != nil:
-			found.tables = in.expect.tables
+		case err == nil && expect != nil:
+			found.tables = expect.tables
 		case err == nil:
 			err = json.Unmarshal([]byte(found.text), &found.tables)
 		}

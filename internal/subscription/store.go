@@ -90,8 +90,8 @@ func (s Store) transact(ctx context.Context, op string, work func(pgx.Tx) error)
 	return classify(op, cmp.Or(failure, err))
 }
 
-// classify is postgres.Classify for statements that the application had a hand
-// in. A missing table or grant is then a mistake to report, not an outage to
+// classify is postgres.Classify for statements that the application has
+// written. A missing table or grant is then a mistake to report, not an outage to
 // wait out, and the server's detail says which row or view is in the way.
 func classify(op string, err error) error {
 	server, ok := errors.AsType[*pgconn.PgError](err)

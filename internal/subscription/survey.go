@@ -106,7 +106,7 @@ func (v *Survey) asideID(ctx context.Context, m *engine.Subscriber) (int, error)
 
 // build catches a copy up, and fails if anything would then keep it from going live.
 func (f *follower) build(ctx context.Context, tolerant, inspect bool, report func(Progress)) error {
-	f.queues = inspect
+	f.waitsForLock = inspect
 	if err := f.catchUp(ctx, logEnd, report); err != nil {
 		return err
 	}

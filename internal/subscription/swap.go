@@ -15,12 +15,12 @@ import (
 )
 
 const (
-	// swapPatience is how long a swap waits for a lock while commands or readers wait behind it.
-	swapPatience = 300 * time.Millisecond
+	// swapLockTimeout is how long a swap waits for a lock while commands or readers wait behind it.
+	swapLockTimeout = 300 * time.Millisecond
 
-	// maxPatience is how long it waits for a lock that holds up nobody. It is above
+	// maxLockTimeout is how long it waits for a lock that holds up nobody. It is above
 	// deadlock_timeout, after which autovacuum gives way.
-	maxPatience = 2 * time.Second
+	maxLockTimeout = 2 * time.Second
 )
 
 // ErrRollout means that a swap must wait for replicas of another build to stop.
@@ -80,7 +80,7 @@ func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOve
 			return false, err
 		}
 	}
-	deadline := time.Now().Add(swapPatience)
+	deadline := time.Now().Add(swapLockTimeout)
 	for _, r := range changes {
 		if r.old != nil && r.old.Kind == engine.Inline {
 			r.old.Position = committed
@@ -108,12 +108,12 @@ func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOve
 // closeGateFor waits twice as long after each failure, or slow commits would keep a swap out for ever.
 func (s Store) closeGateFor(ctx context.Context, tx pgx.Tx, next []*follower) error {
 	if len(next) == 0 {
-		return closeGate(ctx, tx, s.Schema, swapPatience)
+		return closeGate(ctx, tx, s.Schema, swapLockTimeout)
 	}
 	f := next[0]
-	err := closeGate(ctx, tx, s.Schema, f.patience)
+	err := closeGate(ctx, tx, s.Schema, f.gateTimeout)
 	if err != nil {
-		f.patience = min(2*f.patience, maxPatience)
+		f.gateTimeout = min(2*f.gateTimeout, maxLockTimeout)
 	}
 	return err
 }
@@ -216,7 +216,7 @@ func (f *follower) finish(ctx context.Context, tx pgx.Tx, c *modelCopy, goal int
 // move takes the old tables out of the read schema, and puts the new ones in.
 func (s Store) move(ctx context.Context, tx pgx.Tx, changes []replacement, gated bool) error {
 	b := &pgx.Batch{}
-	b.Queue(`SELECT set_config('lock_timeout', $1::text, true)`, milliseconds(swapPatience))
+	b.Queue(`SELECT set_config('lock_timeout', $1::text, true)`, milliseconds(swapLockTimeout))
 	for _, r := range changes {
 		if r.old == nil {
 			continue

@@ -2,8 +2,6 @@ package subscription
 
 import (
 	"context"
-	"crypto/hmac"
-	"crypto/sha256"
 	"fmt"
 	"slices"
 
@@ -16,6 +14,7 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/subscription/reaction"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -102,10 +101,7 @@ func (s Store) holdUndelivered(ctx context.Context, tx pgx.Tx, m *engine.Subscri
 		return err
 	}
 	sign := func(id EventID) delivery {
-		prefix := fmt.Sprintf("event-%d-%d-", id.Version, generation)
-		mac := hmac.New(sha256.New, []byte(secret))
-		mac.Write([]byte(prefix + id.Stream.String()))
-		return delivery{id, fmt.Sprintf("%s%.12x", prefix, mac.Sum(nil))}
+		return delivery{id, reaction.SignedID(secret, generation, id.Stream, id.Version)}
 	}
 	var sources, inboxes []string
 	for _, e := range m.Events() {

@@ -60,7 +60,7 @@ type job struct {
 	notBefore time.Time
 	delays    *backoff.ExponentialBackOff
 
-	sometimes, complaints rate.Sometimes
+	sometimes, warnings rate.Sometimes
 
 	// obstacle is why the model's new tables could not go live now, or nil.
 	obstacle error
@@ -69,7 +69,7 @@ type job struct {
 func newJob() *job {
 	return &job{
 		delays: wait.Backoff(50*time.Millisecond, maxRetryDelay), obstacle: errCatchingUp,
-		sometimes: rate.Sometimes{Interval: logEvery}, complaints: rate.Sometimes{Interval: logEvery},
+		sometimes: rate.Sometimes{Interval: logEvery}, warnings: rate.Sometimes{Interval: logEvery},
 	}
 }
 
@@ -116,15 +116,15 @@ func (s *Service) Run(ctx context.Context) error {
 	var (
 		polls     = wait.Backoff(minPollGap, maxPollWait)
 		sometimes = rate.Sometimes{Interval: logEvery}
-		troubleAt time.Time
+		failedAt  time.Time
 	)
 	for ; ctx.Err() == nil; wait.Sleep(ctx, minPollGap, nil) {
 		v, err := s.survey(ctx)
 		switch {
 		case err != nil && ctx.Err() == nil:
-			troubleAt = time.Now()
+			failedAt = time.Now()
 			sometimes.Do(func() { s.host.Logger.Warn("cannot read the state of the read models", "error", err) })
-		case err == nil && time.Since(troubleAt) > lease.DefaultTTL/3:
+		case err == nil && time.Since(failedAt) > lease.DefaultTTL/3:
 			s.dispatch(ctx, v, true)
 		case err == nil: // after an outage every member has expired, and the old replicas may be about to come back
 			s.dispatch(ctx, v, false)
@@ -231,7 +231,7 @@ func (s *Service) dispatch(ctx context.Context, v *subscription.Survey, maySwap 
 	}
 }
 
-func (s *Service) start(ctx context.Context, j *job, complaint string, attrs []any, work func() error) {
+func (s *Service) start(ctx context.Context, j *job, warning string, attrs []any, work func() error) {
 	if j.running || time.Now().Before(j.notBefore) {
 		return
 	}
@@ -247,14 +247,14 @@ func (s *Service) start(ctx context.Context, j *job, complaint string, attrs []a
 			case subscription.IsTurnOfAnother(err):
 				j.notBefore = time.Now().Add(standbyPollGap)
 			case ctx.Err() == nil:
-				j.fail(s.host, err, complaint, attrs)
+				j.fail(s.host, err, warning, attrs)
 			}
 		}
 	})
 }
 
 // fail delays the job's next run. The probes get no text that may quote a row.
-func (j *job) fail(h *server.Host, err error, complaint string, attrs []any) {
+func (j *job) fail(h *server.Host, err error, warning string, attrs []any) {
 	obstacle := errors.New("its new tables cannot go live: `projections` says why")
 	refusal, blocked := errors.AsType[*subscription.BlockedError](err)
 	if blocked {
@@ -269,7 +269,7 @@ func (j *job) fail(h *server.Host, err error, complaint string, attrs []any) {
 		j.obstacle = obstacle
 	}
 	j.notBefore = time.Now().Add(j.delays.NextBackOff())
-	j.complaints.Do(func() { h.Logger.Warn(complaint, append(attrs, "error", err)...) }) //nolint:sloglint // Each caller of start gives a literal.
+	j.warnings.Do(func() { h.Logger.Warn(warning, append(attrs, "error", err)...) }) //nolint:sloglint // Each caller of start gives a literal.
 }
 
 // tidy adds the indexes that declarations have gained, and then drops old copies from time to time.

@@ -92,13 +92,16 @@ func (s Store) QueueAdvance(b *pgx.Batch, f Feed, to int64) {
 // CommandID names the command that delivers an event. The journal makes a repeat
 // harmless. The signature keeps a producer from delivering an event twice or out
 // of turn, and from taking the id before the true delivery does.
-func (f Feed) CommandID(e *event.Record) string { return f.commandID(e, f.Generation) }
+func (f Feed) CommandID(e *event.Record) string {
+	return SignedID(f.secret, f.Generation, e.Stream, e.Version)
+}
 
-func (f Feed) commandID(e *event.Record, generation int64) string {
+// SignedID is [Feed.CommandID] for any generation of the subscription that has the secret.
+func SignedID(secret string, generation int64, stream event.StreamID, version int64) string {
 	const signatureBytes = 12
-	id := fmt.Sprintf("event-%d-%d-", e.Version, generation)
-	mac := hmac.New(sha256.New, []byte(f.secret))
-	mac.Write([]byte(id + e.Stream.String()))
+	id := fmt.Sprintf("event-%d-%d-", version, generation)
+	mac := hmac.New(sha256.New, []byte(secret))
+	mac.Write([]byte(id + stream.String()))
 	return fmt.Sprintf("%s%x", id, mac.Sum(nil)[:signatureBytes])
 }
 
@@ -142,7 +145,7 @@ func QueueDeliveries(b *pgx.Batch, schema postgres.Schema, registry *engine.Regi
 
 func (d *Deliveries) signed(key journal.Key, c *claim) bool {
 	f, registered := d.feeds[c.subscriber.Name]
-	return registered && hmac.Equal([]byte(key.CommandID), []byte(f.commandID(&c.event, c.generation)))
+	return registered && hmac.Equal([]byte(key.CommandID), []byte(SignedID(f.secret, c.generation, c.event.Stream, c.event.Version)))
 }
 
 // Stray reports whether a command is addressed to a reaction or a read model, and is none of Settle's deliveries.
@@ -173,7 +176,7 @@ func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.K
 	}
 	e, err := eventlog.Whole(ctx, db, d.schema, c.event)
 	if err != nil {
-		return nil, newerr.Storage(errors.Retryable, "", err) // whose fault it is, the batch will find out
+		return nil, newerr.Storage(errors.Retryable, "", err) // the batch finds out whether this command is to blame
 	}
 	return &e, nil
 }
