@@ -75,7 +75,7 @@ func (c *forgetCmd) Run(ctx context.Context, env *Env) error {
 	}
 	var last string
 	eraser := erasure.Eraser{
-		Namespace: env.Namespace(), Pool: pool, NATS: conn, API: env.API, Registry: env.Registry, Build: env.Build(), Patience: c.Wait,
+		Namespace: env.Namespace(), Pool: pool, NATS: conn, API: env.API, Registry: env.Registry, Build: env.Build(), WaitTimeout: c.Wait,
 		Step: func(step string) {
 			if step != last && !c.DryRun {
 				env.Notef("%s\n", step)
@@ -133,10 +133,7 @@ func listErasures(ctx context.Context, env *Env, db postgres.Querier) error {
 		return err
 	}
 	if env.JSON {
-		for _, r := range records {
-			err = cmp.Or(err, env.PrintJSON(r))
-		}
-		return err
+		return printJSONLines(env, records)
 	}
 	table := env.Table("SUBJECT", "ACTOR", "REQUESTED", "FINISHED")
 	for _, r := range records {

@@ -25,7 +25,7 @@ func (x *erasure) freeClaims(ctx context.Context, found *findings) error {
 		digest []byte
 		holder event.StreamID
 	)
-	err := x.scan(ctx, "the claims", `SELECT key, holder FROM settle.claims WHERE holder = ANY ($2::text[]) AND $1::text <> ''`, []any{names(streams)},
+	err := x.scan(ctx, "the claims", `SELECT key, holder FROM settle.claims WHERE holder = ANY ($1::text[])`, []any{names(streams)},
 		into([]any{&digest, postgres.Stream(&holder)}, func() error {
 			key := engine.ClaimKey(digest)
 			if personal[key] || holder == x.person.ID && !untagged[key] {

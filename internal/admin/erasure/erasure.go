@@ -34,8 +34,8 @@ import (
 )
 
 const (
-	// DefaultPatience is how long an erasure waits for each thing that is still under way.
-	DefaultPatience = time.Minute
+	// defaultWaitTimeout is how long an erasure waits for each thing that is still under way.
+	defaultWaitTimeout = time.Minute
 
 	// maxSweeps ends an erasure of a person whose data keeps arriving.
 	maxSweeps = 8
@@ -50,8 +50,8 @@ type Eraser struct {
 	Registry  *engine.Registry
 	Build     string
 
-	Patience time.Duration // 0 for DefaultPatience
-	Step     func(string)  // if set, is told what is being done
+	WaitTimeout time.Duration // 0 for defaultWaitTimeout
+	Step        func(string)  // if set, is told what is being done
 }
 
 // A Request names the people to forget. Those of one request share the rebuilds of read models.

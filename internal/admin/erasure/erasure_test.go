@@ -325,7 +325,7 @@ func TestAnErasureWaitsForTheRelayAndForSubscribers(t *testing.T) {
 	stop()
 
 	hasty := r.eraser()
-	hasty.Patience = 50 * time.Millisecond
+	hasty.WaitTimeout = 50 * time.Millisecond
 	report, err := hasty.ForgetOne(t.Context(), person("a1"), "test", false)
 	require.ErrorContains(t, err, "for the relay")
 	require.False(t, report.Finished)

@@ -33,7 +33,7 @@ func (x *erasure) searchEvents(ctx context.Context, found *findings) error {
 		SELECT `+eventColumns+` FROM settle.events
 		WHERE stream = $2::text
 		   OR split_part(stream, '/', 1) || '.' || type = ANY ($3::text[]) AND `+mayMention(`convert_to(data::text, 'UTF8')`),
-		[]any{x.person.ID.String(), x.person.Events()},
+		[]any{x.person.ID.ID, x.person.ID.String(), x.person.Events()},
 		into(targetsOf(&e), func() error {
 			found.exists = found.exists || e.Stream == x.person.ID
 			blanked, err := x.person.Event(&e)
@@ -53,7 +53,7 @@ func (x *erasure) searchShared(ctx context.Context, found *findings) error {
 	var e event.Record
 	return x.scan(ctx, "the events", `
 		SELECT `+eventColumns+` FROM settle.events
-		WHERE stream = ANY ($2::text[]) AND stream <> $3::text AND split_part(stream, '/', 1) || '.' || type = ANY ($4::text[]) AND $1::text <> ''`,
+		WHERE stream = ANY ($1::text[]) AND stream <> $2::text AND split_part(stream, '/', 1) || '.' || type = ANY ($3::text[])`,
 		[]any{names(x.streams(found)), x.person.ID.String(), x.person.Events()},
 		into(targetsOf(&e), func() error {
 			found.shared[e.Stream] = found.shared[e.Stream] || x.person.IsAnothers(&e)

@@ -39,7 +39,7 @@ func (x *erasure) searchJournal(ctx context.Context, found *findings) error {
 	return x.scan(ctx, "the journal", `
 		SELECT `+journal.Columns+` FROM settle.journal j
 		WHERE `+sharesID("j.stream")+` OR `+mayMention("j.body")+` OR `+mayBeRaw+` OR j.detail::text ~ $4::text`,
-		[]any{idsOf(streams), x.declared, `"stream":"(` + strings.Join(slices.Compact(kinds), "|") + `)/`},
+		[]any{x.person.ID.ID, idsOf(streams), x.declared, `"stream":"(` + strings.Join(slices.Compact(kinds), "|") + `)/`},
 		func(row pgx.Rows) error {
 			e, err := journal.Scan(row)
 			if err != nil {

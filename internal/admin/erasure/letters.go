@@ -70,7 +70,7 @@ func (x *erasure) blankLetters(ctx context.Context, found *findings) error {
 			SELECT FROM settle.dead_letter_actions a
 			WHERE a.dead_letter = d.id AND (`+sharesID("a.stream")+` OR `+sharesID("a.from_stream")+` OR `+mayMention("a.body")+`))
 		ORDER BY id`,
-		[]any{idsOf(streams), x.declared, x.confirmed, x.person.Commands(), x.person.ID.Aggregate},
+		[]any{x.person.ID.ID, idsOf(streams), x.declared, x.confirmed, x.person.Commands(), x.person.ID.Aggregate},
 		into([]any{&id}, func() error { return x.blankLetter(ctx, id, found) }))
 }
 

@@ -30,7 +30,7 @@ func (x *erasure) blankMessages(ctx context.Context, found *findings) error {
 			LATERAL (SELECT `+table.body+`, (`+table.key+` = ANY ($2::text[]) OR message_id = ANY ($3::text[])) IS TRUE) r (whole, linked)
 			WHERE linked OR `+table.key+` = ANY ($5::text[]) OR `+mayMention("whole")+`
 			   OR split_part(topic, '.', 2) = 'cmd' AND split_part(topic, '.', 3) <> ALL ($4::text[]) AND whole <> ''`,
-			[]any{table.keysOf(own), found.messages, x.declared, table.keysOf(streams)},
+			[]any{x.person.ID.ID, table.keysOf(own), found.messages, x.declared, table.keysOf(streams)},
 			func(row pgx.Rows) error { return x.blankMessage(ctx, table.name, row, found) })
 		if err != nil {
 			return err
@@ -108,21 +108,21 @@ func (x *erasure) blankNotes(ctx context.Context, found *findings) error {
 	})
 }
 
-// blankedActionNotes returns, by id, the notes that change of what operators have done to some streams, or to many at once.
+// blankedActionNotes returns, by id, the operators' notes that blanking changes. It reads those of
+// the actions on these streams, and of the actions that name no single aggregate.
 func (x *erasure) blankedActionNotes(ctx context.Context, streams []event.StreamID) (map[int64]string, error) {
+	var (
+		id   int64
+		note string
+	)
 	notes := map[int64]string{}
 	return notes, x.scan(ctx, "the operators' notes", `
 		SELECT id, note FROM settle.operator_actions
-		WHERE note <> '' AND (aggregate_id IN ('', $1::text) OR aggregate || '/' || aggregate_id = ANY ($2::text[]))`, []any{names(streams)},
-		func(row pgx.Rows) error {
-			var (
-				id   int64
-				note string
-			)
-			err := row.Scan(&id, &note)
+		WHERE note <> '' AND (aggregate_id IN ('', $1::text) OR aggregate || '/' || aggregate_id = ANY ($2::text[]))`, []any{x.person.ID.ID, names(streams)},
+		into([]any{&id, &note}, func() error {
 			if blanked := x.person.Text(note); blanked != note {
 				notes[id] = blanked
 			}
-			return err
-		})
+			return nil
+		}))
 }

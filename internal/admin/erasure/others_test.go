@@ -129,7 +129,7 @@ func TestAListGoesOnRecordAtOnceAndWaitsOnce(t *testing.T) {
 	assert.Equal(t, 2, r.Count("settle.erasures WHERE finished_at IS NULL"))
 
 	var current string
-	eraser.Patience, eraser.Step = 200*time.Millisecond, func(step string) {
+	eraser.WaitTimeout, eraser.Step = 200*time.Millisecond, func(step string) {
 		if strings.HasPrefix(step, "Looking") {
 			current = step
 		}

@@ -138,7 +138,7 @@ func (x *erasure) deleteStrays(ctx context.Context, found *findings) error {
 		sequence      int64
 		subject, body []byte
 	)
-	const query = `SELECT stored_at, sequence, subject, body FROM settle.stray_events WHERE $1::text <> ''`
+	const query = `SELECT stored_at, sequence, subject, body FROM settle.stray_events`
 	return x.scan(ctx, "the stray events", query, nil, into([]any{&storedAt, &sequence, &subject, &body}, func() error {
 		of := eventOn(string(subject)).Stream
 		if of != x.person.ID && !x.quotes(body) {

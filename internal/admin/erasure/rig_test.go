@@ -197,7 +197,7 @@ func (r *rig) serve(adjust ...func(*settle.Options)) (stop func()) {
 
 func (r *rig) eraser() *erasure.Eraser {
 	return &erasure.Eraser{
-		Namespace: r.Namespace, Pool: r.Pool, NATS: r.NATS, Registry: must.Get(engine.NewRegistry(r.app())), Build: "test", Patience: testenv.Patience,
+		Namespace: r.Namespace, Pool: r.Pool, NATS: r.NATS, Registry: must.Get(engine.NewRegistry(r.app())), Build: "test", WaitTimeout: testenv.Patience,
 	}
 }
 

@@ -103,20 +103,20 @@ func names(streams []event.StreamID) []string {
 	return postgres.Column(streams, (*event.StreamID).String)
 }
 
-// mayMention is SQL that is false if a bytea cannot have the id in $1. JSON could spell the id with escapes.
+// mayMention is SQL that is false if a bytea cannot hold the person's id, which is the argument $1.
+// It is true of any value with a backslash, since JSON could spell the id with escapes.
 func mayMention(column string) string {
 	return `(position(convert_to($1::text, 'UTF8') IN ` + column + `) > 0 OR position('\x5c'::bytea IN ` + column + `) > 0)`
 }
 
 // scan passes on a query's rows as they arrive, so that a table of any size takes no memory.
-// The query's first argument is the person's id.
 func (x *erasure) scan(ctx context.Context, what, query string, args []any, each func(pgx.Rows) error) error {
 	var failure error
 	err := pgx.BeginTxFunc(ctx, x.Pool, pgx.TxOptions{AccessMode: pgx.ReadOnly}, func(tx pgx.Tx) error {
 		if _, err := tx.Exec(ctx, `SELECT set_config('statement_timeout', '0', true), set_config('plan_cache_mode', 'force_custom_plan', true)`); err != nil {
 			return err
 		}
-		rows, _ := tx.Query(ctx, x.sql(query), append([]any{x.person.ID.ID}, args...)...)
+		rows, _ := tx.Query(ctx, x.sql(query), args...)
 		defer rows.Close()
 		for failure == nil && rows.Next() {
 			failure = each(rows)

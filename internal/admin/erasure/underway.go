@@ -29,18 +29,18 @@ func (x *erasure) awaitUnderWay(ctx context.Context, found *findings) error {
 	return x.awaitQuery(ctx, "the verdicts of a source's messages", `SELECT NOT EXISTS (SELECT FROM settle.obligations WHERE id = ANY ($1::bigint[]))`, found.raw)
 }
 
-// await polls until done, and fails if that takes longer than the eraser's patience.
+// await polls until done, and fails if that takes longer than WaitTimeout.
 // What has taken too long for one person of a request is not waited for again.
 func (x *erasure) await(ctx context.Context, what string, done func() (bool, error)) error {
-	patience := cmp.Or(x.Patience, DefaultPatience)
-	deadline := time.Now().Add(patience)
+	timeout := cmp.Or(x.WaitTimeout, defaultWaitTimeout)
+	deadline := time.Now().Add(timeout)
 	for delays := wait.Backoff(10*time.Millisecond, 500*time.Millisecond); ; wait.Sleep(ctx, delays.NextBackOff(), nil) {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
 		if x.timedOut[what] || time.Now().After(deadline) {
 			x.timedOut[what] = true
-			return fmt.Errorf("waited %s for %s", patience, what)
+			return fmt.Errorf("waited %s for %s", timeout, what)
 		}
 		x.step("Waiting for %s", what)
 	}
@@ -104,7 +104,8 @@ func (x *erasure) awaitCommands(ctx context.Context) error {
 }
 
 // awaitReactions waits for the calls that may have been given an event before it was blanked.
-// A lane whose next attempt is due after now has none, unless an operator has asked for a try, and each attempt reads its event again.
+// It does not wait for a lane whose next attempt is still to fall due, since that attempt will read the event again.
+// The exception is a lane that an operator has asked to be tried now.
 func (x *erasure) awaitReactions(ctx context.Context) error {
 	var now time.Time
 	if err := x.Pool.QueryRow(ctx, `SELECT now()`).Scan(&now); err != nil {

@@ -83,15 +83,15 @@ func (c *heads) mayHaveDropped(stream event.StreamID) bool {
 	return c.dropped != nil && c.dropped[bit/64]&(1<<(bit%64)) != 0
 }
 
-// readHeads gives each lane its head, from memory or else from PostgreSQL.
-func (r *run) readHeads(ctx context.Context, lanes []*lane) error {
-	var unread []*lane
-	for _, l := range lanes {
+// readHeads gives each group its head, from memory or else from PostgreSQL.
+func (r *run) readHeads(ctx context.Context, groups []*group) error {
+	var unread []*group
+	for _, g := range groups {
 		var found bool
-		l.head, found = r.heads.take(l.stream)
+		g.head, found = r.heads.take(g.stream)
 		if !found {
-			unread = append(unread, l)
-			l.dropped = !r.writing && r.heads.mayHaveDropped(l.stream)
+			unread = append(unread, g)
+			g.dropped = !r.writing && r.heads.mayHaveDropped(g.stream)
 		}
 	}
 	if len(unread) == 0 {
@@ -105,7 +105,7 @@ func (r *run) readHeads(ctx context.Context, lanes []*lane) error {
 	b.Queue(r.Schema.SQL(`
 		SELECT want.i, last.version, last.imported_at IS NULL, last.type = $2::text FROM unnest($1::text[]) WITH ORDINALITY AS want (stream, i)
 		CROSS JOIN LATERAL (SELECT version, type, imported_at FROM settle.events WHERE stream = want.stream ORDER BY version DESC LIMIT 1) last`),
-		postgres.Column(unread, func(l **lane) string { return (*l).stream.String() }), event.ErasedType,
+		postgres.Column(unread, func(g **group) string { return (*g).stream.String() }), event.ErasedType,
 	).Query(postgres.ForEach([]any{&i, &h.stored, &h.live, &h.erased}, func() error {
 		h.version = h.stored
 		unread[i-1].head = h

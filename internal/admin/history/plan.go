@@ -37,8 +37,8 @@ type plan struct {
 	snapshotBytes int
 }
 
-// A lane is a batch's rows of one aggregate.
-type lane struct {
+// A group is the rows of a batch that belong to one aggregate.
+type group struct {
 	head
 	stream event.StreamID
 	rows   []*entry
@@ -61,12 +61,12 @@ func (r *run) plan(ctx context.Context, batch []Row) (*plan, error) {
 	if err := r.readErasures(ctx); err != nil {
 		return nil, err
 	}
-	entries, lanes := r.sort(batch)
-	if err := r.readHeads(ctx, lanes); err != nil {
+	entries, groups := r.sort(batch)
+	if err := r.readHeads(ctx, groups); err != nil {
 		return nil, err
 	}
-	for _, l := range lanes {
-		l.place(r.garbled)
+	for _, g := range groups {
+		g.place(r.garbled)
 	}
 	if err := r.compare(ctx, entries); err != nil {
 		return nil, err
@@ -74,7 +74,7 @@ func (r *run) plan(ctx context.Context, batch []Row) (*plan, error) {
 	if err := r.judgeClaims(ctx, entries, p); err != nil {
 		return nil, err
 	}
-	if err := r.apply(ctx, lanes, p); err != nil {
+	if err := r.apply(ctx, groups, p); err != nil {
 		return nil, err
 	}
 	for i := range entries {
@@ -93,9 +93,9 @@ func (r *run) plan(ctx context.Context, batch []Row) (*plan, error) {
 	return p, nil
 }
 
-func (r *run) sort(batch []Row) (entries []entry, lanes []*lane) {
+func (r *run) sort(batch []Row) (entries []entry, groups []*group) {
 	entries = make([]entry, len(batch))
-	byStream := map[event.StreamID]*lane{}
+	byStream := map[event.StreamID]*group{}
 	for i, row := range batch {
 		entries[i].Row = row
 		r.forgotten.blank(r.Registry, &entries[i].Row)
@@ -105,39 +105,39 @@ func (r *run) sort(batch []Row) (entries []entry, lanes []*lane) {
 			continue
 		}
 		if byStream[stream] == nil {
-			byStream[stream] = &lane{stream: stream}
-			lanes = append(lanes, byStream[stream])
+			byStream[stream] = &group{stream: stream}
+			groups = append(groups, byStream[stream])
 		}
 		byStream[stream].rows = append(byStream[stream].rows, &entries[i])
 	}
-	return entries, lanes
+	return entries, groups
 }
 
 // place checks that each row is stored already or comes next. It goes on after a
 // bad row as if that had been good, so that one mistake is reported once.
-func (l *lane) place(allowGaps bool) {
-	l.from = l.version
-	for _, e := range l.rows {
+func (g *group) place(allowGaps bool) {
+	g.from = g.version
+	for _, e := range g.rows {
 		version := e.Event.Version
 		var misplaced error
 		switch {
-		case version <= l.stored:
+		case version <= g.stored:
 			e.present = true
 			continue
-		case version <= l.version:
-			misplaced = fmt.Errorf("%s is at version %d by now, and this row has version %d: give each version once, in order", name(l.stream), l.version, version)
-		case l.live && l.erased:
-			misplaced = fmt.Errorf("%s has a version %d, %s", name(l.stream), l.stored, byAnErasure)
-		case l.live:
-			misplaced = fmt.Errorf("%s has an event that was not imported, at version %d, and history cannot follow it", name(l.stream), l.stored)
-		case version > l.version+1 && !allowGaps && !l.dropped:
-			misplaced = fmt.Errorf("%s needs version %d next, and this row has version %d", name(l.stream), l.version+1, version)
+		case version <= g.version:
+			misplaced = fmt.Errorf("%s is at version %d by now, and this row has version %d: give each version once, in order", name(g.stream), g.version, version)
+		case g.live && g.erased:
+			misplaced = fmt.Errorf("%s has a version %d, %s", name(g.stream), g.stored, byAnErasure)
+		case g.live:
+			misplaced = fmt.Errorf("%s has an event that was not imported, at version %d, and history cannot follow it", name(g.stream), g.stored)
+		case version > g.version+1 && !allowGaps && !g.dropped:
+			misplaced = fmt.Errorf("%s needs version %d next, and this row has version %d", name(g.stream), g.version+1, version)
 		}
 		e.Err = cmp.Or(e.Err, misplaced)
-		l.unknown = l.unknown || e.Err != nil || version != l.version+1
-		l.version, l.live, l.dropped = max(l.version, version), false, false
-		if !l.unknown {
-			l.fresh = append(l.fresh, e)
+		g.unknown = g.unknown || e.Err != nil || version != g.version+1
+		g.version, g.live, g.dropped = max(g.version, version), false, false
+		if !g.unknown {
+			g.fresh = append(g.fresh, e)
 		}
 	}
 }
@@ -189,52 +189,52 @@ func (r *run) difference(stored, given *event.Record) string {
 	return ""
 }
 
-// apply folds each lane's new events into its state, and remembers its head.
-func (r *run) apply(ctx context.Context, lanes []*lane, p *plan) error {
+// apply folds each group's new events into its state, and remembers its head.
+func (r *run) apply(ctx context.Context, groups []*group, p *plan) error {
 	loader := eventsql.Loader{DB: r.Pool, Schema: r.Schema, Registry: r.Registry}
-	loads, err := r.startLoads(ctx, loader, lanes)
+	loads, err := r.startLoads(ctx, loader, groups)
 	if err != nil {
 		return err
 	}
-	for _, l := range lanes {
-		if load, needed := loads[l]; needed {
-			l.state, _, err = loader.Run(ctx, load)
+	for _, g := range groups {
+		if load, needed := loads[g]; needed {
+			g.state, _, err = loader.Run(ctx, load)
 			if err != nil {
 				return err
 			}
 		}
-		if len(l.fresh) > 0 {
-			l.fold(r.Registry)
+		if len(g.fresh) > 0 {
+			g.fold(r.Registry)
 		}
-		if l.unknown {
-			l.state = nil
+		if g.unknown {
+			g.state = nil
 		}
-		if r.writing && !l.unknown && l.version > l.from {
-			p.moves = append(p.moves, eventsql.Move{Stream: l.stream, From: l.from, By: l.version - l.from})
-			p.addSnapshot(r.Registry, l)
-			l.stored = l.version // a write that fails forgets every head
+		if r.writing && !g.unknown && g.version > g.from {
+			p.moves = append(p.moves, eventsql.Move{Stream: g.stream, From: g.from, By: g.version - g.from})
+			p.addSnapshot(r.Registry, g)
+			g.stored = g.version // a write that fails forgets every head
 		}
-		r.heads.put(l.stream, l.head)
-		l.state = nil
+		r.heads.put(g.stream, g.head)
+		g.state = nil
 	}
 	return nil
 }
 
 // startLoads reads, in one round trip, the start of each state that is needed and not remembered.
-func (r *run) startLoads(ctx context.Context, loader eventsql.Loader, lanes []*lane) (map[*lane]eventsql.Load, error) {
+func (r *run) startLoads(ctx context.Context, loader eventsql.Loader, groups []*group) (map[*group]eventsql.Load, error) {
 	var (
-		loading []*lane
+		loading []*group
 		ranges  []eventsql.Range
 	)
-	loads := map[*lane]eventsql.Load{}
-	for _, l := range lanes {
+	loads := map[*group]eventsql.Load{}
+	for _, g := range groups {
 		switch {
-		case len(l.fresh) == 0, l.state != nil:
-		case l.from == 0:
-			l.state = r.Registry.Empty(l.stream)
+		case len(g.fresh) == 0, g.state != nil:
+		case g.from == 0:
+			g.state = r.Registry.Empty(g.stream)
 		default:
-			loads[l] = eventsql.Load{From: r.Registry.Empty(l.stream), Through: l.from}
-			loading, ranges = append(loading, l), append(ranges, loader.Range(loads[l]))
+			loads[g] = eventsql.Load{From: r.Registry.Empty(g.stream), Through: g.from}
+			loading, ranges = append(loading, g), append(ranges, loader.Range(loads[g]))
 		}
 	}
 	if len(loading) == 0 {
@@ -242,40 +242,40 @@ func (r *run) startLoads(ctx context.Context, loader eventsql.Loader, lanes []*l
 	}
 	b := postgres.NewPinnedBatch()
 	pages := eventsql.QueueRead(b, r.Schema, ranges, eventsql.Limit{Events: minSnapshotGap, Bytes: batchBytes / len(ranges), Strict: true})
-	for i, l := range loading {
-		load := loads[l]
+	for i, g := range loading {
+		load := loads[g]
 		load.First = &pages[i]
-		loads[l] = load
+		loads[g] = load
 	}
 	return loads, postgres.Classify("load the aggregates", r.Pool.SendBatch(ctx, b).Close())
 }
 
 // fold runs the appliers. If one fails, it finds the row by running them one at a time.
-func (l *lane) fold(registry *engine.Registry) {
-	events := postgres.Column(l.fresh, func(e **entry) event.Record { return (*e).Event })
-	if state, err := registry.Fold(l.state, events); err == nil {
-		l.state = state
+func (g *group) fold(registry *engine.Registry) {
+	events := postgres.Column(g.fresh, func(e **entry) event.Record { return (*e).Event })
+	if state, err := registry.Fold(g.state, events); err == nil {
+		g.state = state
 		return
 	}
 	for i := range events {
-		state, err := registry.Fold(l.state, events[i:i+1])
+		state, err := registry.Fold(g.state, events[i:i+1])
 		if err != nil {
-			l.fresh[i].Err, l.unknown = fmt.Errorf("it cannot be applied: %w", errors.Unwrap(err)), true
+			g.fresh[i].Err, g.unknown = fmt.Errorf("it cannot be applied: %w", errors.Unwrap(err)), true
 			return
 		}
-		l.state = state
+		g.state = state
 	}
 }
 
 // addSnapshot spaces snapshots more widely as a history grows, so that their total size
 // stays in proportion to it. A state that cannot be snapshotted is folded from its events.
-func (p *plan) addSnapshot(registry *engine.Registry, l *lane) {
-	gap := max(minSnapshotGap, int64(1)<<bits.Len64(uint64(l.version))/32)
-	if l.version/gap == l.from/gap || p.snapshotBytes+l.state.Weight() > maxSnapshotBytes {
+func (p *plan) addSnapshot(registry *engine.Registry, g *group) {
+	gap := max(minSnapshotGap, int64(1)<<bits.Len64(uint64(g.version))/32)
+	if g.version/gap == g.from/gap || p.snapshotBytes+g.state.Weight() > maxSnapshotBytes {
 		return
 	}
-	if data, err := registry.Snapshot(l.state); err == nil {
-		p.snapshots = append(p.snapshots, eventsql.Snapshot{Stream: l.stream, Version: l.version, Shape: registry.Shape(l.stream.Aggregate), State: data})
+	if data, err := registry.Snapshot(g.state); err == nil {
+		p.snapshots = append(p.snapshots, eventsql.Snapshot{Stream: g.stream, Version: g.version, Shape: registry.Shape(g.stream.Aggregate), State: data})
 		p.snapshotBytes += len(data)
 	}
 }

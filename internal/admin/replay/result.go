@@ -122,12 +122,7 @@ func (v *Verdict) String() string {
 }
 
 // A Failure is why a decision did not apply. Only Code and Class are compared.
-type Failure struct {
-	Code    errors.Code  `json:"code"`
-	Class   errors.Class `json:"class"`
-	Stage   errors.Stage `json:"stage"`
-	Message string       `json:"message"`
-}
+type Failure = wire.VerdictError
 
 // An Event is the part of an event that a handler decides.
 type Event struct {
@@ -201,7 +196,7 @@ func failureOf(f *engine.Failure) *Failure {
 	if f == nil {
 		return nil
 	}
-	return &Failure{f.Code, f.Class, f.Stage, f.Message}
+	return &Failure{Code: f.Code, Class: f.Class, Stage: f.Stage, Message: f.Message}
 }
 
 func newResult(re *rerun) *Result {
@@ -216,7 +211,8 @@ func newResult(re *rerun) *Result {
 	}
 }
 
-// producerBody tells a handler's message by its cause and its derived id, which is a version 8 UUID.
+// producerBody returns nil for a retry, and for a command that a handler sent: such a command has
+// a causation id, and its own id is a version 8 UUID.
 func producerBody(e *journal.Entry) []byte {
 	id, err := uuid.Parse(e.CommandID)
 	if e.N > 1 || err == nil && id.Version() == 8 && e.Headers[wire.HeaderCausationID] != "" {
