@@ -254,16 +254,22 @@ func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 }
 
 func TestCommitThatNoStandbyConfirmedIsNotAcked(t *testing.T) {
+	// Either function leaves a commit that waits for the standby in place on the primary alone.
+	// After the first the client hears nothing, as after its own time-out. After the second it hears of a success.
+	for _, function := range []string{"pg_terminate_backend", "pg_cancel_backend"} {
+		t.Run(function, func(t *testing.T) { endWaitsForTheStandby(t, function) })
+	}
+}
+
+func endWaitsForTheStandby(t *testing.T, function string) {
 	w := newWorld(t, testenv.OwnServers())
 	r := w.start(fragile(lists(nil)))
 	w.Ask("list.add.a", itemBody("0"))
 	w.AwaitRows(2, `settle.leases WHERE owner IS NOT NULL`)
 	w.Exec(`ALTER SYSTEM SET synchronous_standby_names = 'absent'`)
 	w.Exec(`SELECT pg_reload_conf()`)
-	// Ending a backend that waits for the standby leaves its commit in place on
-	// the primary alone, as a client's time-out does.
 	endWaits := func() int {
-		return w.Count(`pg_stat_activity WHERE CASE WHEN wait_event = 'SyncRep' THEN pg_terminate_backend(pid) END`)
+		return w.Count(`pg_stat_activity WHERE CASE WHEN wait_event = 'SyncRep' THEN ` + function + `(pid) END`)
 	}
 	testenv.Eventually(t, "commits to wait for the standby", func() bool {
 		if w.Backlog() == 0 {

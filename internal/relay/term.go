@@ -158,7 +158,7 @@ func (t *term) commit(ctx context.Context, op string, first *postgres.Calls, que
 	b := &pgx.Batch{}
 	first.Begin(b, t.schema)
 	queue(b)
-	b.Queue(`COMMIT`)
+	postgres.QueueCommit(b)
 	return send(ctx, t.pool, op, b)
 }
 

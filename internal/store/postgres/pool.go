@@ -35,7 +35,7 @@ func Open(ctx context.Context, url, application string) (*pgxpool.Pool, error) {
 	if config.ConnConfig.RuntimeParams["application_name"] == "" {
 		config.ConnConfig.RuntimeParams["application_name"] = application
 	}
-	config.PingTimeout = time.Second
+	config.PingTimeout, config.ConnConfig.OnNotice = time.Second, noteUnconfirmed
 	RequireWritable(config)
 	(&tuner{modeChosen: strings.Contains(url, "default_query_exec_mode")}).install(config)
 	pool, err := pgxpool.NewWithConfig(ctx, config)
