@@ -216,6 +216,20 @@ func TestAClashThatLaterEventsResolvedStopsNoBuild(t *testing.T) {
 	})
 }
 
+func TestAnExchangeKeepsEveryDigitOfItsRows(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	stop := r.Serve(app(users(projection.Inline, looseUsers)))
+	for _, c := range [][2]string{{"fay", "f"}, {"gus", "g"}, {"fay", "g"}, {"gus", "f"}} {
+		r.must(r.claim(c[0], c[1]))
+	}
+	stop()
+	scored := users(projection.Inline, `CREATE TABLE users (id text PRIMARY KEY, email text UNIQUE, score float8 DEFAULT 0.1::float8 + 0.2::float8)`)
+	r.Serve(app(scored), func(o *settle.Options) { o.DatabaseURL += "&extra_float_digits=0" })
+	r.Wait()
+	r.expect(`SELECT id, email, score = 0.1::float8 + 0.2::float8 FROM users`, "(fay,g,t) (gus,f,t)")
+}
+
 func TestAFailedBuildIsForgottenWithTheReleaseThatMendsIt(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)

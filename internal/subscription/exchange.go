@@ -47,6 +47,7 @@ func (t *turn) exchange(ctx context.Context) error {
 
 func (t *turn) writeExchange(ctx context.Context, parts []*exchanger, columns []string) error {
 	tables, b := t.target(t.copy), &pgx.Batch{}
+	b.Queue(`SELECT set_config('extra_float_digits', '1', true), set_config('DateStyle', 'ISO', true)`) // so that a row's text loses nothing
 	for _, p := range parts {
 		p.queueTakeOut(b, tables)
 	}
