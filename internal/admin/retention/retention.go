@@ -167,8 +167,9 @@ func (p Pruner) batch(ctx context.Context, op, statement string, args []any, int
 	b.Queue(`SELECT set_config('lock_timeout', '10s', true), set_config('jit', 'off', true),
 		set_config('plan_cache_mode', 'force_custom_plan', true)`)
 	if !p.DryRun {
-		// Two pruners take turns, and so cannot deadlock.
-		b.Queue(p.schema().SQL(`SELECT pg_advisory_xact_lock('settle.journal'::regclass::oid::integer, 0)`))
+		// Pruners take turns, and so cannot deadlock. Redrives take the same
+		// lock, so that none adds a row to a command whose earlier rows are going.
+		b.Queue(p.schema().SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
 	}
 	b.Queue(p.schema().SQL(statement), args...).QueryRow(func(row pgx.Row) error { return row.Scan(into...) })
 	limited, cancel := context.WithTimeout(ctx, batchTimeout)
