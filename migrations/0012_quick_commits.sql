@@ -1,4 +1,7 @@
--- Functions that let a commit go in one round trip, and set it up cheaply.
+-- What lets a commit go in one round trip, and sets it up cheaply.
+
+-- The commands of these aggregates are looked for in the journal first, so that a resend kills no process.
+CREATE INDEX dead_letters_crashed ON settle.dead_letters (stream) WHERE code = 'crashed';
 
 -- The same checks as before, in the statements that cost least for one lease.
 CREATE OR REPLACE FUNCTION settle.fence(ids integer[], epochs bigint[]) RETURNS void LANGUAGE plpgsql AS $$

@@ -40,6 +40,7 @@ func (b *batch) run(ctx context.Context, spans []span) error {
 		switch {
 		case wasOptimistic && needsCare(err):
 			b.caution.raise()
+			dropUncheckableCalls(spans)
 			b.metrics.recoveries.WithLabelValues(string(policy.Reload)).Inc()
 			continue
 		case err == nil, errors.CodeOf(err) == errors.CodeLockExpired: // the keeper is about to end that session
@@ -209,7 +210,7 @@ func (b *batch) probe(ctx context.Context, l lease.Lease) error {
 	}
 	statements.Queue("ROLLBACK TO probe")
 	lease.Confirm(statements, schema, l)
-	statements.Queue("COMMIT")
+	postgres.QueueCommit(statements)
 	if err := tx.send(ctx, "write a probe", statements); err != nil {
 		return fmt.Errorf("PostgreSQL takes no commands: %w", err)
 	}

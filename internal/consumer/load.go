@@ -71,6 +71,7 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 				continue
 			}
 			stream := c.key.Stream
+			v.assumesNew = v.assumesNew && !b.caution.hasCrashed(stream)
 			keys = append(keys, c.key)
 			if c.redrive != nil {
 				b.states.poisoned.Invalidate(stream)
@@ -187,6 +188,7 @@ func (b *batch) markSuspect(ctx context.Context, v *view, c *command) error {
 	defer cancel()
 	deaths, err := journal.MarkStart(ctx, b.Pool, b.db.schema, c.key, b.keeper.Member())
 	if deaths >= crashedAfter {
+		b.caution.noteCrash(c.key.Stream)
 		c.problem = newerr.Handler(errors.CodeCrashed, fmt.Errorf("the process died %d times while running this command", deaths))
 	}
 	return err

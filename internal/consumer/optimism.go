@@ -3,9 +3,11 @@ package consumer
 import (
 	"context"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
@@ -23,8 +25,29 @@ const carefulBatches = 32
 // errNeedsJournal ends an optimistic try that cannot go on without the journal.
 var errNeedsJournal = newerr.Storage(errors.Retryable, "", errors.New("the command may have a verdict already"))
 
-// A caution counts the batches that are still to be careful. Goroutines share it.
-type caution struct{ left atomic.Int64 }
+// A caution knows where optimism is out of place. Goroutines share it.
+type caution struct {
+	left    atomic.Int64 // the batches that are still to be careful
+	crashed sync.Map     // has each event.StreamID with a command that kills the process, whose resend must not run
+}
+
+// recallCrashes finds the aggregates on which earlier owners of a partition have died.
+func (c *caution) recallCrashes(ctx context.Context, db *database) error {
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	streams, err := journal.CrashedStreams(ctx, db.pool, db.schema)
+	for _, stream := range streams {
+		c.noteCrash(stream)
+	}
+	return err
+}
+
+func (c *caution) noteCrash(stream event.StreamID) { c.crashed.Store(stream, nil) }
+
+func (c *caution) hasCrashed(stream event.StreamID) bool {
+	_, found := c.crashed.Load(stream)
+	return found
+}
 
 func (c *caution) raise() { c.left.Store(carefulBatches) }
 
@@ -35,6 +58,19 @@ func (c *caution) allowsOptimism() bool { return c.left.Add(-1) < 0 }
 // the servers. That goes for any permanent one, since it may come from a resend or a stale state.
 func needsCare(err error) bool {
 	return err != nil && errors.CodeOf(err) != errors.CodeLockExpired && (errors.Is(err, errNeedsJournal) || !errors.IsRetryable(err))
+}
+
+// dropUncheckableCalls follows a refused try, whose handlers may have seen states that never existed. A
+// decision says what it read, and is checked against the truth. A call that hangs would say nothing.
+func dropUncheckableCalls(spans []span) {
+	for _, s := range spans {
+		for _, c := range s.all() {
+			if c.call != nil && len(c.call.decision().Reads) == 0 {
+				c.call.cancel()
+				c.call = nil
+			}
+		}
+	}
 }
 
 // checkedByCommit reports whether each step adds a journal row, which collides with any earlier one of its command.

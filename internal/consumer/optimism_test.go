@@ -7,7 +7,9 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/errors"
@@ -136,4 +138,35 @@ func TestAHandlerThatChangesALargeStateDoesNoHarm(t *testing.T) {
 	w.Drain()
 	w.wantLetters()
 	w.awaitItems("a", append([]string{"first"}, numbers(200)...)...)
+}
+
+func TestAHandlerThatHangsOnlyOnAStateWithAResendInItSpendsNoAttempt(t *testing.T) {
+	w := newWorld(t)
+	var hung atomic.Bool
+	s := fragile(lists(func(ctx *handlers.Context, l list, item string) error {
+		if item == "y" && l.Count != 21 {
+			hung.Store(true)
+			<-ctx.Done()
+		}
+		return nil
+	}))
+	s.HandlerTimeout = 2 * time.Second
+	w.start(s)
+	for try := 0; !hung.Load(); try++ { // until the resend and y have shared an optimistic batch
+		require.Less(t, try, 50)
+		id := fmt.Sprint("a", try)
+		for range 40 { // more batches than stay careful
+			w.Ask("list.add.other", itemBody("harmless"))
+		}
+		w.Ask("list.add."+id, itemBody("x"), wire.HeaderCommandID, "x")
+		for _, item := range append(numbers(20), "x", "y") {
+			m := nats.NewMsg(string(w.Namespace) + ".cmd.list.add." + id)
+			m.Data, m.Header[wire.HeaderCommandID] = []byte(itemBody(item)), []string{item}
+			_, err := w.JS.PublishMsgAsync(m)
+			require.NoError(t, err)
+		}
+		<-w.JS.PublishAsyncComplete()
+		w.Drain()
+	}
+	w.wantLetters()
 }

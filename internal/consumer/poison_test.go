@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
@@ -318,19 +319,28 @@ func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 	w := newWorld(t)
 	w.add("s", "slow")
 	w.add("b", numbers(20)...)
-	w.add("a", "before", "kill", "after")
+	kill := func() { w.Send("list.add.a", itemBody("kill"), wire.HeaderCommandID, "kill") }
+	w.add("a", "before")
+	kill()
+	w.add("a", "after")
 	w.add("c", numbers(20)...)
-	for deaths := 0; w.Backlog() > 0; deaths++ {
-		if deaths > 10 {
-			t.Fatal("the process keeps dying")
-		}
-		child := exec.CommandContext(t.Context(), os.Args[0], w.DatabaseURL, w.NATSURL)
+	var child *exec.Cmd
+	var died chan error
+	startChild := func() {
+		child, died = exec.CommandContext(t.Context(), os.Args[0], w.DatabaseURL, w.NATSURL), make(chan error, 1)
 		child.Env = append(os.Environ(), childNamespace+"="+string(w.Namespace))
 		must.Get(child.StdinPipe())
-		equal(t, "start", []error{child.Start()}, nil)
-		died := make(chan error, 1)
-		go func() { died <- child.Wait() }()
+		require.NoError(t, child.Start())
+		go func(child *exec.Cmd, died chan<- error) { died <- child.Wait() }(child, died)
+	}
+	survives := func() bool {
 		testenv.Eventually(t, "a crash or an empty stream", func() bool { return len(died) > 0 || w.Backlog() == 0 })
+		return len(died) == 0
+	}
+	deaths := 0
+	for startChild(); !survives(); startChild() {
+		deaths++
+		require.LessOrEqual(t, deaths, 10, "the process keeps dying")
 	}
 	w.wantLetters("timeout×1", "crashed×1")
 	w.awaitItems("a", "before", "after")
@@ -339,6 +349,21 @@ func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 	testenv.Eventually(t, "suspicion to end", func() bool {
 		return w.Count(`settle.leases WHERE unclean > 0`)+w.Count(`settle.start_markers`) == 0
 	})
+
+	// A resend gets the stored verdict without running, from this replica and from the next.
+	for range 2 {
+		for range 40 { // more batches than stay careful
+			w.Ask("list.add.d", itemBody("harmless"))
+		}
+		kill()
+		require.True(t, survives())
+		require.NoError(t, child.Process.Kill())
+		<-died
+		startChild()
+		w.add("d", "first")
+		w.Drain()
+	}
+	w.wantLetters("timeout×1", "crashed×1")
 }
 
 // sendRaw sends a header block as a client that does not clean its values would.

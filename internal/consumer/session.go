@@ -36,6 +36,12 @@ type session struct {
 func openSession(
 	ctx context.Context, r *replica, l lease.Lease, stream *jetstream.StreamInfo, c jetstream.Consumer, partitions int, reconnects, suspectsThrough uint64,
 ) (*session, error) {
+	if err := r.caution.recallCrashes(ctx, r.db); err != nil {
+		return nil, err
+	}
+	if l.Unclean > 0 { // the command that killed the last owner may be a resend whose letter has been pruned
+		r.caution.raise()
+	}
 	s := &session{replica: r, lease: l, strays: l.Slot == partitions, stream: stream, drained: make(chan struct{})}
 	source, err := pull.Open(r.js, reconnects, c, s)
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/store/postgres"
 )
 
@@ -28,4 +29,12 @@ func MarkStart(ctx context.Context, db postgres.Querier, schema postgres.Schema,
 // QueueClearMarkers deletes a command's markers, whoever left them.
 func QueueClearMarkers(b *pgx.Batch, schema postgres.Schema, key Key) {
 	b.Queue(schema.SQL(`DELETE FROM settle.start_markers WHERE stream = $1::text AND command_id = $2::text`), key.Stream.String(), key.CommandID)
+}
+
+// CrashedStreams returns the streams that have a dead letter, open or closed, for killing the process.
+func CrashedStreams(ctx context.Context, db postgres.Querier, schema postgres.Schema) ([]event.StreamID, error) {
+	return postgres.Select(ctx, db, "find commands that have crashed", func(row pgx.CollectableRow) (id event.StreamID, err error) {
+		err = row.Scan(postgres.Stream(&id))
+		return id, err
+	}, schema.SQL(`SELECT DISTINCT stream FROM settle.dead_letters WHERE code = 'crashed'`))
 }
