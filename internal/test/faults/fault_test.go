@@ -127,6 +127,12 @@ func (f *fault) struck() {
 	f.onHit()
 }
 
+func (f *fault) noteUpset() {
+	if f.lane == "server" || f.lane == "partitions" {
+		serversUpset.Store(new(time.Now()))
+	}
+}
+
 type injector = func(ctx context.Context, r *rig, f *fault) error
 
 // signal keeps the program down or frozen until the others have taken its work.

@@ -26,10 +26,10 @@ var partitionCounts = flag.String("partitions", "16,24", "the counts that repart
 // The waiting follow-ups and reactions of the workload give each change aggregates that have commands under both counts.
 func TestARepartitionFrom4To32AndBackLosesAndReordersNothing(t *testing.T) {
 	seed := chooseSeed()
-	t.Logf("-commands=%d -seed=%d", *commandCount, seed)
+	t.Logf("-seed=%d", seed)
 	underLoad := *repartitioning
 	underLoad.lasting = true
-	work, faults := newWorkload(rand.New(rand.NewPCG(seed, 1)), *commandCount), plan(rand.New(rand.NewPCG(seed, 2)), []*kind{&underLoad}, 2)
+	work, faults := newWorkload(rand.New(rand.NewPCG(seed, 1)), minCommands), plan(rand.New(rand.NewPCG(seed, 2)), []*kind{&underLoad}, 2)
 	r := newRig(t, work, []string{"4", "32"})
 	evidence := r.judge(t, work, faults)
 	for _, f := range faults {
@@ -60,14 +60,8 @@ func repartition(ctx context.Context, r *rig, f *fault) error {
 	}
 	f.atWork = f.victim.aim(natsServer, testenv.Pass, f.struck)
 	err := run(f.hold)
-	// A change ends only after some calm seconds, so each further fault renews the patience.
-	for strikes, deadline := int64(0), time.Now(); err != nil && sleep(ctx, pollInterval) == nil; err = run(testenv.Patience) {
-		if now := r.strikes.Load(); now != strikes {
-			strikes, deadline = now, time.Now().Add(2*testenv.Patience)
-		}
-		if time.Now().After(deadline) {
-			break
-		}
+	for err != nil && !waitedFor(3*testenv.Patience, f.at) && sleep(ctx, pollInterval) == nil {
+		err = run(testenv.Patience) // another fault may be in the way
 	}
 	return err
 }

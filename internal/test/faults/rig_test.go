@@ -65,23 +65,32 @@ type rig struct {
 
 	counts       []string // of partitions, which repartitions go round
 	repartitions atomic.Int64
-	strikes      atomic.Int64 // of all faults
 
 	mu      sync.Mutex
 	samples []check.Sample
 }
 
+// serversUpset is when a fault of the servers or of the partitions last began or ended. Those stop all work,
+// for longer the more there is stored, and several may follow each other.
+var serversUpset atomic.Pointer[time.Time]
+
+// waitedFor reports whether a wait has lasted for so long since it began, and since the servers were last upset.
+func waitedFor(limit time.Duration, began time.Time) bool {
+	upset := serversUpset.Load()
+	return time.Since(began) > limit && (upset == nil || time.Since(*upset) > limit)
+}
+
 // await calls try until it succeeds, for as long as a test is patient. Faults
 // overlap, so no error is final.
 func await(ctx context.Context, what string, try func(context.Context) error) error {
-	for deadline := time.Now().Add(testenv.Patience); ; {
+	for began := time.Now(); ; {
 		attempt, cancel := context.WithTimeout(ctx, requestTimeout)
 		err := try(attempt)
 		cancel()
 		if err == nil {
 			return nil
 		}
-		if time.Now().After(deadline) {
+		if waitedFor(testenv.Patience, began) {
 			return fmt.Errorf("timed out waiting for %s: %w", what, err)
 		}
 		if err := sleep(ctx, pollInterval); err != nil {

@@ -78,6 +78,7 @@ func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []int
 		return err
 	}
 	if f.prepare != nil {
+		f.noteUpset()
 		if err := f.prepare(ctx, s.rig, f); err != nil {
 			return fmt.Errorf("%s: %w", f.name, err)
 		}
@@ -90,7 +91,7 @@ func (s *schedule) share(ctx context.Context, group *errgroup.Group, steps []int
 		return err
 	}
 	hit := make(chan struct{})
-	f.onHit = func() { s.rig.strikes.Add(1); close(hit) }
+	f.onHit = func() { f.noteUpset(); close(hit) }
 	f.moveTo = func(ctx context.Context, p *program) error { return s.move(ctx, f, p) }
 	group.Go(func() error { return s.inject(ctx, f) })
 	if err := s.sendDuring(ctx, f, steps[len(steps)/3:]); err != nil {
@@ -139,6 +140,7 @@ func (s *schedule) inject(ctx context.Context, f *fault) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f.mended = time.Now()
+	f.noteUpset()
 	s.active = slices.DeleteFunc(s.active, func(other *fault) bool { return other == f })
 	return nil
 }
