@@ -96,6 +96,8 @@ func TestAServiceGoesOnFromARestoredDatabase(t *testing.T) {
 	d.expect(false, "cannot be written", "reconcile", "--save=missing/lost.jsonl", "--yes", as("operator"))
 	require.NoError(t, os.WriteFile(filepath.Join(d.dir, "taken"), []byte("mine"), 0o600))
 	d.expect(false, "holds something else", "reconcile", "--save=taken", "--yes", as("operator"))
+	d.expect(false, "is not a regular file", "reconcile", "--save=.", "--yes", as("operator"))
+	require.NoError(t, os.WriteFile(filepath.Join(d.dir, "lost.jsonl.123.partial"), []byte("of a run that was killed"), 0o600))
 	d.expect(false, "no terminal to ask", "reconcile", "--save=lost.jsonl", as("operator"))
 	env.Pool = must.Get(pgxpool.New(t.Context(), databaseURL(restored)))
 	t.Cleanup(env.Pool.Close)

@@ -67,7 +67,7 @@ func printRepartitionPlan(env *Env, r repartition.Report) {
 	} else {
 		env.Printf("This would change the command stream from %d to %s, with %s waiting and %s running.\n",
 			r.From, count(r.To, "partition"), count(int(r.Commands), "command"), count(r.Consumers, "consumer"))
-		env.Printf("No publish is refused, and each aggregate's order is kept. Commands pause for about a second, up to three times.\n")
+		env.Printf("No publish is refused, and each aggregate's order is kept. Commands pause up to three times, while the partitions are handed on.\n")
 	}
 	if r.Meanwhile < min(r.From, r.To) {
 		env.Printf("Until the waiting commands are decided, the consumers share only %s. A multiple or a divisor of %d avoids that.\n",

@@ -10,7 +10,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
+	"strings"
 
 	"github.com/settle/settle/errors"
 )
@@ -18,6 +20,9 @@ import (
 // Save is [Reconciler.Inspect] into a file that only its owner can read. The file appears whole or not at all,
 // and is on the disk when Save returns. One that exists is never replaced: it must hold the same bytes.
 func (r Reconciler) Save(ctx context.Context, path string) (Report, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return Report{}, fmt.Errorf("nothing was changed, since %s is not a regular file", path)
+	}
 	file, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".*.partial")
 	if err != nil {
 		return Report{}, fmt.Errorf("nothing was changed, since %s cannot be written: %w", path, err)
@@ -38,7 +43,19 @@ func (r Reconciler) Save(ctx context.Context, path string) (Report, error) {
 	if err != nil {
 		return report, fmt.Errorf("nothing was changed, since %s cannot be written: %w", path, err)
 	}
-	return report, nil
+	return report, removePartial(path)
+}
+
+// removePartial deletes what killed runs have left beside a file, since it holds people's data too.
+func removePartial(path string) error {
+	partial := regexp.MustCompile(`^\.\d+\.partial$`)
+	entries, err := os.ReadDir(filepath.Dir(path))
+	for _, entry := range entries {
+		if suffix, ok := strings.CutPrefix(entry.Name(), filepath.Base(path)); ok && partial.MatchString(suffix) {
+			err = errors.Join(err, os.Remove(path+suffix))
+		}
+	}
+	return err
 }
 
 func putInPlace(temporary, path string, digest []byte) error {
@@ -54,13 +71,11 @@ func putInPlace(temporary, path string, digest []byte) error {
 	}
 	defer existing.Close()
 	theirs := sha256.New()
-	if info, err := existing.Stat(); err == nil && info.Mode().IsRegular() {
-		if _, err := io.Copy(theirs, existing); err != nil {
-			return err
-		}
-		if bytes.Equal(theirs.Sum(nil), digest) {
-			return syncDirectory(filepath.Dir(path))
-		}
+	if _, err := io.Copy(theirs, existing); err != nil {
+		return err
+	}
+	if bytes.Equal(theirs.Sum(nil), digest) {
+		return syncDirectory(filepath.Dir(path))
 	}
 	return errors.New("it exists and holds something else; choose another name")
 }
