@@ -1,4 +1,4 @@
--- The console's bulk changes. A row holds no body, so an erasure need not visit it.
+-- The console's bulk changes. A row holds no body and no note, so an erasure need not visit it.
 CREATE TABLE settle.bulk_jobs (
     id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     verb       text NOT NULL,

@@ -67,7 +67,9 @@ func (c *Console) jobPage(r *http.Request) (view, error) {
 		return view{}, err
 	}
 	j := c.jobs.find(record.ID)
-	if j != nil { // after the record, so that a finished job's page has it all
+	here := j != nil && !record.Erased
+	if here { // after the record, so that a finished job's page has it all
+		record.Request.Note = j.Note
 		if report := j.Report(); report.Filter.All { // its letters have been selected
 			record.Report = report
 		}
@@ -77,7 +79,7 @@ func (c *Console) jobPage(r *http.Request) (view, error) {
 	}
 	request := record.Request
 	slices.SortFunc(record.Report.Results, deadletter.CompareEditsFirst)
-	page := jobPage{bulkForm: formFor(request, record.Report), Job: record, Here: j != nil}
+	page := jobPage{bulkForm: formFor(request, record.Report), Job: record, Here: here}
 	page.Done, page.All = page.Progress(request.DryRun)
 	page.GoOn = withQuery(page.Action, "approval", "", "mode", request.Mode, "rate", page.Rate, "note", request.Note)
 	if record.State.EndedEarly() {

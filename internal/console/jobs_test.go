@@ -95,3 +95,21 @@ func TestAPreviewLeadsWithItsDiffsAndKeepsWhatWasTyped(t *testing.T) {
 	r.await(job, ">applied<").is(200, `<progress max="2" value="1"`)
 	require.NotContains(t, strings.Join(testenv.Query[string](r.env, `SELECT j::text FROM settle.bulk_jobs j`), ""), "amount", "an erasure would miss it")
 }
+
+func TestAJobKeepsNothingOfAPersonWhoIsForgotten(t *testing.T) {
+	t.Parallel()
+	const name = "Annabelle"
+	r := newService(t)
+	r.apply("open", "a", `{"owner":"`+name+`"}`)
+	r.kill("open", "a", `{"owner":"`+name+`",}`)
+	r.kill("deposit", "a", `{"amount":"1","reference":"`+name+`"}`)
+	preview := r.finish(r.get("/bulk?verb=repair").find(bulkAction), "dry_run", "1", "note", name).is(200, "<mark>", name)
+	discard := r.finish(r.get("/bulk?verb=discard").find(bulkAction), "note", name+" has called")
+	r.get("/jobs").is(200, name+" has called")
+
+	r.post("/api/v1/aggregates/account/a/forget", `{"yes":true}`).is(200, `"finished":true`)
+	for _, path := range []string{preview.path, discard.path, "/jobs"} {
+		require.NotContains(t, r.get(path).is(200).body, name, path)
+	}
+	require.Zero(t, r.env.Count(`settle.bulk_jobs j WHERE strpos(j::text, $1) > 0`, name))
+}

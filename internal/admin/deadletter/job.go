@@ -50,10 +50,15 @@ type Job struct {
 	Problem   string // why it failed
 	StartedAt time.Time
 	Pending   int64 // redrives that have no verdict yet
+
+	// Erased says that an erasure has run since the job started, so what a replica remembers of it must not be shown.
+	Erased bool
 }
 
 // AddJob records a queued job, forgets the oldest, and returns the id for [Request.Job].
+// The note is stored only with the letters that the job changes, where an erasure finds it.
 func (s *Service) AddJob(ctx context.Context, r Request) (int64, error) {
+	r.Note = ""
 	return postgres.SelectValue[int64](ctx, s.config.Pool, "record a job", s.schema.SQL(`
 		WITH added AS (INSERT INTO settle.bulk_jobs (verb, actor, request) VALUES ($1::text, $2::text, $3::json) RETURNING id),
 		forgotten AS (
@@ -84,7 +89,9 @@ func (s *Service) StopJob(ctx context.Context, id int64) error {
 func (s *Service) Jobs(ctx context.Context, ids ...int64) ([]Job, error) {
 	return postgres.Select(ctx, s.config.Pool, "read jobs", scanJob, s.schema.SQL(`
 		SELECT j.id, j.request, j.verb, j.actor, j.report, j.state, j.problem, j.started_at, coalesce(pending.count, 0),
-		       j.seen_at < now() - make_interval(secs => $2::float8)
+		       j.seen_at < now() - make_interval(secs => $2::float8),
+		       coalesce((SELECT note FROM settle.dead_letter_actions WHERE job = j.id LIMIT 1), ''),
+		       EXISTS (SELECT FROM settle.erasures WHERE coalesce(finished_at, 'infinity') > j.started_at)
 		FROM settle.bulk_jobs j LEFT JOIN (
 			SELECT a.job, count(*) FROM settle.dead_letters d JOIN settle.dead_letter_actions a ON a.token = d.redrive
 			WHERE d.status = 'redriving' GROUP BY a.job) pending ON pending.job = j.id
@@ -93,7 +100,8 @@ func (s *Service) Jobs(ctx context.Context, ids ...int64) ([]Job, error) {
 
 func scanJob(row pgx.CollectableRow) (j Job, err error) {
 	var silent bool
-	err = row.Scan(&j.ID, &j.Request, &j.Request.Verb, &j.Request.Actor, &j.Report, &j.State, &j.Problem, &j.StartedAt, &j.Pending, &silent)
+	err = row.Scan(&j.ID, &j.Request, &j.Request.Verb, &j.Request.Actor, &j.Report, &j.State, &j.Problem, &j.StartedAt, &j.Pending, &silent,
+		&j.Request.Note, &j.Erased)
 	j.Report.Filter = j.Request.Filter
 	switch {
 	case j.State.Active() && silent:
