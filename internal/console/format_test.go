@@ -49,7 +49,7 @@ func TestAChartLeavesAGapForAnOutage(t *testing.T) {
 	}
 	all := charts(points)
 	require.Equal(t, []string{"M250,1000 500,0 h0M1000,500 h0", "1,000", "2,000"}, []string{all[1].Stroke, all[1].Now, all[1].Peak})
-	require.Equal(t, []string{"", "–"}, []string{all[0].Stroke, all[0].Now})
+	require.Equal(t, []string{"", "unknown"}, []string{all[0].Stroke, all[0].Now})
 }
 
 func TestShownTextHidesNothing(t *testing.T) {

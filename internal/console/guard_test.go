@@ -4,6 +4,7 @@ import (
 	"encoding/base64"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 
@@ -19,7 +20,8 @@ const token = "a-token-for-the-tests"
 func withToken(c *Config) { c.Token = token }
 
 var changing = []string{
-	"/api/v1/commands", "/api/v1/commands/account/open/a", "/api/v1/pause", "/api/v1/resume", "/api/v1/replay",
+	"/api/v1/commands/account/open/a", "/api/v1/dry-run/account/open/a", "/api/v1/pause", "/api/v1/resume", "/api/v1/replay",
+	"/api/v1/waiting/try", "/api/v1/timers/fire", "/api/v1/timers/cancel", "/timers/1/fire", "/timers/1/cancel", "/outbox/1/retry", "/outbox/1/drop",
 	"/api/v1/dead-letters/1/redrive", "/api/v1/dead-letters/1/repair", "/api/v1/dead-letters/1/discard", "/pause", "/resume", "/replay",
 }
 
@@ -38,7 +40,10 @@ func TestOffLoopbackNeedsAToken(t *testing.T) {
 func TestOtherSitesCannotActThroughABrowser(t *testing.T) {
 	t.Parallel()
 	r := newConsole(t, testenv.New(t))
-	for _, path := range append([]string{"/bulk", "/dead-letters/1", "/sign-in", "/api/v1/dead-letters/discard"}, changing...) {
+	alsoRead := []string{
+		"/bulk", "/dead-letters/1", "/sign-in", "/waiting/try", "/commands/account/open", "/api/v1/commands", "/api/v1/dead-letters/discard", "/api/v1/outbox/drop",
+	}
+	for _, path := range slices.Concat(alsoRead, changing) {
 		r.post(path, "", "Origin", "http://other.example").is(http.StatusForbidden, "another origin")
 		r.post(path, "", "Origin", "null").is(http.StatusForbidden)
 		r.post(path, "", "Sec-Fetch-Site", "same-site").is(http.StatusForbidden)
@@ -90,7 +95,7 @@ func TestTheTokenGuardsEverythingButTheSignIn(t *testing.T) {
 	r.submit("/sign-in", "token", "wrong").is(http.StatusUnauthorized, "not the token")
 	page := r.submit("/sign-in", "token", token, "name", "Ada", "next", form.field("next")).is(http.StatusOK, "Sign out")
 	require.Equal(t, "/dead-letters?code=invalid", page.path)
-	r.submit("/pause").is(http.StatusOK, "by Ada (console, 127.0.0.1)")
+	r.submit("/pause").is(http.StatusOK, "Ada (console, 127.0.0.1) paused")
 	r.submit("/sign-out").is(http.StatusUnauthorized)
 }
 
@@ -140,7 +145,7 @@ func TestWhatARequestDoesNotTakeIsRefused(t *testing.T) {
 		r.post(path, `{"dry_run":true}`).is(400, "dry_run")
 		r.post(path, `dry_run=true`, "Content-Type", "application/x-www-form-urlencoded").is(400)
 	}
-	for _, path := range changing[:5] {
+	for _, path := range changing[:8] {
 		r.post(path+"?dry_run=true", `{}`).is(400, "query")
 	}
 	r.post("/api/v1/commands/account/open/a?wait=0&wait=1s", `{}`).is(400, "more than once")

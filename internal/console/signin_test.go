@@ -43,7 +43,7 @@ func TestAFormOutlivesItsSessionAndAnOutage(t *testing.T) {
 	page = r.submit(page.find(again), page.hidden()...).is(http.StatusServiceUnavailable)
 	require.Equal(t, typed, page.hidden())
 	r.env.Exec(`ALTER TABLE settle.gone RENAME TO ended_sessions`)
-	r.submit(page.find(again), page.hidden()...).is(http.StatusOK, "by Ada")
+	r.submit(page.find(again), page.hidden()...).is(http.StatusOK, "Ada (console, 127.0.0.1) paused")
 }
 
 func TestTheConsoleKnowsItsAddressBehindAProxy(t *testing.T) {

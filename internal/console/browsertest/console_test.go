@@ -109,7 +109,7 @@ func TestMarkupIsShownAsText(t *testing.T) {
 	onlyText := func(selector string) {
 		t.Helper()
 		b.see(selector, markup)
-		if eval[bool](b, `document.getElementById("injected") !== null || document.scripts.length !== 1`) {
+		if eval[bool](b, `document.getElementById("injected") !== null || [...document.scripts].some(s => !s.src.endsWith(".js"))`) {
 			t.Fatal("a user's markup became part of the page")
 		}
 	}
