@@ -62,6 +62,11 @@ var notices = map[action.Verb]string{
 	action.DropMessage:  "The message has been dropped.",
 }
 
+// pastTenses say in a trace what an operator has done to a step.
+var pastTenses = map[action.Verb]string{
+	action.TryNow: "a try was asked for", action.FireTimer: "fired", action.CancelTimer: "cancelled", action.RetryMessage: "retried", action.DropMessage: "dropped",
+}
+
 func tabOf(r *http.Request, path string) tab {
 	query := r.URL.Query()
 	notice := notices[action.Verb(query.Get("done"))]

@@ -20,7 +20,7 @@ type chart struct {
 func charts(points []trafficPoint) []chart {
 	return []chart{
 		draw(chart{Title: "Throughput", Unit: "commands a second", Tone: "accent"}, points, func(p trafficPoint) *float64 { return p.Settled }),
-		draw(chart{Title: "Lag", Unit: "commands waiting", Tone: "info"}, points, func(p trafficPoint) *float64 { return p.Lag }),
+		draw(chart{Title: "Lag", Unit: "waiting to be decided", Tone: "info"}, points, func(p trafficPoint) *float64 { return p.Lag }),
 		draw(chart{Title: "New dead letters", Unit: "a second", Tone: "warn"}, points, func(p trafficPoint) *float64 { return p.DeadLetters }),
 	}
 }

@@ -13,6 +13,8 @@ import (
 	"unicode/utf8"
 
 	"github.com/settle/settle/event"
+	"github.com/settle/settle/internal/admin/action"
+	"github.com/settle/settle/internal/admin/trace"
 	"github.com/settle/settle/internal/wire"
 )
 
@@ -48,6 +50,9 @@ var functions = template.FuncMap{
 	"stream":    func(aggregate, id string) event.StreamID { return event.StreamID{Aggregate: aggregate, ID: id} },
 	"withQuery": withQuery,
 	"sentence":  sentence,
+	"done":      func(verb string) string { return pastTenses[action.Verb(verb)] },
+	"phrases":   phrases,
+	"traceIn":   func(stream, id string) string { return traceURL(trace.Ref{ID: id, In: event.ParseStreamID(stream)}) },
 	"list":      func(words ...string) []string { return words },
 }
 
@@ -95,6 +100,20 @@ func sentence(name any) string {
 	text := strings.ReplaceAll(asText(name), "_", " ")
 	first := min(len(text), 1)
 	return strings.ToUpper(text[:first]) + text[first:]
+}
+
+// A phrase is a part of a text that is either all prose or all code.
+type phrase struct {
+	Text string
+	Code bool
+}
+
+// phrases splits advice that was written for a terminal, with its commands in backticks.
+func phrases(text string) (all []phrase) {
+	for i, part := range strings.Split(text, "`") {
+		all = append(all, phrase{Text: part, Code: i%2 == 1})
+	}
+	return all
 }
 
 func thousands(n int64) string { return groupDigits(strconv.FormatInt(n, 10)) }

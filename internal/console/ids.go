@@ -1,7 +1,9 @@
 package console
 
 import (
+	"cmp"
 	"fmt"
+	"net/http"
 	"strconv"
 	"strings"
 	"unicode"
@@ -42,4 +44,9 @@ func typedID(text string) string {
 		return id
 	}
 	return text
+}
+
+// filteredID reads the aggregate id of a list's filter: exact from a link or the API, or typed into the list's form.
+func filteredID(r *http.Request) string {
+	return cmp.Or(r.FormValue("aggregate_id"), typedID(r.FormValue("typed_id")))
 }

@@ -11,9 +11,11 @@ import (
 	"time"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/console/respond"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/journal"
 )
 
@@ -22,6 +24,7 @@ type letterPage struct {
 	Key      journal.Key // of its latest failure
 	Seen     string      // the time of its latest failure, which exposes a form that was filled in before that
 	Editable bool
+	Delivery *delivery // nil unless a reaction or a read model has failed
 	Draft    draft
 	Edit     deadletter.Edit // how the draft differs from the letter
 	Note     string
@@ -35,11 +38,25 @@ type letterPage struct {
 	Problem    error // with what was just asked
 }
 
+// A delivery is an event on its way to a reaction or a read model.
+type delivery struct {
+	To *engine.Subscriber
+	Of event.StreamID
+}
+
+func (c *Console) deliveryOf(d *deadletter.Detail) *delivery {
+	subscriber, aggregate := c.config.Registry.Inbox(d.Aggregate)
+	if subscriber == nil {
+		return nil
+	}
+	return &delivery{To: subscriber, Of: event.StreamID{Aggregate: aggregate, ID: d.AggregateID}}
+}
+
 func (c *Console) loadLetter(r *http.Request) (*letterPage, error) {
 	d, err := c.getLetter(r)
 	return &letterPage{
 		Detail: d, Key: journal.Key{Stream: d.Stream(), CommandID: cmp.Or(d.NewID, d.CommandID)}, Draft: draftOf(&d),
-		Seen: strconv.FormatInt(d.FailedAt.UnixMicro(), 10), Editable: !c.config.Registry.IsEventHandler(d.Aggregate),
+		Seen: strconv.FormatInt(d.FailedAt.UnixMicro(), 10), Editable: !c.config.Registry.IsEventHandler(d.Aggregate), Delivery: c.deliveryOf(&d),
 	}, err
 }
 

@@ -18,7 +18,7 @@ func filterOf(r *http.Request) (deadletter.Filter, error) {
 	through, throughErr := integer(r, "through", 0)
 	return deadletter.Filter{
 		Cause: r.FormValue("cause"), Code: errors.Code(r.FormValue("code")), Stage: errors.Stage(r.FormValue("stage")),
-		Aggregate: r.FormValue("aggregate"), AggregateID: r.FormValue("aggregate_id"),
+		Aggregate: r.FormValue("aggregate"), AggregateID: filteredID(r),
 		Command: r.FormValue("command"), CommandID: r.FormValue("command_id"),
 		Status: deadletter.Status(r.FormValue("status")), Since: since, Until: until, Through: through, FailedBy: failedBy,
 	}, errors.Join(sinceErr, untilErr, failedByErr, throughErr)

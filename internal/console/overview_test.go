@@ -46,6 +46,8 @@ func TestTheHeadlineIsTheWorstThingKnown(t *testing.T) {
 	r.await("/", "insufficient funds")
 	require.NotRegexp(t, `class="[^"]*\bbad\b`, r.awaitHeadline("good", "Running").body, "a business rejection has turned something red")
 
+	r.kill("deposit", "a", `{`)
+	r.awaitHeadline("warn", "Running, with 1 failure")
 	r.submit("/pause")
 	r.awaitHeadline("warn", "Paused")
 	stopRelay()
@@ -74,6 +76,7 @@ func TestTheHeadlineLeadsToAStuckReaction(t *testing.T) {
 	r.open("a")
 	page := r.awaitHeadline("warn", "A reaction is stuck").is(200, "welcome has been failing", "the mail server answers 503")
 	r.get(page.find(`href="([^"]+)">See what is waiting`)).is(200, "welcome")
+	require.NotContains(t, r.await("/", ">held up<").body, ">live<")
 	mended.Store(true)
 	r.awaitHeadline("good", "Running")
 }
@@ -122,4 +125,12 @@ func TestAFrozenServerIsNamedAndItsNoticeIsNotKept(t *testing.T) {
 			return true
 		})
 	}
+}
+
+func TestAnEmptyConsoleListsItsCommandsUntilOneIsDecided(t *testing.T) {
+	t.Parallel()
+	r := newService(t)
+	r.get("/").is(200, "Send a first command", `href="/commands/account/open"`)
+	r.open("a")
+	testenv.Eventually(t, "the advice to go", func() bool { return !strings.Contains(r.get("/").body, "first-visit") })
 }

@@ -126,6 +126,10 @@ func TestIDsThatLookAlikeAreFoundAndToldApart(t *testing.T) {
 	for _, typed := range ids[:2] {
 		r.get("/aggregates?typed_id="+url.QueryEscape(typed)).is(200, ">José<", `Jose\u0301`)
 	}
+	letter := r.kill("withdraw", "a\nb", `{"amount":1000}`)
+	typed := r.get("/dead-letters/list?aggregate_id=a%0Ab").field("typed_id")
+	r.kill("withdraw", "ab", `{"amount":1000}`)
+	require.Equal(t, letter, r.get("/dead-letters/list?typed_id="+url.QueryEscape(typed)).find(`href="(/dead-letters/\d+)"`))
 	require.Equal(t, "/timeline?aggregate=account&id=a%0Ab", r.get("/aggregates?typed_id="+url.QueryEscape(`"a\nb"`)).path)
 	require.NotContains(t, r.get("/timeline?aggregate=account&id=ab&version=0").is(200, "Did not exist yet").body, "balance&#34;: ")
 	r.get("/timeline?aggregate=account&id=ab&version=7").is(200, `value="7"`, "it is at 2")
@@ -144,7 +148,7 @@ func TestAFirstCommandIsSentFromItsForm(t *testing.T) {
 		t.Helper()
 		return r.submit("/commands/account/"+command, append([]string{"action", action, "nonce", nonce, "aggregate_id", id}, fields...)...)
 	}
-	press("deposit", "dry-run", "body/amount", "5").is(200, "retry", "does not exist")
+	press("deposit", "dry-run", "body/amount", "5").is(200, "would be retried", "does not exist")
 	press("open", "dry-run", "body/owner", "A").is(200, "Nothing was written", "opened")
 	r.post("/api/v1/dry-run/account/open/a", `{"owner":"A"}`).is(200, `"outcome":"applied"`)
 	require.Zero(t, r.env.Count("settle.journal"))

@@ -33,7 +33,7 @@ func (f timerFilter) Narrowed() bool { return f.filter().Narrowed() }
 func timerFilterOf(r *http.Request) (timers.Filter, error) {
 	before, err := timeOf(r, "due_before")
 	return timers.Filter{
-		Aggregate: r.FormValue("aggregate"), AggregateID: r.FormValue("aggregate_id"), Name: r.FormValue("name"), Command: r.FormValue("command"), DueBefore: before,
+		Aggregate: r.FormValue("aggregate"), AggregateID: filteredID(r), Name: r.FormValue("name"), Command: r.FormValue("command"), DueBefore: before,
 	}, err
 }
 

@@ -22,7 +22,7 @@ func (c *Console) waits() waiting.Service { return waiting.Service(c.actions()) 
 
 func waitFilterOf(r *http.Request) waiting.Filter {
 	return waiting.Filter{
-		Aggregate: r.FormValue("aggregate"), AggregateID: r.FormValue("aggregate_id"), Handler: r.FormValue("handler"),
+		Aggregate: r.FormValue("aggregate"), AggregateID: filteredID(r), Handler: r.FormValue("handler"),
 		CommandID: r.FormValue("command_id"), Cause: r.FormValue("cause"),
 	}
 }

@@ -2,6 +2,7 @@ package console
 
 import (
 	"net/http"
+	"net/url"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -39,7 +40,11 @@ func TestAnOperatorFreesWhatIsStuck(t *testing.T) {
 	}
 	r.env.AwaitRows(2, `settle.waits`)
 	page := r.await("/waiting", "1 behind it").is(http.StatusOK, "the &lt;b&gt;bank&lt;/b&gt; is away", " min</time>")
-	r.get(page.find(`href="([^"]*)">1 behind it`)).is(http.StatusOK, "<code>behind it</code>")
+	queue := r.get(page.find(`href="([^"]*)">1 behind it`)).is(http.StatusOK, "<code>behind it</code>")
+	r.get(queue.find(`href="([^"]*)">Trace</a></div>`)).is(http.StatusOK, "1 still to happen", "is away")
+	typed := queue.field("typed_id")
+	require.NotContains(t, typed, "\n", "a browser would drop it, and filter by another id")
+	r.get("/waiting?typed_id="+url.QueryEscape(typed)).is(http.StatusOK, "<code>behind it</code>")
 	r.get("/api/v1/waiting/causes").is(http.StatusOK, `"count":2,"unavailable":2,"behind":1`)
 	r.get("/api/v1/waiting?limit=1").is(http.StatusOK, `"state":"unavailable"`, `"next":"`)
 
@@ -61,7 +66,8 @@ func TestAnOperatorFreesWhatIsStuck(t *testing.T) {
 	r.await("/waiting", "Nothing is waiting")
 
 	timer := r.get("/timers?aggregate_id=2").is(http.StatusOK, "again").find(`href="(/timers/\d+)"`)
-	r.get(timer).is(http.StatusOK, "Fire now")
+	require.NotEqual(t, timer, r.get("/timers?typed_id="+url.QueryEscape(typed)).find(`href="(/timers/\d+)"`))
+	r.get(r.get(timer).is(http.StatusOK, "Fire now").find(`href="(/trace\?[^"]*)"`)).is(http.StatusOK, "scheduled")
 	r.submit(timer+"/fire").is(http.StatusOK, "has been fired")
 	r.env.AwaitRows(4, `settle.events`)
 	r.submit(timer+"/cancel").is(http.StatusConflict, "has fired, or has been replaced")

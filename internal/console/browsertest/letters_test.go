@@ -33,11 +33,13 @@ func TestTheLettersOfReactionsReadModelsAndStoppedAggregates(t *testing.T) {
 
 	b := s.browse("/")
 	b.see("main", "1 event held", "no such mailbox")
+	b.see("#headline", "Running, with 4 failures")
 	b.look("overview.faults")
 	handlers := map[string][2]string{"reaction": {"no-mailbox", "no such mailbox"}, "read-model": {"no-owner", "the owner is missing"}}
 	for kind, fault := range handlers {
 		b.openLetter("aggregate_id=" + fault[0])
 		b.see("main", fault[1], "An event handler failed")
+		b.see("#editor", "The "+strings.ReplaceAll(kind, "-", " "), "opened of account/"+fault[0])
 		b.await(`document.querySelector("textarea") === null`)
 		b.wantMainActions("Redrive")
 		b.look("letter." + kind)
