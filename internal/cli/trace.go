@@ -14,7 +14,7 @@ import (
 )
 
 type traceCmd struct {
-	ID string `arg:"" help:"A command id, an event id, a correlation id, or an event as AGGREGATE/ID@VERSION."`
+	ID string `arg:"" help:"A command id, an event id, a correlation id, an event as AGGREGATE/ID@VERSION, or AGGREGATE/ID for its first event."`
 
 	In    string `env:"-" placeholder:"AGGREGATE/ID" help:"The aggregate of the command or event. An old one that is part of no saga needs it."`
 	Limit int    `env:"-" default:"500" help:"About how many steps to print below the one asked for, and as many again elsewhere."`

@@ -12,6 +12,8 @@ import (
 // listedCauses is how many causes come before a list of waits.
 const listedCauses = 10
 
+const noWaitMatches = "Nothing that is waiting matches."
+
 type waitingCmd struct {
 	List waitingListCmd `cmd:"" default:"withargs" help:"List what has failed and will be tried again, with its causes. This is the default."`
 	Try  waitingTryCmd  `cmd:"" help:"End the backoff of waiting commands, on record."`
@@ -38,7 +40,7 @@ var (
 		},
 	}
 	waitListing = listing[waiting.Wait]{
-		headings: []any{"AGGREGATE", "HANDLER", "STATE", "ATTEMPTS", "BEHIND", "SINCE", "NEXT TRY", "ERROR"}, none: "Nothing is waiting.",
+		headings: []any{"AGGREGATE", "HANDLER", "STATE", "ATTEMPTS", "BEHIND", "SINCE", "NEXT TRY", "ERROR"}, none: noWaitMatches,
 		row: func(w waiting.Wait) []any {
 			return []any{
 				aggregateCell(w.Aggregate, w.AggregateID), fmt.Sprint(w.Kind, " ", w.Handler), w.State, w.Attempts, w.Behind, stamp(w.Since), describeNextTry(w),
@@ -105,8 +107,11 @@ func (c *waitingListCmd) printCauses(ctx context.Context, env *Env, service wait
 	switch {
 	case err != nil:
 		return false, err
+	case summary.Count == 0 && c.Choose.filter().Narrowed():
+		env.Notef("%s\n", noWaitMatches)
+		return false, nil
 	case summary.Count == 0:
-		env.Notef("%s\n", waitListing.none)
+		env.Notef("Nothing is waiting.\n")
 		return false, nil
 	case summary.More:
 		env.Notef("Only the oldest %d are counted. ", waiting.MaxCounted)
@@ -179,7 +184,7 @@ func (c *waitingTryCmd) Run(ctx context.Context, env *Env) error {
 	case env.JSON:
 		return env.PrintJSON(result)
 	case result.Count == 0:
-		env.Printf("Nothing that is waiting matches.\n")
+		env.Printf("%s\n", noWaitMatches)
 	case result.DryRun:
 		env.Printf("Dry run: nothing was changed. It would try %d, of which %d would spend an attempt.\n", result.Count, result.Retrying)
 	default:

@@ -49,7 +49,9 @@ type member struct {
 
 // find tries the cheap ways first, and stops at the first that finds anything.
 func (w *walk) find(ctx context.Context) (found findings, err error) {
-	ways := []func(context.Context, *findings) error{w.findEvent, w.findIndexed, w.findRecentCommand, w.findQueued, w.findWaiting, w.findRecentEvent}
+	ways := []func(context.Context, *findings) error{
+		w.findEvent, w.findIndexed, w.findRecentCommand, w.findQueued, w.findWaiting, w.findRecentEvent, w.findAggregate,
+	}
 	if w.query.narrowed() {
 		ways = []func(context.Context, *findings) error{w.findInStream, w.findQueued, w.findWaiting}
 	}
@@ -88,6 +90,19 @@ func (w *walk) findEvent(ctx context.Context, found *findings) error {
 	}
 	found.exact = true
 	return w.addEvents(ctx, found, &event.Record{Stream: at.stream, Version: at.version})
+}
+
+// findAggregate takes an id of the form "aggregate/id" for the first event of that aggregate.
+func (w *walk) findAggregate(ctx context.Context, found *findings) error {
+	first, isEvent := Ref{ID: w.query.ID + "@1"}.event()
+	if !isEvent {
+		return nil
+	}
+	err := w.addEvents(ctx, found, &event.Record{Stream: first.stream, Version: first.version})
+	if len(found.starts) > 0 {
+		found.exact, found.notes = true, []string{"This is the trace of the aggregate's first event. Its timeline has its other commands"}
+	}
+	return err
 }
 
 // addEvents takes records that have only a stream and a version, and adds those that exist.
