@@ -91,6 +91,7 @@ func TestAServiceGoesOnFromARestoredDatabase(t *testing.T) {
 
 	d.vars = append(d.vars, "DATABASE_URL="+databaseURL(restored))
 	d.expect(false, "run `consumer reconcile`", "--migrate=false")
+	d.expect(false, "is ahead of PostgreSQL", "status")
 	d.expect(true, "150, of 1 aggregate", "reconcile", as("operator"))
 	d.expect(true, "go with it: statements.", "reconcile", as("operator"))
 	d.expect(false, "cannot be written", "reconcile", "--save=missing/lost.jsonl", "--yes", as("operator"))

@@ -6,32 +6,16 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/status"
-	"github.com/settle/settle/internal/consumer/partitions"
-	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
 )
 
-// agreement makes the checks with which consumers and relays refuse to start.
 func (e *exam) agreement(ctx context.Context) (string, error) {
-	for _, err := range []error{
-		relay.CheckNotAhead(ctx, e.pool, e.js, e.Namespace),
-		e.checkEpochs(ctx),
-	} {
-		if errors.CodeOf(err) == errors.CodeInvalidState {
-			e.found(Problem, "Run `consumer reconcile`.", "%v", err)
-		} else if err != nil {
-			return "", err
-		}
+	err := status.CheckAgreement(ctx, e.pool, e.js, e.Namespace)
+	if errors.CodeOf(err) == errors.CodeInvalidState {
+		e.found(Problem, "Run `consumer reconcile`.", "%v", err)
+		return "", nil
 	}
-	return "NATS holds nothing that PostgreSQL has lost", nil
-}
-
-func (e *exam) checkEpochs(ctx context.Context) error {
-	stream, err := e.js.Stream(ctx, e.Namespace.CommandStream())
-	if err != nil {
-		return err
-	}
-	return partitions.Servers{Namespace: e.Namespace, DB: e.pool, JS: e.js}.CheckEpochs(ctx, stream)
+	return "NATS holds nothing that PostgreSQL has lost", err
 }
 
 // service reports the problems that status, the probes and the console show too.
@@ -42,7 +26,7 @@ func (e *exam) service(ctx context.Context) (string, error) {
 	}
 	levels := map[status.Level]Level{status.Outage: Problem, status.Warning: Warning}
 	for _, p := range report.Problems {
-		if e.js != nil || p.Kind != status.KindNATS { // an earlier check has said why NATS cannot be asked
+		if saidEarlier := p.Kind == status.KindAhead || p.Kind == status.KindNATS && e.js == nil; !saidEarlier {
 			e.found(levels[p.Level], p.Fix, "%s", p.Message)
 		}
 	}

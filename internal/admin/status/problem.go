@@ -26,9 +26,10 @@ type Kind string
 const (
 	KindPostgres   Kind = "postgresql" // it is down, read-only or full, or awaits a standby
 	KindNATSDisk   Kind = "nats_disk"
-	KindNATS       Kind = "nats"      // it is down, or lacks a stream
-	KindNATSFull   Kind = "nats_full" // a stream or the account is at its limit
-	KindFailing    Kind = "failing"   // a consumer or a relay says that it cannot work
+	KindNATS       Kind = "nats"       // it is down, or lacks a stream
+	KindNATSFull   Kind = "nats_full"  // a stream or the account is at its limit
+	KindAhead      Kind = "nats_ahead" // NATS holds what PostgreSQL has lost
+	KindFailing    Kind = "failing"    // a consumer or a relay says that it cannot work
 	KindNoConsumer Kind = "no_consumer"
 	KindNoRelay    Kind = "no_relay"
 	KindStandstill Kind = "standstill"
@@ -42,7 +43,7 @@ const (
 
 // causesFirst orders the kinds so that a cause comes before what it leads to.
 var causesFirst = []Kind{
-	KindPostgres, KindNATSDisk, KindNATS, KindNATSFull, KindFailing, KindNoConsumer, KindNoRelay, KindStandstill, KindOldOutbox,
+	KindPostgres, KindNATSDisk, KindNATS, KindNATSFull, KindAhead, KindFailing, KindNoConsumer, KindNoRelay, KindStandstill, KindOldOutbox,
 	KindPaused, KindUnowned, KindStuck, KindRefused, KindOldCommand,
 }
 
@@ -74,7 +75,7 @@ func (p Problem) Sentence() string {
 
 // BlamesAServer reports whether the problem is an outage that starting or resuming the service would not end.
 func (p Problem) BlamesAServer() bool {
-	return p.Level == Outage && slices.Contains([]Kind{KindPostgres, KindNATSDisk, KindNATS, KindNATSFull, KindFailing}, p.Kind)
+	return p.Level == Outage && slices.Contains([]Kind{KindPostgres, KindNATSDisk, KindNATS, KindNATSFull, KindAhead, KindFailing}, p.Kind)
 }
 
 // Problems are in order, with the worst first.

@@ -88,6 +88,7 @@ func Read(ctx context.Context, db *pgxpool.Pool, js jetstream.JetStream, namespa
 	if err := probeDisk(ctx, db); postgres.IsDiskFull(err) {
 		r.Problems = append(Unreadable(err), r.Problems...)
 	}
+	r.judgeAgreement(ctx, db, js)
 	r.judgeBacklogs()
 	return r, nil
 }
