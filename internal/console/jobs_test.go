@@ -103,6 +103,7 @@ func TestAJobKeepsNothingOfAPersonWhoIsForgotten(t *testing.T) {
 	r.apply("open", "a", `{"owner":"`+name+`"}`)
 	r.kill("open", "a", `{"owner":"`+name+`",}`)
 	r.kill("deposit", "a", `{"amount":"1","reference":"`+name+`"}`)
+	r.kill("deposit", "other", `{"amount":[]}`)
 	preview := r.finish(r.get("/bulk?verb=repair").find(bulkAction), "dry_run", "1", "note", name).is(200, "<mark>", name)
 	discard := r.finish(r.get("/bulk?verb=discard").find(bulkAction), "note", name+" has called")
 	r.get("/jobs").is(200, name+" has called")
@@ -112,4 +113,5 @@ func TestAJobKeepsNothingOfAPersonWhoIsForgotten(t *testing.T) {
 		require.NotContains(t, r.get(path).is(200).body, name, path)
 	}
 	require.Zero(t, r.env.Count(`settle.bulk_jobs j WHERE strpos(j::text, $1) > 0`, name))
+	require.Zero(t, r.env.Count(`settle.dead_letter_actions WHERE strpos(note, $1) > 0`, name))
 }

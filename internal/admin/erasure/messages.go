@@ -94,8 +94,15 @@ func (x *erasure) blankNotes(ctx context.Context, found *findings) error {
 	if err != nil {
 		return err
 	}
+	letterNotes, err := x.blankedLetterNotes(ctx)
+	if err != nil {
+		return err
+	}
 	return x.write(ctx, "error texts", func(tx pgx.Tx) error {
 		b := &pgx.Batch{}
+		for note, blanked := range letterNotes {
+			b.Queue(x.sql(`UPDATE settle.dead_letter_actions SET note = $2::text WHERE note = $1::text`), note, blanked)
+		}
 		b.Queue(x.sql(`UPDATE settle.obligations SET reason = $2::text WHERE lane = ANY ($1::text[]) AND reason <> $2::text`), lanes, engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.waits SET error = $2::text WHERE about && $1::text[] AND error <> $2::text`), names(addressed), engine.Erased)
 		for id, note := range notes {
@@ -122,6 +129,20 @@ func (x *erasure) blankedActionNotes(ctx context.Context, streams []event.Stream
 		into([]any{&id, &note}, func() error {
 			if blanked := x.person.Text(note); blanked != note {
 				notes[id] = blanked
+			}
+			return nil
+		}))
+}
+
+// blankedLetterNotes returns what blanking makes of each note on dead letters that it changes.
+// It reads them all, since a bulk change leaves its note on other people's letters too.
+func (x *erasure) blankedLetterNotes(ctx context.Context) (map[string]string, error) {
+	var note string
+	notes := map[string]string{}
+	return notes, x.scan(ctx, "the notes on dead letters", `SELECT DISTINCT note FROM settle.dead_letter_actions WHERE note <> ''`, nil,
+		into([]any{&note}, func() error {
+			if blanked := x.person.Text(note); blanked != note {
+				notes[note] = blanked
 			}
 			return nil
 		}))
