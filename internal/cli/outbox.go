@@ -78,8 +78,16 @@ func (c *outboxShowCmd) Run(ctx context.Context, env *Env) error {
 	}
 	table := env.Table()
 	for _, row := range [][]any{
-		{"State", m.State}, {"Since", stamp(m.Since)}, {"Topic", m.Topic}, {"Key", m.Key}, {"Id", m.MessageID},
-		{"Refusals", m.Attempts}, {"Error", m.Error}, {"Behind it", m.Behind}, {"Headers", m.Headers}, {"Body", m.Body},
+		{"State", m.State},
+		{"Since", stamp(m.Since)},
+		{"Topic", m.Topic},
+		{"Key", m.Key},
+		{"Id", m.MessageID},
+		{"Refusals", m.Attempts},
+		{"Error", m.Error},
+		{"Behind it", m.Behind},
+		{"Headers", m.Headers},
+		{"Body", m.Body},
 	} {
 		table.Row(row...)
 	}

@@ -54,7 +54,7 @@ func (c *traceCmd) Run(ctx context.Context, env *Env) error {
 
 // printStep starts a step's own line with first, and each line below it with rest.
 func printStep(env *Env, s *trace.Step, first, rest string) {
-	title := []string{s.Link.String()}
+	title := []string{s.String()}
 	if s.State != "" {
 		title = append(title, string(s.State))
 	}

@@ -69,7 +69,7 @@ func (c *Console) render(w http.ResponseWriter, r *http.Request, v view) {
 	_, _ = page.WriteTo(w) // the browser may have hung up
 }
 
-type errorPage struct {
+type errorPage struct { //nolint:errname // It embeds the error that it shows.
 	*respond.ProblemError
 	Unsent *unsentForm
 }

@@ -91,7 +91,7 @@ func (c *Console) tracePage(r *http.Request) (view, error) {
 	t, err := c.getTrace(r)
 	if err != nil {
 		page.Problem, v.status = err, statusOf(err)
-		return v, nil //nolint:nilerr // The page shows it.
+		return v, nil
 	}
 	page.Trace = t
 	page.addRows(t.Steps, nil, 0)

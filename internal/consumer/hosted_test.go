@@ -35,7 +35,7 @@ func TestNoDateStyleOrQueryModeDeadLettersACommand(t *testing.T) {
 		r := w.start(s) // it has to read the history, and the journal for the resend
 		for range 2 {
 			verdict := w.Ask("list.add.a", itemBody(mode), wire.HeaderCommandID, mode)
-			equal(t, mode, []string{string(verdict.Outcome)}, "applied")
+			equal(t, mode, []string{verdict.Outcome}, "applied")
 		}
 		items = append(items, mode)
 		w.Check(r.Stop())

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/errors"
@@ -358,7 +359,7 @@ func TestHandlerThatKillsTheProcessEndsAsCrashed(t *testing.T) {
 		kill()
 		require.True(t, survives())
 		require.NoError(t, child.Process.Kill())
-		<-died
+		require.Error(t, <-died)
 		startChild()
 		w.add("d", "first")
 		w.Drain()

@@ -162,7 +162,8 @@ func (s Service) Retry(ctx context.Context, plan action.Plan[Message], by action
 
 // Drop deletes messages, which lets the rest of their keys go. One that the relay is trying at that moment may still arrive.
 func (s Service) Drop(ctx context.Context, plan action.Plan[Message], by action.By) (action.Result[Message], error) {
-	return action.Change[Message]{Verb: action.DropMessage, Scan: pgx.RowToStructByPos[Message], Statement: madeDue + `,
+	return action.Change[Message]{
+		Verb: action.DropMessage, Scan: pgx.RowToStructByPos[Message], Statement: madeDue + `,
 		dropped AS (DELETE FROM settle.outbox WHERE held AND id = ANY (ARRAY(SELECT outbox_id FROM chosen)))` + selectChosen,
 	}.Apply(ctx, action.Store(s), plan, by)
 }

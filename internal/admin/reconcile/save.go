@@ -27,7 +27,7 @@ func (r Reconciler) Save(ctx context.Context, path string) (Report, error) {
 	if err != nil {
 		return Report{}, fmt.Errorf("nothing was changed, since %s cannot be written: %w", path, err)
 	}
-	defer os.Remove(file.Name()) //nolint:errcheck // It has been renamed, unless something failed.
+	defer os.Remove(file.Name()) // it has been renamed, unless something failed
 	defer file.Close()
 
 	digest := sha256.New()

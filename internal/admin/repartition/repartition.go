@@ -262,8 +262,8 @@ func (r Request) updateStream(ctx context.Context, choose func(layout.Record, je
 		}
 		chosen, err := choose(known, stream)
 		if err != nil {
-			refusal = err
-			return nil
+			refusal = err // which is none of PostgreSQL's
+			return err
 		}
 		config := stream.CachedInfo().Config
 		config.SubjectTransform = broker.Transform(r.Namespace, chosen)

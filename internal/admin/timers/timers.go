@@ -166,7 +166,8 @@ const taken = `WITH taken AS (DELETE FROM settle.outbox_schedule WHERE id = ANY 
 
 // Fire moves timers to the outbox, as if they had fallen due. No handler can withdraw them after that.
 func (s Service) Fire(ctx context.Context, plan action.Plan[Timer], by action.By) (action.Result[Timer], error) {
-	return action.Change[Timer]{Verb: action.FireTimer, Scan: s.scan, Statement: taken + `,
+	return action.Change[Timer]{
+		Verb: action.FireTimer, Scan: s.scan, Statement: taken + `,
 		moved AS (
 			INSERT INTO settle.outbox (message_id, topic, key, headers, body) SELECT message_id, topic, key, headers, body FROM taken ORDER BY due_at, id)
 		SELECT ` + columns + ` FROM taken ORDER BY due_at, id`,

@@ -138,7 +138,7 @@ func in(node, id string) Query {
 func outline(t *Trace) string {
 	var out strings.Builder
 	for depth, s := range t.All() {
-		parts := []string{s.Link.String(), string(s.State)}
+		parts := []string{s.String(), string(s.State)}
 		add := func(applies bool, text string) {
 			if applies {
 				parts = append(parts, text)

@@ -96,7 +96,7 @@ do node/a applied *
 
 func titles(steps []*Step) (all []string) {
 	for _, s := range steps {
-		all = append(all, s.Link.String())
+		all = append(all, s.String())
 	}
 	return all
 }

@@ -103,10 +103,10 @@ func (s Streams) create(ctx context.Context, js jetstream.JetStream, config jets
 	replicated := config
 	replicated.Replicas = ClusterReplicas
 	err := createStream(ctx, js, replicated)
-	switch code := codeOf(err); {
-	case code == codeNotClustered:
+	switch codeOf(err) {
+	case codeNotClustered:
 		return createStream(ctx, js, config)
-	case code == codeNoPeers:
+	case codeNoPeers:
 		return fmt.Errorf("%w (on a cluster, a stream gets %d replicas unless --replicas says otherwise)", err, ClusterReplicas)
 	}
 	return err
