@@ -15,9 +15,9 @@ import (
 )
 
 type checkCmd struct {
-	Since  timespec.Moment `env:"-" placeholder:"TIME" help:"Replay every decision from this time on: an age (7d, 90m), a date in UTC, or RFC 3339. The default is up to 100,000 of the last 7 days."`
-	Ignore []string        `env:"-" sep:"none" placeholder:"PATH" help:"A path whose differences do not count, such as events.*.reference. Repeat for more."`
-	Follow bool            `env:"-" help:"Go on replaying decisions as they commit, until interrupted."`
+	Since  timespec.Instant `env:"-" placeholder:"TIME" help:"Replay every decision from this time on: an age (7d, 90m), a date in UTC, or RFC 3339. The default is up to 100,000 of the last 7 days."`
+	Ignore []string         `env:"-" sep:"none" placeholder:"PATH" help:"A path whose differences do not count, such as events.*.reference. Repeat for more."`
+	Follow bool             `env:"-" help:"Go on replaying decisions as they commit, until interrupted."`
 
 	HandlerTimeout time.Duration `default:"30s" help:"Time that a handler has for one decision."`
 	MaxBody        int           `default:"524288" placeholder:"BYTES" help:"The consumer's limit on a body, which also limits an event."`

@@ -33,16 +33,16 @@ type dlqCmd struct {
 type letterFilter struct {
 	IDs []int64 `arg:"" optional:"" name:"ids" help:"Ids of dead letters."`
 
-	Cause       givenText       `group:"Filters" env:"-" placeholder:"CAUSE" help:"A cause, as \"dlq list --group\" names it."`
-	Code        givenText       `group:"Filters" env:"-" placeholder:"CODE" help:"An error code, such as malformed."`
-	Stage       givenText       `group:"Filters" env:"-" placeholder:"STAGE" help:"One of syntax, schema, semantic, execution."`
-	Aggregate   givenText       `group:"Filters" env:"-" placeholder:"NAME" help:"A kind of aggregate, such as account."`
-	AggregateID givenText       `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" placeholder:"ID" help:"An aggregate's id, not escaped."`
-	Command     givenText       `group:"Filters" env:"-" placeholder:"NAME" help:"A command's name."`
-	CommandID   givenText       `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
-	Since       timespec.Moment `group:"Filters" env:"-" aliases:"newer-than" placeholder:"TIME" help:"Failed since an age (90m, 7d), a date or an RFC 3339 time."`
-	Until       timespec.Moment `group:"Filters" env:"-" aliases:"older-than" placeholder:"TIME" help:"Failed before then."`
-	Status      givenText       `group:"Filters" env:"-" placeholder:"STATUS" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
+	Cause       givenText        `group:"Filters" env:"-" placeholder:"CAUSE" help:"A cause, as \"dlq list --group\" names it."`
+	Code        givenText        `group:"Filters" env:"-" placeholder:"CODE" help:"An error code, such as malformed."`
+	Stage       givenText        `group:"Filters" env:"-" placeholder:"STAGE" help:"One of syntax, schema, semantic, execution."`
+	Aggregate   givenText        `group:"Filters" env:"-" placeholder:"NAME" help:"A kind of aggregate, such as account."`
+	AggregateID givenText        `group:"Filters" env:"-" name:"id" aliases:"aggregate-id" placeholder:"ID" help:"An aggregate's id, not escaped."`
+	Command     givenText        `group:"Filters" env:"-" placeholder:"NAME" help:"A command's name."`
+	CommandID   givenText        `group:"Filters" env:"-" placeholder:"ID" help:"A command's id."`
+	Since       timespec.Instant `group:"Filters" env:"-" aliases:"newer-than" placeholder:"TIME" help:"Failed since an age (90m, 7d), a date or an RFC 3339 time."`
+	Until       timespec.Instant `group:"Filters" env:"-" aliases:"older-than" placeholder:"TIME" help:"Failed before then."`
+	Status      givenText        `group:"Filters" env:"-" placeholder:"STATUS" help:"One of open, redriving, resolved, discarded, any. The default is the first two."`
 }
 
 func (f *letterFilter) filter(all bool) deadletter.Filter {

@@ -21,10 +21,10 @@ type replayCmd struct {
 	Aggregate string `arg:"" optional:"" help:"Only this kind of aggregate, such as account."`
 	ID        string `arg:"" optional:"" help:"Only the aggregate with this id, not escaped."`
 
-	CommandID string          `group:"Selection" env:"-" placeholder:"ID" help:"Only the command with this id."`
-	Command   string          `group:"Selection" env:"-" placeholder:"NAME" help:"Only commands with this name, or one of its aliases."`
-	Since     timespec.Moment `group:"Selection" env:"-" placeholder:"TIME" help:"Only from this time on: an age (7d, 90m), a date in UTC, or RFC 3339."`
-	Until     timespec.Moment `group:"Selection" env:"-" placeholder:"TIME" help:"Only before this time."`
+	CommandID string           `group:"Selection" env:"-" placeholder:"ID" help:"Only the command with this id."`
+	Command   string           `group:"Selection" env:"-" placeholder:"NAME" help:"Only commands with this name, or one of its aliases."`
+	Since     timespec.Instant `group:"Selection" env:"-" placeholder:"TIME" help:"Only from this time on: an age (7d, 90m), a date in UTC, or RFC 3339."`
+	Until     timespec.Instant `group:"Selection" env:"-" placeholder:"TIME" help:"Only before this time."`
 
 	Tolerance  string   `group:"Comparison" env:"-" placeholder:"0" help:"By how much two numbers may differ."`
 	Ignore     []string `group:"Comparison" env:"-" sep:"none" placeholder:"PATH" help:"A path whose differences do not count, such as events.*.reference. Repeat for more."`

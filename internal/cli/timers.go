@@ -17,10 +17,10 @@ type timersCmd struct {
 }
 
 type timerFilter struct {
-	Of        aggregateFilter `embed:""`
-	Name      givenText       `group:"Filters" env:"-" placeholder:"NAME" help:"A timer's name."`
-	Command   givenText       `group:"Filters" env:"-" placeholder:"NAME" help:"The command that it sends."`
-	DueBefore timespec.Moment `group:"Filters" env:"-" placeholder:"TIME" help:"Due before a date or an RFC 3339 time, or overdue by an age (5m)."`
+	Of        aggregateFilter  `embed:""`
+	Name      givenText        `group:"Filters" env:"-" placeholder:"NAME" help:"A timer's name."`
+	Command   givenText        `group:"Filters" env:"-" placeholder:"NAME" help:"The command that it sends."`
+	DueBefore timespec.Instant `group:"Filters" env:"-" placeholder:"TIME" help:"Due before a date or an RFC 3339 time, or overdue by an age (5m)."`
 }
 
 func (f *timerFilter) filter(ids ...int64) timers.Filter {

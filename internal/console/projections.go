@@ -50,7 +50,7 @@ func (c *Console) waitForModel(w http.ResponseWriter, r *http.Request) {
 }
 
 func (c *Console) awaitVerdict(w http.ResponseWriter, r *http.Request) error {
-	patience, err := ingress.ParseWait(cmp.Or(r.URL.Query().Get("wait"), "10s"))
+	timeout, err := ingress.ParseWait(cmp.Or(r.URL.Query().Get("wait"), "10s"))
 	if err := cmp.Or(checkQuery(r, []string{"wait"}), err); err != nil {
 		return err
 	}
@@ -67,7 +67,7 @@ func (c *Console) awaitVerdict(w http.ResponseWriter, r *http.Request) error {
 	for i := range verdict.Events {
 		verdict.Events[i].Data = nil // it may be large, and the wait long
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), max(patience, minModelWait))
+	ctx, cancel := context.WithTimeout(r.Context(), max(timeout, minModelWait))
 	defer cancel()
 	return subscription.Waiter{DB: c.config.Pool, Schema: c.history.Schema, Slots: c.working}.Wait(ctx, r.PathValue("name"), verdict)
 }

@@ -26,9 +26,9 @@ const (
 type replayRequest struct {
 	replay.Selection
 	replay.Options
-	Since timespec.Moment `json:"since"`
-	Until timespec.Moment `json:"until"`
-	Limit int             `json:"limit"`
+	Since timespec.Instant `json:"since"`
+	Until timespec.Instant `json:"until"`
+	Limit int              `json:"limit"`
 }
 
 func (c *Console) postReplay(r *http.Request) (*replay.Report, error) {

@@ -154,8 +154,8 @@ func (f *strictFilter) UnmarshalJSON(data []byte) error {
 	}
 	var given struct {
 		deadletter.Filter
-		Since timespec.Moment `json:"since"`
-		Until timespec.Moment `json:"until"`
+		Since timespec.Instant `json:"since"`
+		Until timespec.Instant `json:"until"`
 	}
 	err := decodeStrictly(data, &given)
 	*f = strictFilter(given.Filter)
@@ -185,7 +185,7 @@ func limitOf(r *http.Request) (int, error) {
 
 // timeOf returns the zero time if the value is missing.
 func timeOf(r *http.Request, name string) (time.Time, error) {
-	var m timespec.Moment
+	var m timespec.Instant
 	if text := r.FormValue(name); text != "" {
 		if err := m.UnmarshalText([]byte(text)); err != nil {
 			return time.Time{}, errors.Invalid("%s: %w", name, err)

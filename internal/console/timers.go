@@ -16,12 +16,12 @@ func (c *Console) timers() timers.Service { return timers.Service(c.actions()) }
 
 // A timerFilter is a [timers.Filter] as a request gives it.
 type timerFilter struct {
-	IDs         []int64         `json:"ids"`
-	Aggregate   string          `json:"aggregate"`
-	AggregateID string          `json:"aggregate_id"`
-	Name        string          `json:"name"`
-	Command     string          `json:"command"`
-	DueBefore   timespec.Moment `json:"due_before"`
+	IDs         []int64          `json:"ids"`
+	Aggregate   string           `json:"aggregate"`
+	AggregateID string           `json:"aggregate_id"`
+	Name        string           `json:"name"`
+	Command     string           `json:"command"`
+	DueBefore   timespec.Instant `json:"due_before"`
 }
 
 func (f timerFilter) filter() timers.Filter {

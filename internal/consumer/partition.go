@@ -35,8 +35,8 @@ const (
 
 	checkEvery = time.Second
 
-	// maxPatience is the longest that one try at replacing a consumer may take.
-	maxPatience = 8 * requestTimeout
+	// maxReplaceTimeout is the longest that one try at replacing a consumer may take.
+	maxReplaceTimeout = 8 * requestTimeout
 )
 
 // A partition is one term of ownership, served by one session after another.
@@ -50,7 +50,7 @@ type partition struct {
 	layout  layout.Record       // as the latest session found it
 	steward *partitions.Steward // of the latest session, on the partition for strays
 
-	patience time.Duration // for the next try at replacing its consumer
+	replaceTimeout time.Duration // of the next try at replacing its consumer
 
 	// While the lease is unclean, inherited is the last sequence that its dead
 	// owners were given.
@@ -59,7 +59,7 @@ type partition struct {
 }
 
 func newPartition(r *replica, l lease.Lease) *partition {
-	return &partition{replica: r, lease: l, patience: requestTimeout, unclean: l.Unclean > 0}
+	return &partition{replica: r, lease: l, replaceTimeout: requestTimeout, unclean: l.Unclean > 0}
 }
 
 // serve consumes the partition until ctx ends. Whenever a session is in doubt it
@@ -187,7 +187,7 @@ func (p *partition) readLayout(ctx context.Context, stream jetstream.Stream) (er
 // such changes one by one, also for a client that has given up. If all partitions kept
 // asking again sooner than it can answer them, none would ever get a consumer.
 func (p *partition) replaceConsumer(ctx context.Context, stream jetstream.Stream) (consumer jetstream.Consumer, err error) {
-	ctx, cancel := context.WithTimeout(ctx, p.patience)
+	ctx, cancel := context.WithTimeout(ctx, p.replaceTimeout)
 	defer cancel()
 	err = p.removeConsumers(ctx, stream)
 	if err == nil {
@@ -195,9 +195,9 @@ func (p *partition) replaceConsumer(ctx context.Context, stream jetstream.Stream
 	}
 	switch {
 	case err == nil:
-		p.patience = requestTimeout
+		p.replaceTimeout = requestTimeout
 	case ctx.Err() != nil:
-		p.patience = min(2*p.patience, maxPatience)
+		p.replaceTimeout = min(2*p.replaceTimeout, maxReplaceTimeout)
 	}
 	return consumer, err
 }

@@ -35,8 +35,9 @@ func Query[T any](ctx context.Context, s Store, op string, scan pgx.RowToFunc[T]
 // Transact runs a transaction that gives way to consumers and relays, and tries it again if it had to.
 func (s Store) Transact(ctx context.Context, op string, work func(pgx.Tx) error) error {
 	const attempts = 20
-	return backoff.Retry(func() error {
-		err := postgres.Classify(op, pgx.BeginTxFunc(ctx, s.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+	gaveWay := func(err error) bool { return errors.CodeOf(err) == errors.CodeLockBusy || postgres.IsContention(err) }
+	return wait.Retry(ctx, backoff.WithMaxRetries(wait.Backoff(20*time.Millisecond, time.Second), attempts), gaveWay, func() error {
+		return postgres.Classify(op, pgx.BeginTxFunc(ctx, s.Pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
 			_, err := tx.Exec(ctx, `
 				SELECT set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_custom_plan', true),
 				       set_config('lock_timeout', '200ms', true), set_config('idle_in_transaction_session_timeout', '10s', true)`)
@@ -45,9 +46,5 @@ func (s Store) Transact(ctx context.Context, op string, work func(pgx.Tx) error)
 			}
 			return work(tx)
 		}))
-		if errors.CodeOf(err) == errors.CodeLockBusy || postgres.IsContention(err) {
-			return err
-		}
-		return backoff.Permanent(err)
-	}, backoff.WithContext(backoff.WithMaxRetries(wait.Backoff(20*time.Millisecond, time.Second), attempts), ctx))
+	})
 }

@@ -132,10 +132,10 @@ func (r Request) progress(ctx context.Context, stream jetstream.Stream, report *
 	return known, postgres.Classify("read the leases", err)
 }
 
-// Run makes the change, and rides out outages for as long as patience lasts. Once the stream
+// Run makes the change, and rides out outages until the timeout. Once the stream
 // has the count it waits for the consumers, but it is no error if they take longer than that.
-func (r Request) Run(ctx context.Context, patience time.Duration) (report Report, _ error) {
-	deadline := time.Now().Add(patience)
+func (r Request) Run(ctx context.Context, timeout time.Duration) (report Report, _ error) {
+	deadline := time.Now().Add(timeout)
 	var said string
 	say := func(reason string) {
 		if reason != said && r.Waiting != nil {

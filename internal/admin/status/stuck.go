@@ -36,7 +36,7 @@ func (r *Report) judgeWaits(ctx context.Context, pool *pgxpool.Pool) error {
 			others = fmt.Sprintf(" (one of %d causes)", summary.Causes)
 		}
 		r.Problems.add(KindStuck, Warning, cmp.Or(stuckTitles[g.Kind], "Commands are stuck"), "Run `consumer waiting`.",
-			"the handler %s has been failing for %s, and holds up %d%s: %s", g.Handler, age.Round(time.Second), g.Count+g.Behind, others, g.Error)
+			"the handler %s has been failing for %s, with %d waiting%s: %s", g.Handler, age.Round(time.Second), g.Count+g.Behind, others, g.Error)
 		break
 	}
 	return err

@@ -32,13 +32,13 @@ func (a *Age) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// A Moment is a time, written as itself or as how long ago it was. A date or a
+// An Instant is a time, written as itself or as how long ago it was. A date or a
 // time with no zone is in UTC. The zero value stands for none.
-type Moment struct{ At time.Time }
+type Instant struct{ At time.Time }
 
 // UnmarshalText implements [encoding.TextUnmarshaler]. It refuses the zero time,
 // which would turn a filter off.
-func (m *Moment) UnmarshalText(text []byte) error {
+func (m *Instant) UnmarshalText(text []byte) error {
 	var age Age
 	if age.UnmarshalText(text) == nil {
 		m.At = time.Now().Add(-time.Duration(age)).UTC()

@@ -19,7 +19,7 @@ func TestForms(t *testing.T) {
 			"2030-01-31 09:00:00":       nine,
 			"2030-01-31T10:00:00+01:00": nine,
 		} {
-			var m Moment
+			var m Instant
 			require.NoError(t, m.UnmarshalText([]byte(text)))
 			require.WithinDuration(t, want, m.At, 0, text)
 		}
@@ -28,7 +28,7 @@ func TestForms(t *testing.T) {
 
 func TestRefusals(t *testing.T) {
 	for _, text := range []string{"", "7", "-1h", "-1d", "1.5d", "36501d", "yesterday", "01/02/2030", "0001-01-01"} {
-		require.ErrorContains(t, new(Moment).UnmarshalText([]byte(text)), "expected an age", text)
+		require.ErrorContains(t, new(Instant).UnmarshalText([]byte(text)), "expected an age", text)
 	}
 }
 
