@@ -181,7 +181,9 @@ func TestWaitingAggregatesKeepTheirOrderAndHoldUpNoOther(t *testing.T) {
 
 	// A command that creates the aggregate still passes one that was filed two counts ago.
 	r.Check(r.send("late", false))
+	r.mu.Lock()
 	r.sent["late"]++
+	r.mu.Unlock()
 	r.AwaitRows(2, `settle.events WHERE stream = 'counter/late'`)
 	require.Equal(t, "dead_lettered", r.Ask("stray", "{}").Outcome)
 
