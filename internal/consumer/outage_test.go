@@ -16,6 +16,7 @@ import (
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/outbox"
 	"github.com/settle/settle/projection"
 )
 
@@ -234,13 +235,14 @@ func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
-			start.Relay(w.Env)
+			stopRelay := testenv.Serve(t, must.Get(outbox.NewRelay(w.Pool, w.NATS, outbox.RelayOptions{Namespace: string(w.Namespace), Logger: w.Logger})).Run)
 			first := w.start(fragile(lists(nil)))
 			w.add("a", "1")
 			testenv.Eventually(t, "the event to be published", func() bool {
 				return must.Get(w.JS.Stream(t.Context(), w.Namespace.EventStream())).CachedInfo().State.Msgs == 1
 			})
 			equal(t, "stop", []error{first.Stop()}, nil)
+			stopRelay()
 			w.Exec(restore)
 			w.add("a", "2")
 			second := w.start(fragile(lists(nil)))

@@ -272,7 +272,7 @@ func TestEventsThatShareAnIDDoNotBlockTheStream(t *testing.T) {
 func (r *rig) wantHalt(relay *running, phrase string) {
 	r.t.Helper()
 	for _, err := range []error{testenv.Receive(r.t, "the relay to stop", relay.done), CheckNotAhead(r.t.Context(), r.Pool, r.JS, r.Namespace)} {
-		if errors.CodeOf(err) != errors.CodeInvalidState || !strings.Contains(err.Error(), phrase) || !strings.Contains(err.Error(), "nats stream rm") {
+		if errors.CodeOf(err) != errors.CodeInvalidState || !strings.Contains(err.Error(), phrase) || !strings.Contains(err.Error(), "consumer reconcile") {
 			r.t.Fatalf("got %v, want invalid_state with %q and advice", err, phrase)
 		}
 	}
