@@ -40,7 +40,6 @@ func (b *batch) run(ctx context.Context, spans []span) error {
 		switch {
 		case wasOptimistic && needsCare(err):
 			b.caution.raise()
-			dropUncheckableCalls(spans)
 			b.metrics.recoveries.WithLabelValues(string(policy.Reload)).Inc()
 			continue
 		case err == nil, errors.CodeOf(err) == errors.CodeLockExpired: // the keeper is about to end that session

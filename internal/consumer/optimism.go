@@ -60,15 +60,16 @@ func needsCare(err error) bool {
 	return err != nil && errors.CodeOf(err) != errors.CodeLockExpired && (errors.Is(err, errNeedsJournal) || !errors.IsRetryable(err))
 }
 
-// dropUncheckableCalls follows a refused try, whose handlers may have seen states that never existed. A
-// decision says what it read, and is checked against the truth. A call that hangs would say nothing.
-func dropUncheckableCalls(spans []span) {
-	for _, s := range spans {
-		for _, c := range s.all() {
-			if c.call != nil && len(c.call.decision().Reads) == 0 {
-				c.call.cancel()
-				c.call = nil
-			}
+// dropCallsBehindResend follows the discovery that a command which has run was a resend. The handlers behind it saw a
+// state that never existed. A decision says what it read, and is checked. A call that hangs would say nothing.
+func (c *cursor) dropCallsBehindResend() {
+	for _, later := range c.commands[c.at+1 : c.to] {
+		if later.call == nil {
+			return // nor have those after it
+		}
+		if len(later.call.decision().Reads) == 0 {
+			later.call.cancel()
+			later.call = nil
 		}
 	}
 }

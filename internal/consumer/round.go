@@ -324,6 +324,9 @@ func (r *round) take(c *cursor, s *step) {
 	for i := range s.decision.Messages {
 		r.bytes += len(s.decision.Messages[i].Body)
 	}
+	if s.kind != stepDecide && s.command.call != nil {
+		c.dropCallsBehindResend()
+	}
 	r.steps, c.begun, c.redone = append(r.steps, s), nil, false
 	if s.acks() {
 		c.at++
