@@ -14,7 +14,6 @@ import (
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/test/must"
-	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/outbox"
 	"github.com/settle/settle/projection"
