@@ -108,8 +108,9 @@ func (s Streams) create(ctx context.Context, js jetstream.JetStream, config jets
 		return createStream(ctx, js, config)
 	case codeNoPeers:
 		return fmt.Errorf("%w (on a cluster, a stream gets %d replicas unless --replicas says otherwise)", err, ClusterReplicas)
+	default:
+		return err
 	}
-	return err
 }
 
 // isLoneServer reports whether JetStream is certain to be one server, which a leaf node cannot tell of its hub.
