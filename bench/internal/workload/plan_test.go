@@ -24,6 +24,8 @@ func TestMixes(t *testing.T) {
 			want.events, want.reactions = 2*n, n
 		case Failures:
 			want.failures, want.retried, want.opens, want.events = n/100, n/100, n/100, n-n/100
+		case Retries:
+			want.retried = n / 100
 		case Cold:
 			if len(addressed) != n {
 				t.Errorf("%d commands address only %d accounts", n, len(addressed))
