@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
@@ -230,17 +229,22 @@ func TestOfTwoOperatorsTheLaterWins(t *testing.T) {
 	require.NoError(t, r.request(12).ask(t.Context()))
 	require.ErrorContains(t, r.request(8).follow(t.Context(), &Report{}), "for-12 has asked for 12 partitions meanwhile")
 
-	var operators errgroup.Group
-	for _, count := range []int{8, 2, 8} {
-		operators.Go(func() error {
-			_, err := r.request(count).Run(t.Context(), testenv.Patience)
-			if err != nil && r.layout().Wanted.Count != count {
-				return nil
-			}
-			return err
-		})
+	counts := []int{8, 2, 8}
+	results := make([]error, len(counts))
+	var operators sync.WaitGroup
+	for i, count := range counts {
+		operators.Go(func() { _, results[i] = r.request(count).Run(t.Context(), testenv.Patience) })
 	}
-	require.NoError(t, operators.Wait())
+	operators.Wait()
+	var succeeded []int
+	for i, err := range results {
+		if err == nil {
+			succeeded = append(succeeded, counts[i])
+			continue
+		}
+		require.ErrorContains(t, err, "the later request stands")
+	}
+	require.Contains(t, succeeded, r.layout().Wanted.Count)
 	r.awaitRest(r.layout().Wanted.Count)
 	require.Nil(t, r.status().Repartition)
 	stopLoad()

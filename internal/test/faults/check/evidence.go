@@ -190,28 +190,47 @@ func (e *Evidence) ReadStreams(ctx context.Context, js jetstream.JetStream) erro
 	return err
 }
 
+// messages reads a stream that no longer changes. The server that delivers may not have
+// applied the latest deletion yet. It then has more than its leader, and is read again.
 func messages[T any](ctx context.Context, js jetstream.JetStream, name string, parse func(jetstream.Msg) T) ([]T, error) {
+	for {
+		all, unread, err := readStream(ctx, js, name, parse)
+		if err != nil {
+			return nil, fmt.Errorf("read %s: %w", name, err)
+		}
+		if unread == 0 {
+			return all, nil
+		}
+	}
+}
+
+// readStream reads as many messages as the stream's leader has.
+func readStream[T any](ctx context.Context, js jetstream.JetStream, name string, parse func(jetstream.Msg) T) (all []T, unread uint64, _ error) {
 	stream, err := js.Stream(ctx, name)
 	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", name, err)
+		return nil, 0, err
 	}
 	consumer, err := stream.OrderedConsumer(ctx, jetstream.OrderedConsumerConfig{})
 	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", name, err)
+		return nil, 0, err
 	}
 	iterator, err := consumer.Messages(jetstream.PullMaxMessages(4096))
 	if err != nil {
-		return nil, fmt.Errorf("read %s: %w", name, err)
+		return nil, 0, err
 	}
 	defer iterator.Stop()
 
-	all := make([]T, stream.CachedInfo().State.Msgs)
+	all = make([]T, stream.CachedInfo().State.Msgs)
 	for i := range all {
 		m, err := iterator.Next(jetstream.NextContext(ctx))
 		if err != nil {
-			return nil, fmt.Errorf("read message %d of %d in %s: %w", i+1, len(all), name, err)
+			return nil, 0, fmt.Errorf("message %d of %d: %w", i+1, len(all), err)
 		}
-		all[i] = parse(m)
+		meta, err := m.Metadata()
+		if err != nil {
+			return nil, 0, err
+		}
+		all[i], unread = parse(m), meta.NumPending
 	}
-	return all, nil
+	return all, unread, nil
 }
