@@ -43,6 +43,7 @@ type rig struct {
 	t        *testing.T
 	registry *engine.Registry
 	released atomic.Bool
+	resends  bool // NATS is a cluster, which loses a publish that meets an election
 
 	mu   sync.Mutex
 	sent map[string]int
@@ -77,8 +78,17 @@ func (r *rig) send(id string, waits bool) error {
 	r.sent[id]++
 	n := r.sent[id]
 	r.mu.Unlock()
-	_, err := r.JS.PublishMsg(context.WithoutCancel(r.t.Context()), r.Message("counter.step."+id, fmt.Sprintf(`{"n":%d,"waits":%t}`, n, waits)))
-	return err
+	m := r.Message("counter.step."+id, fmt.Sprintf(`{"n":%d,"waits":%t}`, n, waits))
+	publish := func() error {
+		_, err := r.JS.PublishMsg(context.WithoutCancel(r.t.Context()), m)
+		return err
+	}
+	if !r.resends {
+		return publish()
+	}
+	m.Header.Set(wire.HeaderCommandID, strconv.Itoa(n))
+	testenv.Eventually(r.t, "the cluster to store a step", func() bool { return publish() == nil })
+	return nil
 }
 
 func (r *rig) sendToEach(prefix string, count int, waits bool) {
@@ -136,8 +146,13 @@ func (r *rig) layout() layout.Record {
 	return must.Get(r.request(0).servers().Layout().Read(r.t.Context()))
 }
 
-func (r *rig) status() status.Report {
-	return must.Get(status.Read(r.t.Context(), r.Pool, r.JS, r.Namespace))
+// status returns a whole report. One for which NATS was too slow says nothing of a change.
+func (r *rig) status() (report status.Report) {
+	testenv.Eventually(r.t, "NATS to answer in time", func() bool {
+		report = must.Get(status.Read(r.t.Context(), r.Pool, r.JS, r.Namespace))
+		return report.NATSError == ""
+	})
+	return report
 }
 
 // awaitRest waits until nothing is left of any change: each partition has one consumer, with one filter.
@@ -314,7 +329,7 @@ func TestAReplicatedStreamKeepsBothCountsUntilEachServerIsBack(t *testing.T) {
 			i, route, strings.Join(routes, `", "nats://`))))
 	}
 	r.NATS = nodes[0].Connect(t)
-	r.JS = broker.API{}.Open(r.NATS)
+	r.JS, r.resends = broker.API{}.Open(r.NATS), true
 	testenv.Eventually(t, "the streams", func() bool {
 		return broker.Streams{Namespace: r.Namespace, Partitions: 1}.Ensure(t.Context(), r.JS) == nil
 	})
@@ -323,7 +338,13 @@ func TestAReplicatedStreamKeepsBothCountsUntilEachServerIsBack(t *testing.T) {
 	r.flows()
 
 	// The server that is away misses the change, and will file commands from after it by what it knows then.
-	leader := must.Get(r.JS.Stream(t.Context(), r.Namespace.CommandStream())).CachedInfo().Cluster.Leader
+	var leader string
+	testenv.Eventually(t, "the stream's leader", func() bool {
+		if stream, err := r.request(0).servers().Stream(t.Context()); err == nil {
+			leader = stream.CachedInfo().Cluster.Leader
+		}
+		return leader != ""
+	})
 	away := 2
 	if leader == "n2" {
 		away = 1
