@@ -20,13 +20,20 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 func TestAFullStreamOrAccountIsAProblemOfNATS(t *testing.T) {
 	t.Parallel()
 	env := testenv.New(t, testenv.NATSConfig(`accounts {A: {jetstream: {max_file: 64KB}, users: [{user: a, password: a}]}}, no_auth_user: a`))
-	worst := func() status.Problem { return status.Diagnose(t.Context(), env.Pool, env.JS, env.Namespace)[0] }
+	// A diagnosis leaves the account out if NATS takes over a second to describe it.
+	awaitWorst := func(kind status.Kind) (worst status.Problem) {
+		testenv.Eventually(t, "the worst problem to be "+string(kind), func() bool {
+			worst = status.Diagnose(t.Context(), env.Pool, env.JS, env.Namespace)[0]
+			return worst.Kind == kind
+		})
+		return worst
+	}
 	fill := func() (refusal error) {
-		require.Equal(t, status.KindNoConsumer, worst().Kind)
+		awaitWorst(status.KindNoConsumer)
 		for refusal == nil {
 			_, refusal = env.JS.PublishMsg(t.Context(), env.Message("account.open.a", strings.Repeat(" ", 1000)))
 		}
-		require.True(t, worst().BlamesAServer())
+		require.True(t, awaitWorst(status.KindNATSFull).BlamesAServer())
 		return broker.Classify("", refusal)
 	}
 	unlimited := must.Get(env.JS.Stream(t.Context(), env.Namespace.CommandStream())).CachedInfo().Config
@@ -34,11 +41,11 @@ func TestAFullStreamOrAccountIsAProblemOfNATS(t *testing.T) {
 	limited.MaxBytes = 10_000
 	must.Get(env.JS.UpdateStream(t.Context(), limited))
 	require.ErrorContains(t, fill(), "maximum bytes")
-	require.Contains(t, worst().Message, "_COMMANDS is full: max_bytes is 10000")
+	require.Contains(t, awaitWorst(status.KindNATSFull).Message, "_COMMANDS is full: max_bytes is 10000")
 
 	must.Get(env.JS.UpdateStream(t.Context(), unlimited))
 	require.ErrorContains(t, fill(), "the NATS account is full")
-	require.Contains(t, worst().Message, "the account is full")
+	require.Contains(t, awaitWorst(status.KindNATSFull).Message, "the account is full")
 }
 
 func TestAMembersTroubleIsAnOutageUnlessOthersDoItsWork(t *testing.T) {
