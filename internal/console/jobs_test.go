@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/settle/settle/internal/consumer"
+	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
 )
 
@@ -20,16 +22,19 @@ func (r *rig) killMany(n int, prefix, body string) {
 
 func TestAJobShowsWhatIsTrueNowOnEveryReplica(t *testing.T) {
 	t.Parallel()
-	r := newService(t)
+	r := newConsole(t, testenv.New(t, testenv.Partitions(2)))
+	start.Relay(r.env)
+	config := consumer.Config{Registry: r.config.Registry, MaxAttempts: 1}
+	stopConsumer := start.Consumer(r.env, config)
 	r.kill("deposit", "a", `{"amount":1}`, "Settle-Command-Id", "c1")
 	r.kill("deposit", "b", `{"amount":1}`)
 	r.open("a")
+
+	// A running consumer would hear of the pause only at its next heartbeat.
+	stopConsumer()
 	r.post("/api/v1/pause", "").is(200)
 	r.await("/api/v1/status", `"paused":true`)
-	r.env.AwaitRows(0, `settle.leases WHERE role = 'consumer' AND owner IS NULL`)
-	testenv.Eventually(t, "the pause to hold commands", func() bool {
-		return r.post("/api/v1/commands/account/open/c?wait=300ms", `{"owner":"o"}`).status == http.StatusAccepted
-	})
+	start.Consumer(r.env, config)
 
 	job := r.submit(r.get("/bulk?verb=redrive&code=not_found").find(bulkAction)).path
 	r.await(job, "Waiting for verdicts").is(200, "data-live")
