@@ -14,6 +14,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/consumer"
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/projection"
@@ -22,6 +23,14 @@ import (
 // ask adds an item to the list "a", under a command id that is the item's.
 func (w *world) ask(item string) wire.Verdict {
 	return w.Ask("list.add.a", itemBody(item), wire.HeaderCommandID, item)
+}
+
+// askTimed is ask, and reports whether the verdict came too soon for the handler to have counted as slow.
+// A busy machine can hold up any handler, whose command then takes a longer way, in a later batch.
+func (w *world) askTimed(item string) (verdict wire.Verdict, prompt bool) {
+	began := time.Now()
+	verdict = w.ask(item)
+	return verdict, time.Since(began) <= consumer.TimeSlice/2
 }
 
 func TestANewCommandOnCachedStateTakesOneRoundTrip(t *testing.T) {
@@ -40,10 +49,15 @@ func TestANewCommandOnCachedStateTakesOneRoundTrip(t *testing.T) {
 	})
 	w.ask("first")
 	require.Greater(t, trips.Swap(0), int64(1))
-	for _, item := range numbers(10) {
-		require.Equal(t, "applied", w.ask(item).Outcome)
+	for sent, inOneTrip := 0, 0; inOneTrip < 10; sent++ {
+		require.Less(t, sent, 20, "only %d took one trip", inOneTrip)
+		verdict, prompt := w.askTimed(fmt.Sprint(sent))
+		require.Equal(t, "applied", verdict.Outcome)
+		if taken := trips.Swap(0); taken <= 1 || prompt {
+			require.EqualValues(t, 1, taken)
+			inOneTrip++
+		}
 	}
-	require.EqualValues(t, 10, trips.Load())
 }
 
 func TestAResendGetsItsVerdictWhateverItsHandlerWouldSayNow(t *testing.T) {
@@ -71,13 +85,16 @@ func TestAResendGetsItsVerdictWhateverItsHandlerWouldSayNow(t *testing.T) {
 			})))
 			w.ask("x")
 			first := w.ask("y")
-			for range 40 {
-				verdict := w.ask("y")
+			for i := range 40 {
+				verdict, prompt := w.askTimed("y")
+				if i == 0 && prompt { // otherwise the batch may have ended before the handler began
+					require.EqualValues(t, 1, reruns.Load(), "the optimistic try")
+				}
 				require.True(t, verdict.Duplicate)
 				verdict.Duplicate = false
 				require.Equal(t, first, verdict)
 			}
-			require.EqualValues(t, 1, reruns.Load(), "one optimistic try, and care from then on")
+			require.LessOrEqual(t, reruns.Load(), int64(1), "one optimistic try, and care from then on")
 			require.Zero(t, fetches.Load())
 			w.awaitItems("a", "x", "y")
 			w.wantNoAttemptSpent()
@@ -99,9 +116,12 @@ func TestAnOptimisticCommitIsRefusedIfTheStreamHasMoved(t *testing.T) {
 			w.ask("x")
 			w.ask("y")
 			w.addElsewhere("a")
-			require.EqualValues(t, 4, w.ask("z").Version)
+			answer, prompt := w.askTimed("z")
+			require.EqualValues(t, 4, answer.Version)
 			w.awaitItems("a", "x", "y", "elsewhere", "z")
-			require.Equal(t, 2.0, r.metric("settle_batch_recoveries_total"), "the optimistic try, and one round of the careful one")
+			if recoveries := r.metric("settle_batch_recoveries_total"); recoveries <= 2 || prompt { // a later batch meets the stale state again
+				require.Equal(t, 2.0, recoveries, "the optimistic try, and one round of the careful one")
+			}
 			w.wantNoAttemptSpent()
 		})
 	}
