@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/internal/devstack"
@@ -62,13 +63,14 @@ func TestMigrateBehindALeafOfAClusterThatHasNoLeaderYet(t *testing.T) {
 	<-migration.Ended
 	require.NoError(t, migration.Stop())
 
-	js := hub.Open(leaf.Connect(t))
+	js := hub.Open(leaf.Connect(t), jetstream.WithDefaultTimeout(testenv.Patience))
 	info := must.Get(js.Stream(t.Context(), env.Namespace.CommandStream())).CachedInfo()
 	require.Equal(t, broker.ClusterReplicas, info.Config.Replicas, "the leaf is in no cluster, and its hub is")
 	require.False(t, broker.IsRemote(first.Connect(t), info))
 	ack := must.Get(js.PublishMsg(t.Context(), env.Message("a.b.c", strings.Repeat("x", large))))
+	impatient := hub.Open(js.Conn()) // a request that is dropped must leave time for the next
 	testenv.Eventually(t, "the large message", func() bool {
-		stored, err := broker.GetStored(t.Context(), js, info, ack.Sequence)
+		stored, err := broker.GetStored(t.Context(), impatient, info, ack.Sequence)
 		return err == nil && len(stored.Data) == large
 	})
 }
