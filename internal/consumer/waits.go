@@ -235,6 +235,7 @@ func (r *reporter) send() error {
 	lease.Fence(&postgres.Calls{}, r.lease).Queue(b, r.table.Schema)
 	r.table.QueueDelete(b, r.unsent.ended)
 	r.table.QueueCounts(b, r.unsent.counts)
+	r.table.QueueHeard(b, r.unsent.heard)
 	r.table.QueuePut(b, r.unsent.put)
 	if r.inheriting {
 		r.table.QueueInherit(b, r.inheritedThrough, reportRows, &inherited)
@@ -242,7 +243,7 @@ func (r *reporter) send() error {
 	if r.inheriting && r.strays {
 		r.table.QueueDeleteLater(b)
 	}
-	r.table.QueueRequests(b, r.unsent.heard, reportRows, &requests)
+	r.table.QueueRequests(b, reportRows, &requests)
 	if err := r.replica.db.send(r.ctx, "report the waiting commands", b); err != nil {
 		return err
 	}

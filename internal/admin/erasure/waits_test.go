@@ -39,16 +39,15 @@ func TestAWaitThatQuotesAPersonIsBlanked(t *testing.T) {
 	r.AwaitRows(2, `settle.waits WHERE asked_at IS NULL`)
 	require.Subset(t, r.places(ann), []string{"waits", "operator_actions"})
 
-	began := time.Now()
+	// A replica's report on a try is held up until the erasure is over.
+	b := &pgx.Batch{}
+	waits.Table{Schema: r.Schema}.QueuePut(b, []waits.Row{{
+		Place: waits.Place{Sequence: 1 << 40, Lane: []byte("parcel.late")}, TriedAt: time.Now(), State: waits.Unavailable, Error: ann, About: []string{"customer/a1"},
+	}})
 	r.forget("a1")
 	require.Empty(t, r.places(ann))
 	require.Contains(t, r.places(bob), "waits")
 
-	// A replica reports, late, on a try that began before the erasure.
-	b := &pgx.Batch{}
-	waits.Table{Schema: r.Schema}.QueuePut(b, []waits.Row{{
-		Place: waits.Place{Sequence: 1 << 40, Lane: []byte("parcel.late")}, TriedAt: began, State: waits.Unavailable, Error: ann, About: []string{"customer/a1"},
-	}})
 	r.Check(r.Pool.SendBatch(t.Context(), b).Close())
 	require.Empty(t, r.places(ann))
 }

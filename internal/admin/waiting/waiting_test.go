@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
@@ -247,6 +248,18 @@ func TestARequestDuringATryGetsATryOfItsOwn(t *testing.T) {
 	r.try(waiting.Filter{})
 	r.AwaitRows(1, `settle.waits WHERE asked_at IS NULL`)
 	require.Equal(t, 3, r.Count(`settle.journal`))
+}
+
+func TestASlowReportOfAnEarlierTryLeavesARequest(t *testing.T) {
+	r := newRig(t)
+	fill(r.Env, 1)
+	report := &pgx.Batch{}
+	waits.Table{Schema: r.Env.Schema, Partition: 1}.QueuePut(report, []waits.Row{{
+		Place: waits.Place{Sequence: 1, Lane: []byte("order.1")}, TriedAt: time.Now(), State: waits.Unavailable, About: []string{"order/1"},
+	}})
+	r.try(waiting.Filter{})
+	r.Check(r.Env.Pool.SendBatch(t.Context(), report).Close())
+	require.Equal(t, 1, r.Count(`settle.waits WHERE asked_at IS NOT NULL`))
 }
 
 // fill stores n waits, of ten causes.

@@ -76,15 +76,16 @@ type Table struct {
 }
 
 // put moves times from the replica's clock, which reads $3, to PostgreSQL's. It leaves out
-// an error that may quote someone whose erasure had not finished when the try began.
+// an error that may quote someone whose erasure had not finished when the try began. A
+// report's own delay makes the try look later, so an erasure counts for a minute more.
 // JSON has a lane in base64, which arrives as the bytes of that text.
 const put = `
 	WITH given AS (
 		SELECT *, tried_at + (now() - $3::timestamptz) AS tried, due_at + (now() - $3::timestamptz) AS due
 		FROM json_populate_recordset(NULL::settle.waits, $2::text::json)),
 	erased AS MATERIALIZED (
-		SELECT coalesce(e.finished_at, 'infinity') AS until, ARRAY(SELECT stream FROM settle.erased_streams WHERE erasure = e.id) || e.subject AS streams
-		FROM settle.erasures e WHERE coalesce(e.finished_at, 'infinity') > (SELECT min(tried) FROM given))
+		SELECT until, ARRAY(SELECT stream FROM settle.erased_streams WHERE erasure = e.id) || e.subject AS streams
+		FROM settle.erasures e, coalesce(e.finished_at + interval '1 minute', 'infinity') AS until WHERE until > (SELECT min(tried) FROM given))
 	INSERT INTO settle.waits AS w (
 		partition, sequence, since, tried_at, due_at, behind, attempts, n, lane, stream, command_id,
 		kind, aggregate, aggregate_id, handler, command, state, cause, about, error)
@@ -97,10 +98,11 @@ const put = `
 			excluded.since, excluded.tried_at, excluded.due_at, excluded.behind, excluded.attempts, excluded.n, excluded.lane, excluded.stream,
 			excluded.command_id, excluded.kind, excluded.aggregate, excluded.aggregate_id, excluded.handler, excluded.command, excluded.state,
 			excluded.cause, excluded.about, excluded.error),
-		asked_at = CASE WHEN w.asked_at > excluded.tried_at THEN w.asked_at END, heard = w.heard AND w.n = excluded.n`
+		asked_at = CASE WHEN NOT w.heard OR w.asked_at > excluded.tried_at THEN w.asked_at END, heard = w.heard AND w.n = excluded.n`
 
 // QueuePut adds or replaces rows. A try that began after an operator's request meets that
 // request. One that began before it has set a new due time, so the request must be heard again.
+// A request that has not been heard always stays, since a slow report makes a try look later than it was.
 func (t Table) QueuePut(b *pgx.Batch, rows []Row) {
 	if len(rows) > 0 {
 		document, _ := json.Marshal(rows) // its times are near the present, and the rest always encodes
@@ -141,8 +143,8 @@ func (t Table) QueueInherit(b *pgx.Batch, after uint64, limit int, into *[]Place
 	).Query(postgres.CollectInto(into, pgx.RowToStructByPos[Place]))
 }
 
-// QueueRequests records that some requests have been heard, unless they have changed since, and reads the next ones.
-func (t Table) QueueRequests(b *pgx.Batch, heard []Request, limit int, into *[]Request) {
+// QueueHeard records that some requests have been heard, unless they have changed since. It comes before [Table.QueuePut].
+func (t Table) QueueHeard(b *pgx.Batch, heard []Request) {
 	if len(heard) > 0 {
 		b.Queue(t.Schema.SQL(`
 			UPDATE settle.waits SET heard = true WHERE partition = $1::integer AND sequence = ANY ($2::bigint[])
@@ -150,6 +152,10 @@ func (t Table) QueueRequests(b *pgx.Batch, heard []Request, limit int, into *[]R
 			t.Partition, postgres.Column(heard, func(r *Request) uint64 { return r.Sequence }),
 			postgres.Column(heard, func(r *Request) int { return r.N }), postgres.Column(heard, func(r *Request) time.Time { return r.AskedAt }))
 	}
+}
+
+// QueueRequests reads the next requests that have not been heard.
+func (t Table) QueueRequests(b *pgx.Batch, limit int, into *[]Request) {
 	b.Queue(t.Schema.SQL(`
 		SELECT sequence, lane, behind, n, asked_at FROM settle.waits
 		WHERE partition = $1::integer AND asked_at IS NOT NULL AND NOT heard ORDER BY sequence LIMIT $2::integer`), t.Partition, limit,

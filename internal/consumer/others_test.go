@@ -1,0 +1,73 @@
+package consumer_test
+
+import (
+	"bytes"
+	"fmt"
+	"strconv"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/settle/settle/errors"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/test/testenv"
+)
+
+const askers = 100
+
+// askOthers has each list own-N load the list other-N, which is not cached, and check that it has N%3+1 events.
+// Intercept sees what the replica sends to PostgreSQL.
+func askOthers(t *testing.T, intercept func(chunk []byte) testenv.Action) {
+	t.Helper()
+	w := newWorld(t, testenv.Partitions(1))
+	w.Exec(`INSERT INTO settle.streams SELECT 'list/other-' || n, n % 3 + 1 FROM generate_series(0, $1::integer) n`, askers)
+	w.Exec(`INSERT INTO settle.events (version, recorded_at, id, schema_version, stream, type, data)
+		SELECT generate_series(1, version), now(), gen_random_uuid(), 1, stream, 'added', '{"item":"x"}' FROM settle.streams`)
+	w.sendMany(askers, func(n int) (string, string) { return fmt.Sprint("list.add.own-", n), itemBody(strconv.Itoa(n)) })
+
+	proxy, database := w.ProxyDatabase(t)
+	proxy.Intercept(func(direction testenv.Direction, chunk []byte) testenv.Action {
+		if direction != testenv.ToServer {
+			return testenv.Pass
+		}
+		return intercept(chunk)
+	})
+	w.start(setup{database: database, parts: []handlers.Part{lists(func(ctx *handlers.Context, _ list, item string) error {
+		other, err := handlers.Load[list](ctx, "list", "other-"+item)
+		if n, _ := strconv.Atoi(item); err == nil && other.State.Count != n%3+1 {
+			return errors.Rejected("other-%d has %d items", n, other.State.Count)
+		}
+		return err
+	})}})
+	w.AwaitRows(askers, `settle.journal`)
+	require.Equal(t, []string{"applied"}, testenv.Query[string](w.Env, `SELECT DISTINCT outcome FROM settle.journal`))
+}
+
+// readsSeveralOthers tells a read from a commit, which also names the commands' own lists.
+func readsSeveralOthers(chunk []byte) bool {
+	return bytes.Count(chunk, []byte("list/other-")) > 1 && !bytes.Contains(chunk, []byte("list/own-"))
+}
+
+func TestAggregatesThatHandlersLoadAreReadTogether(t *testing.T) {
+	var together atomic.Bool
+	askOthers(t, func(chunk []byte) testenv.Action {
+		if readsSeveralOthers(chunk) {
+			together.Store(true)
+		}
+		return testenv.Pass
+	})
+	require.True(t, together.Load())
+}
+
+func TestASharedReadThatFailsCostsNoAttempt(t *testing.T) {
+	var cut atomic.Bool
+	askOthers(t, func(chunk []byte) testenv.Action {
+		if readsSeveralOthers(chunk) {
+			cut.Store(true)
+			return testenv.CutBefore
+		}
+		return testenv.Pass
+	})
+	require.True(t, cut.Load())
+}
