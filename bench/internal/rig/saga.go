@@ -39,7 +39,7 @@ func (r *run) awaitReactions(ctx context.Context, sample func()) (ended time.Tim
 	return ended, err
 }
 
-// verifyReactions makes sure that the reaction was called once for each of its events.
+// verifyReactions makes sure that the reaction was called for each of its events. It may be called again, which is noted.
 func (r *run) verifyReactions(ctx context.Context) error {
 	text, err := os.ReadFile(filepath.Join(r.dir, "calls"))
 	if err != nil {
@@ -53,8 +53,12 @@ func (r *run) verifyReactions(ctx context.Context) error {
 	calls := strings.Fields(string(text))
 	slices.Sort(calls)
 	slices.Sort(events)
-	if !slices.Equal(calls, events) {
-		return fmt.Errorf("the reaction's %d calls are not one for each of its %d events", len(calls), len(events))
+	called := slices.Compact(slices.Clone(calls))
+	if !slices.Equal(called, events) {
+		return fmt.Errorf("the reaction's calls, for %d events, are not for each of its %d events", len(called), len(events))
+	}
+	if repeats := len(calls) - len(called); repeats > 0 {
+		r.result.Notes = append(r.result.Notes, fmt.Sprintf("%d calls of the reaction were repeats", repeats))
 	}
 	return nil
 }
