@@ -119,7 +119,7 @@ func (a *appender) await(ctx context.Context, stored []bool, count int) (refusal
 			}
 			refusal = cmp.Or(refusal, err)
 		case <-silence.C:
-			if !heard && (refusal == nil || isOutOfSequence(refusal)) { // a message that is dropped unanswered gets all later ones refused
+			if !heard && (refusal == nil || broker.IsOutOfSequence(refusal)) { // a message that is dropped unanswered gets all later ones refused
 				return unanswered(a.conn)
 			}
 			if !heard {
@@ -131,11 +131,6 @@ func (a *appender) await(ctx context.Context, stored []bool, count int) (refusal
 		}
 	}
 	return refusal
-}
-
-func isOutOfSequence(err error) bool {
-	api, ok := errors.AsType[*jetstream.APIError](err)
-	return ok && api.ErrorCode == jetstream.JSErrCodeStreamWrongLastSequence
 }
 
 // parseAck returns the sequence at which a message has just been stored.

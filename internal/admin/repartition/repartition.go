@@ -15,9 +15,9 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
+	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/consumer/partitions"
-	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
@@ -87,10 +87,7 @@ func (r Request) Plan(ctx context.Context) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	if err := r.servers().CheckEpochs(ctx, stream); err != nil {
-		return Report{}, err
-	}
-	if err := relay.CheckNotAhead(ctx, r.Pool, r.JetStream, r.Namespace); err != nil {
+	if err := status.CheckAgreement(ctx, r.Pool, r.JetStream, r.Namespace); err != nil {
 		return Report{}, err
 	}
 	info := stream.CachedInfo()
@@ -143,16 +140,19 @@ func (r Request) Run(ctx context.Context, timeout time.Duration) (report Report,
 		}
 		said = reason
 	}
-	persist := func(step func(context.Context) error) error {
-		for delays := wait.Backoff(pollEvery, time.Second); ; wait.Sleep(ctx, delays.NextBackOff(), nil) {
-			try, cancel := context.WithTimeout(ctx, tryTimeout)
-			err := step(try)
-			cancel()
-			if !isPassing(err) || ctx.Err() != nil || time.Now().After(deadline) {
-				return err
-			}
-			say("a server: " + err.Error())
+	mayRetry := func(err error) bool {
+		if !isPassing(err) || time.Now().After(deadline) {
+			return false
 		}
+		say("a server: " + err.Error())
+		return true
+	}
+	persist := func(step func(context.Context) error) error {
+		return wait.Retry(ctx, wait.Backoff(pollEvery, time.Second), mayRetry, func() error {
+			try, cancel := context.WithTimeout(ctx, tryTimeout)
+			defer cancel()
+			return step(try)
+		})
 	}
 
 	err := persist(func(ctx context.Context) (err error) {
@@ -182,7 +182,7 @@ func (r Request) Run(ctx context.Context, timeout time.Duration) (report Report,
 
 // isPassing reports whether an error is an outage of a server, or a race with another process.
 func isPassing(err error) bool {
-	return err != nil && errors.IsRetryable(err) && errors.CodeOf(err) != errors.CodeOther
+	return errors.IsRetryable(err) && errors.CodeOf(err) != errors.CodeOther
 }
 
 // ask records the count, and has the consumers read the commands that will be filed by it.

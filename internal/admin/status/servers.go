@@ -115,7 +115,7 @@ func CheckAgreement(ctx context.Context, db postgres.Querier, js jetstream.JetSt
 		return err
 	}
 	servers := partitions.Servers{Namespace: namespace, DB: db, JS: js}
-	stream, err := js.Stream(ctx, namespace.CommandStream())
+	stream, err := servers.Stream(ctx)
 	if err != nil {
 		return err
 	}

@@ -56,3 +56,9 @@ func explain(err error) error {
 func IsRefusedLogin(err error) bool {
 	return errors.Is(err, nats.ErrAuthorization) || errors.Is(err, nats.ErrAuthExpired) || errors.Is(err, nats.ErrAuthRevoked)
 }
+
+// IsOutOfSequence reports whether a stream has refused a message for its expected last sequence.
+func IsOutOfSequence(err error) bool {
+	code := codeOf(err)
+	return code == jetstream.JSErrCodeStreamWrongLastSequence || code == jetstream.JSErrCodeStreamWrongLastSequenceConstant
+}
