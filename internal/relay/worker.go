@@ -103,7 +103,8 @@ func (t *term) runWorker(ctx context.Context, w *worker) error {
 		}
 		retries.Reset()
 		t.health.succeed(w)
-		if next != idle && !notified && w != t.poller {
+		// The poller may see work a moment before it is announced, so a notice during the step counts too.
+		if next != idle && !notified && !w.notified.Load() && w != t.poller {
 			t.poller.wake() // where there was work, more is likely
 		}
 		if next != behind {
