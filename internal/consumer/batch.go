@@ -45,6 +45,7 @@ type span struct {
 
 // runBatch carries out a plan, and gives its lanes back to the scheduler.
 func runBatch(ctx context.Context, r *replica, p *plan) {
+	growStack()
 	b := &batch{replica: r, plan: p, freeSlots: p.Slots, lanes: make([]lane, len(p.Work))}
 	spans := make([]span, len(p.Work))
 	for i := range p.Work {

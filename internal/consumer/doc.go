@@ -7,6 +7,7 @@
 //
 //	load.go         reads the journal and the states that are not cached
 //	round.go        decides: workers run the handlers, and the owner rules on their decisions
+//	others.go       reads, together, the other aggregates that handlers load
 //	obligations.go  keeps the commands that commits owe in their turn
 //	transaction.go  locks the heads, and commits everything (writes.go)
 //	optimism.go     lets the first try leave out the journal, and commit in one round trip

@@ -101,7 +101,7 @@ func (e *env) State(_ context.Context, stream event.StreamID) (*engine.State, er
 	if known {
 		e.own = source{}
 	} else {
-		from, known = ask(e.owner, func(r *round) source { return r.source(stream) })
+		from, known = e.owner.requestLoad(stream)
 	}
 	if !known {
 		from = states.source(stream, eventsql.Latest)

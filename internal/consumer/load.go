@@ -134,21 +134,29 @@ func (v *view) setSource(s source, read bool) {
 	}
 }
 
-// queueReads reads the first page of each stream that is wanted, in equal shares
-// of one budget. The rest of a longer history is left to the worker that needs
-// it, so that it holds up no other lane. Call done once the statements have run.
+// queueReads starts on each stream that is wanted. Call done once the statements have run.
 func (v *view) queueReads(statements *pgx.Batch) (done func()) {
-	streams, loader := v.unread, v.states.loader
+	sources := postgres.Column(v.unread, func(stream *event.StreamID) source { return v.sources[*stream] })
 	v.unread = nil
-	shares := max(len(streams), 1)
+	read := queueFirstPages(statements, v.states.loader, sources)
+	return func() {
+		read()
+		for _, s := range sources {
+			v.sources[s.From.Stream] = s
+		}
+	}
+}
+
+// queueFirstPages reads the first page of each source, in equal shares of one budget, and done
+// puts it there. The rest of a longer history is left to the worker that needs it, so that it holds up no other lane.
+func queueFirstPages(statements *pgx.Batch, loader eventsql.Loader, sources []source) (done func()) {
+	shares := max(len(sources), 1)
 	pages := eventsql.QueueRead(statements, loader.Schema,
-		postgres.Column(streams, func(stream *event.StreamID) eventsql.Range { return loader.Range(v.sources[*stream].Load) }),
+		postgres.Column(sources, func(s *source) eventsql.Range { return loader.Range(s.Load) }),
 		eventsql.Limit{Events: min(bulkReadEvents/shares+1, eventsql.FullPage.Events), Bytes: min(bulkReadBytes/shares, smallState), Strict: true})
 	return func() {
-		for i, stream := range streams {
-			s := v.sources[stream]
-			s.First = new(pages[i]) // a copy, so that a slow worker does not keep every page alive
-			v.sources[stream] = s
+		for i := range sources {
+			sources[i].First = new(pages[i]) // a copy, so that a slow worker does not keep every page alive
 		}
 	}
 }

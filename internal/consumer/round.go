@@ -27,15 +27,17 @@ type round struct {
 
 	// locked, unless empty, has the only streams that a step may read. Locking
 	// further ones, out of order and beside hundreds of others, would end in deadlocks.
-	locked map[event.StreamID]head
+	locked     map[event.StreamID]head
+	holdsLocks bool
 
-	cursors []cursor
-	blocked []*cursor                        // that wait for one of the batch's slots
-	latest  map[event.StreamID]*engine.State // of each stream that a step has read
-	holders claim.Holders                    // of each key that a step has seen
-	steps   []*step
-	bytes   int   // of the states, events and messages that the steps hold
-	failure error // a load failed, so the round is void
+	cursors  []cursor
+	blocked  []*cursor                        // that wait for one of the batch's slots
+	requests []loadRequest                    // of the handlers that stand by
+	latest   map[event.StreamID]*engine.State // of each stream that a step has read
+	holders  claim.Holders                    // of each key that a step has seen
+	steps    []*step
+	bytes    int   // of the states, events and messages that the steps hold
+	failure  error // a load failed, so the round is void
 }
 
 // A cursor is a span's progress through a round.
@@ -62,7 +64,7 @@ type cursor struct {
 // up its time or its memory. A call that is still running is left to run.
 func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[event.StreamID]head) (*round, error) {
 	r := &round{
-		batch: b, view: v, locked: locked, cursors: make([]cursor, len(spans)), holders: claim.Holders{},
+		batch: b, view: v, locked: locked, holdsLocks: len(locked) > 0, cursors: make([]cursor, len(spans)), holders: claim.Holders{},
 		latest: make(map[event.StreamID]*engine.State, len(spans)), steps: make([]*step, 0, countCommands(spans)),
 	}
 	slice := timeSlice
@@ -78,6 +80,9 @@ func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[ev
 			r.advance(&r.cursors[next])
 			next++
 			continue
+		}
+		if len(r.requests) > 0 && len(r.requests) == r.workers.inFlight {
+			r.answerRequests()
 		}
 		report, ok := r.workers.next(ctx)
 		if !ok {

@@ -44,11 +44,12 @@ type link struct {
 // cannot stop a handler that hangs, so the round does not wait for them to exit.
 type workers struct {
 	link
-	count    int
-	inFlight int // jobs that are queued or running
-	done     int // jobs since the timer was set
-	deadline time.Time
-	timer    *time.Timer
+	count      int
+	inFlight   int // jobs that are queued or running
+	standingBy int // of those, the jobs that wait for the owner to read for them
+	done       int // jobs since the timer was set
+	deadline   time.Time
+	timer      *time.Timer
 }
 
 func newWorkers(lanes int, slice time.Duration) *workers {
@@ -66,6 +67,18 @@ func (w *workers) submit(j job) {
 	w.inFlight++
 	w.jobs <- j
 	if w.count < min(w.inFlight, runtime.GOMAXPROCS(0)) {
+		w.grow(1)
+	}
+}
+
+// standBy notes that a job waits for the owner to read for it, and lets another run meanwhile.
+// The owner reads once every job stands by, or at the next tick of the timer.
+func (w *workers) standBy() {
+	w.standingBy++
+	if w.standingBy == 1 {
+		w.timer.Reset(min(growEvery, time.Until(w.deadline)))
+	}
+	if w.count-w.standingBy < runtime.GOMAXPROCS(0) {
 		w.grow(1)
 	}
 }
@@ -103,6 +116,9 @@ func (w *workers) next(ctx context.Context) (report, bool) {
 		}
 		w.done = 0
 		w.timer.Reset(left)
+		if w.standingBy > 0 {
+			return report{question: (*round).answerRequests}, true
+		}
 	}
 	return report{}, false
 }
@@ -121,6 +137,7 @@ func (w *workers) stop() (unstarted []job) {
 // work runs jobs until the round ends. It has a value receiver, so that the
 // goroutine keeps only the link alive.
 func (l link) work() {
+	growStack()
 	var current job
 	exited := true
 	defer func() {
@@ -144,9 +161,13 @@ func (l link) report(r report) {
 }
 
 // ask returns the round's answer to a question. It reports false if the round has ended.
-func ask[T any](l link, question func(*round) T) (none T, _ bool) {
+func ask[T any](l link, question func(*round) T) (T, bool) {
 	answer := make(chan T, 1)
 	l.report(report{question: func(r *round) { answer <- question(r) }})
+	return awaitAnswer(l, answer)
+}
+
+func awaitAnswer[T any](l link, answer <-chan T) (none T, _ bool) {
 	select {
 	case a := <-answer:
 		return a, true
