@@ -1,5 +1,7 @@
 package scheduler
 
+import "slices"
+
 // A Kind says how a batch is run.
 type Kind int
 
@@ -14,7 +16,7 @@ const (
 )
 
 // batchesAtOnce limits the running batches of each kind. There are two shared
-// ones so that one decides while the other commits.
+// ones so that one decides while the other commits: see [Scheduler.overlapAt].
 var batchesAtOnce = [kinds]int{Shared: 2, Grouped: 4, Contended: 4, Exclusive: 4, Suspect: 1}
 
 // A Batch is lanes that are decided together and committed together.
@@ -28,6 +30,7 @@ type Batch[S comparable, C any] struct {
 
 	group *group[S, C]
 	lent  int // Calls, at first
+	began Time
 }
 
 // Limited reports whether Slots and Calls apply.
@@ -80,21 +83,43 @@ func (s *Scheduler[S, C]) formBatches(now Time) (batches []*Batch[S, C], wakeAt 
 	if s.paused || s.usage.DetachedCalls >= s.limits.DetachedCalls || s.usage.DetachedBytes >= s.limits.DetachedBytes {
 		return nil, Never
 	}
+	heldUntil := Never
 	for kind := range kinds {
-		for ready := &s.ready[kind]; s.mayStart(kind) && ready.next() != nil; s.running[kind]++ {
-			room := s.newRoom()
-			if kind != Shared {
-				room.commands = 1
+		for ; s.mayStart(kind) && s.ready[kind].next() != nil; s.running[kind]++ {
+			if kind == Shared && now < s.overlapAt() {
+				heldUntil = s.overlapAt()
+				break
 			}
-			b := &Batch[S, C]{Kind: kind, Work: make([]Work[S, C], 0, min(len(ready.finished)+len(ready.others), room.commands))}
-			for list := ready.next(); list != nil && room.left(); list = ready.next() {
-				b.Work = append(b.Work, s.take(list.first(), &room))
-				list.dropFirst()
-			}
-			batches = append(batches, b)
+			batches = append(batches, s.formBatch(now, kind))
 		}
 	}
-	return s.formGroupBatches(now, batches)
+	batches, wakeAt = s.formGroupBatches(now, batches)
+	return batches, min(wakeAt, heldUntil)
+}
+
+func (s *Scheduler[S, C]) formBatch(now Time, kind Kind) *Batch[S, C] {
+	ready, room := &s.ready[kind], s.newRoom()
+	if kind != Shared {
+		room.commands = 1
+	}
+	b := &Batch[S, C]{Kind: kind, began: now, Work: make([]Work[S, C], 0, min(len(ready.finished)+len(ready.others), room.commands))}
+	for list := ready.next(); list != nil && room.left(); list = ready.next() {
+		b.Work = append(b.Work, s.take(list.first(), &room))
+		list.dropFirst()
+	}
+	if kind == Shared {
+		s.shared = append(s.shared, b)
+	}
+	return b
+}
+
+// overlapAt returns when a shared batch may start. Most of a small batch's cost is fixed, so two that
+// compete for the cores are slower than one after the other. A second is for a backlog, or for passing a slow one.
+func (s *Scheduler[S, C]) overlapAt() Time {
+	if len(s.shared) == 0 || s.readAhead.commands >= s.limits.BatchCommands {
+		return 0
+	}
+	return s.shared[0].began + s.limits.OverlapAfter
 }
 
 // mayStart reports whether another batch of a kind may run. During an outage,
@@ -147,6 +172,7 @@ func (w *Work[S, C]) Detached() Detached[S, C] {
 // through no fault of its commands.
 func (s *Scheduler[S, C]) Finish(now Time, b *Batch[S, C], outage bool) {
 	s.running[b.Kind]--
+	s.shared = slices.DeleteFunc(s.shared, func(running *Batch[S, C]) bool { return running == b })
 	if b.group != nil {
 		s.finishGroupBatch(b)
 	}

@@ -19,6 +19,7 @@ import (
 // Each file in testdata is a scenario. A line is a comment, an input, or, after
 // "->", an effect that the input before it must have had:
 //
+//	limits BATCH_COMMANDS OVERLAP_AFTER (first, if at all)
 //	open SESSION [backlog=N]
 //	close SESSION
 //	deliver SESSION LANE SEQ [creates] [group]
@@ -57,13 +58,17 @@ type scenario struct {
 
 func newScenario() *scenario {
 	s := &scenario{laneOf: map[uint64]string{}, detached: map[string]scheduler.Detached[string, struct{}]{}}
+	s.restart(100, 0)
+	return s
+}
+
+func (s *scenario) restart(batchCommands int, overlapAfter time.Duration) {
 	s.Scheduler = scheduler.New[string, struct{}](scheduler.Limits{
-		BatchCommands: 100, BatchBytes: 1000, BatchFetches: 100, ReadAheadCommands: 100, ReadAheadBytes: 1000,
+		BatchCommands: batchCommands, OverlapAfter: overlapAfter, BatchBytes: 1000, BatchFetches: 100, ReadAheadCommands: 100, ReadAheadBytes: 1000,
 		DeepPull: scheduler.PullSize{Commands: 50, Bytes: 500}, DeepPullsBytes: 500, StandingPull: scheduler.PullSize{Commands: 5, Bytes: 50},
 		ParkAboveBytes: 1000, DetachedCalls: 100, DetachedBytes: 1000, ReservedBytes: 100,
 	})
 	s.AddGroup("group", scheduler.GroupLimits{Concurrency: 1, Rate: 2, Per: time.Second})
-	return s
 }
 
 // option finds "name" or "name=value" among words.
@@ -88,6 +93,8 @@ func (s *scenario) play(line string) {
 		return
 	}
 	switch words[0] {
+	case "limits":
+		s.restart(must.Get(strconv.Atoi(words[1])), must.Get(time.ParseDuration(words[2])))
 	case "open":
 		s.Open(words[1], 1, 0)
 		if slices.ContainsFunc(words, func(w string) bool { return strings.HasPrefix(w, "backlog=") }) {

@@ -22,6 +22,9 @@ type Limits struct {
 	BatchBytes    int
 	BatchFetches  int // parked commands in a batch, each of which costs a request
 
+	// OverlapAfter is how long a shared batch runs alone, unless there is a backlog.
+	OverlapAfter time.Duration
+
 	// ReadAheadCommands and ReadAheadBytes are about how much is pulled before
 	// it is needed, over all sessions. Lagging lanes do not count.
 	ReadAheadCommands int
@@ -68,7 +71,8 @@ type Scheduler[S comparable, C any] struct {
 	nextGroup int     // whose turn it is
 	share     float64 // of the service's partitions that the sessions read
 
-	running [kinds]int // batches
+	running [kinds]int     // batches
+	shared  []*Batch[S, C] // those of that kind, oldest first
 	usage   Usage
 
 	readAhead                  // of all sessions

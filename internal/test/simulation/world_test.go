@@ -27,7 +27,7 @@ const (
 // The budgets are tiny, so that short runs meet all of them.
 var (
 	limits = scheduler.Limits{
-		BatchCommands: 32, BatchBytes: 400, BatchFetches: 4,
+		BatchCommands: 32, BatchBytes: 400, BatchFetches: 4, OverlapAfter: 15 * ms,
 		ReadAheadCommands: 16, ReadAheadBytes: 300,
 		DeepPull: scheduler.PullSize{Commands: 8, Bytes: maxCommandBytes + 20}, DeepPullsBytes: 250,
 		StandingPull:   scheduler.PullSize{Commands: 4, Bytes: 60},
