@@ -49,7 +49,7 @@ func (w *writes) empty() bool {
 // collect turns a round's steps into rows.
 func (b *batch) collect(r *round) *writes {
 	w := &writes{
-		changes: changesOf(r.steps), claims: claimChangesOf(r.steps),
+		changes: changesOf(r.steps, len(r.latest)), claims: claimChangesOf(r.steps),
 		events: make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
 	}
 	for _, s := range r.steps {
@@ -80,9 +80,9 @@ func (b *batch) collect(r *round) *writes {
 	return w
 }
 
-func changesOf(steps []*step) []engine.Read {
-	changes := make([]engine.Read, 0, len(steps))
-	index := make(map[event.StreamID]int, len(steps))
+func changesOf(steps []*step, streams int) []engine.Read {
+	changes := make([]engine.Read, 0, streams)
+	index := make(map[event.StreamID]int, streams)
 	for _, s := range steps {
 		if !s.recorded() {
 			continue
