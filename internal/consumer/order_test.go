@@ -119,10 +119,10 @@ func TestLostAckLeavesNothingInTheStream(t *testing.T) {
 
 func TestBacklogBehindAFailureNeitherBlocksItsPartitionNorFillsMemory(t *testing.T) {
 	w := newWorld(t)
-	const n = 50_000
+	const n = 13_000 // more than is read ahead
 	g := newGate(t)
 	r := w.start(patient(lists(failUntil(g, "0"))))
-	padding := strings.Repeat(" ", 1500)
+	padding := strings.Repeat(" ", 5800)
 	w.sendMany(n, func(i int) (string, string) { return "list.add.a", itemBody(fmt.Sprint(i)) + padding })
 	w.add("b", "B1")
 	w.awaitItems("b", "B1")

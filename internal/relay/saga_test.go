@@ -251,7 +251,9 @@ func TestOwedCreatingCommandPassesThoseThatWaitForIt(t *testing.T) {
 }
 
 func TestStuckAggregatesStopNoHealthyOne(t *testing.T) {
-	s := newSaga(t)
+	s := newIdleSaga(t, "")
+	s.backoffMax = 5 * time.Second
+	s.start()
 	var stuck []string
 	for i := range 60 {
 		stuck = append(stuck, fmt.Sprint("stuck", i))

@@ -110,6 +110,8 @@ func (s Suite) Run() int {
 			_ = os.Unsetenv(name) // cannot fail for a name that is set
 		}
 	}
+	// Under the race detector, each program that a test runs would linger for a second.
+	_ = os.Setenv("GORACE", os.Getenv("GORACE")+" atexit_sleep_ms=0")
 	shared.Lock()
 	shared.managed = true
 	shared.Unlock()
