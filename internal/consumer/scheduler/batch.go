@@ -116,7 +116,7 @@ func (s *Scheduler[S, C]) formBatch(now Time, kind Kind) *Batch[S, C] {
 // overlapAt returns when a shared batch may start. Most of a small batch's cost is fixed, so two that
 // compete for the cores are slower than one after the other. A second is for a backlog, or for passing a slow one.
 func (s *Scheduler[S, C]) overlapAt() Time {
-	if len(s.shared) == 0 || s.readAhead.commands >= s.limits.BatchCommands {
+	if len(s.shared) == 0 || s.commands >= s.limits.BatchCommands {
 		return 0
 	}
 	return s.shared[0].began + s.limits.OverlapAfter
