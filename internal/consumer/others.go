@@ -22,8 +22,7 @@ func (l link) requestLoad(stream event.StreamID) (source, bool) {
 }
 
 func (r *round) takeRequest(q loadRequest) {
-	// A round that holds locks must not wait for a second connection, which the pool may lack.
-	if from := r.source(q.stream); from.ready() || from.First != nil || r.holdsLocks {
+	if from := r.source(q.stream); from.ready() || from.First != nil {
 		q.answer <- from
 		return
 	}
@@ -31,17 +30,27 @@ func (r *round) takeRequest(q loadRequest) {
 	r.workers.standBy()
 }
 
-// answerRequests reads the first page of each stream that handlers wait for. If
-// that fails, each handler reads for itself, and the failure is its own to meet.
+// answerRequests reads the first page of each stream that handlers wait for. The round goes on meanwhile,
+// and may end first. If the read fails, each handler reads for itself, and the failure is its own to meet.
 func (r *round) answerRequests() {
-	sources := postgres.Column(r.requests, func(q *loadRequest) source { return r.source(q.stream) })
-	statements := postgres.NewPinnedBatch()
-	done := queueFirstPages(statements, r.view.states.loader, sources)
-	if r.batch.db.send(r.view.states.ctx, "load events", statements) == nil {
-		done()
-	}
-	for i, q := range r.requests {
-		q.answer <- sources[i]
+	var sources []source
+	requests, place := r.requests, map[event.StreamID]int{}
+	for _, q := range requests {
+		if _, known := place[q.stream]; !known {
+			place[q.stream], sources = len(sources), append(sources, r.source(q.stream))
+		}
 	}
 	r.requests, r.workers.standingBy = nil, 0
+
+	db, states := r.batch.db, r.view.states
+	go func() {
+		statements := postgres.NewPinnedBatch()
+		done := queueFirstPages(statements, states.loader, sources)
+		if db.send(states.ctx, "load events", statements) == nil {
+			done()
+		}
+		for _, q := range requests {
+			q.answer <- sources[place[q.stream]]
+		}
+	}()
 }

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -70,4 +71,26 @@ func TestASharedReadThatFailsCostsNoAttempt(t *testing.T) {
 		return testenv.Pass
 	})
 	require.True(t, cut.Load())
+}
+
+func TestASharedReadThatStallsHoldsUpNoOtherCommand(t *testing.T) {
+	const cancelRequest = "\x04\xd2\x16\x2e" // which the driver sends once it gives a statement up
+	var (
+		stalledAt atomic.Pointer[time.Time]
+		gaveUp    atomic.Bool
+		g         = newGate(t)
+	)
+	defer g.open()
+	askOthers(t, func(chunk []byte) testenv.Action {
+		// A heartbeat is given up much sooner than a read.
+		if at := stalledAt.Load(); at != nil && time.Since(*at) > 9*time.Second && bytes.Contains(chunk, []byte(cancelRequest)) {
+			gaveUp.Store(true)
+		}
+		if readsSeveralOthers(chunk) && stalledAt.CompareAndSwap(nil, new(time.Now())) {
+			g.wait()
+		}
+		return testenv.Pass
+	})
+	require.NotNil(t, stalledAt.Load())
+	require.False(t, gaveUp.Load(), "the commands waited until the read had timed out")
 }

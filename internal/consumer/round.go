@@ -27,8 +27,7 @@ type round struct {
 
 	// locked, unless empty, has the only streams that a step may read. Locking
 	// further ones, out of order and beside hundreds of others, would end in deadlocks.
-	locked     map[event.StreamID]head
-	holdsLocks bool
+	locked map[event.StreamID]head
 
 	cursors  []cursor
 	blocked  []*cursor                        // that wait for one of the batch's slots
@@ -64,7 +63,7 @@ type cursor struct {
 // up its time or its memory. A call that is still running is left to run.
 func (b *batch) decide(ctx context.Context, v *view, spans []span, locked map[event.StreamID]head) (*round, error) {
 	r := &round{
-		batch: b, view: v, locked: locked, holdsLocks: len(locked) > 0, cursors: make([]cursor, len(spans)), holders: claim.Holders{},
+		batch: b, view: v, locked: locked, cursors: make([]cursor, len(spans)), holders: claim.Holders{},
 		latest: make(map[event.StreamID]*engine.State, len(spans)), steps: make([]*step, 0, countCommands(spans)),
 	}
 	slice := timeSlice

@@ -115,9 +115,9 @@ func CheckAgreement(ctx context.Context, db postgres.Querier, js jetstream.JetSt
 		return err
 	}
 	servers := partitions.Servers{Namespace: namespace, DB: db, JS: js}
-	stream, err := servers.Stream(ctx)
+	stream, err := broker.LookUp(ctx, js, namespace.CommandStream())
 	if err != nil {
-		return err
+		return broker.Classify("look up the command stream", err)
 	}
 	return servers.CheckEpochs(ctx, stream)
 }
