@@ -95,7 +95,7 @@ type reporter struct {
 
 	fresh, renewed map[uint64]*waits.Row // failures to write: those that an operator has not seen or awaits, and repeats
 	stored         map[uint64]bool       // the commands that have rows
-	hurried        map[uint64]bool       // of those, the ones whose next failure an operator awaits
+	hurried        map[uint64]time.Time  // of those, the ones whose next try an operator awaits, and since when
 	toCheck        []waits.Place         // all of them, in the order in which they are compared with the scheduler
 
 	inheritedThrough uint64 // the last row of earlier sessions that has joined stored
@@ -117,7 +117,7 @@ func (u *update) empty() bool { return len(u.put)+len(u.counts)+len(u.ended) == 
 func newReporter(s *session) *reporter {
 	return &reporter{
 		session: s, table: waits.Table{Schema: s.replica.db.schema, Partition: s.lease.Slot}, inheriting: true,
-		fresh: map[uint64]*waits.Row{}, renewed: map[uint64]*waits.Row{}, stored: map[uint64]bool{}, hurried: map[uint64]bool{},
+		fresh: map[uint64]*waits.Row{}, renewed: map[uint64]*waits.Row{}, stored: map[uint64]bool{}, hurried: map[uint64]time.Time{},
 	}
 }
 
@@ -147,10 +147,13 @@ func (r *reporter) takeNotes() {
 	var notes map[uint64]*waits.Row
 	r.replica.dispatcher.input(func(*schedule, scheduler.Time) { notes, r.notes = r.notes, nil })
 	for seq, row := range notes {
-		switch {
-		case !r.stored[seq], r.hurried[seq], r.fresh[seq] != nil:
-			r.fresh[seq] = row
+		heardAt, awaited := r.hurried[seq]
+		if !row.TriedAt.Before(heardAt) {
 			delete(r.hurried, seq)
+		}
+		switch {
+		case !r.stored[seq], awaited, r.fresh[seq] != nil:
+			r.fresh[seq] = row
 			delete(r.renewed, seq)
 		case len(r.renewed) < maxRenewals || r.renewed[seq] != nil:
 			r.renewed[seq] = row
@@ -195,7 +198,7 @@ func (r *reporter) prepare() {
 	rows := slices.Concat(takeRows(r.fresh, reportRows), takeRows(r.renewed, reportRenewals))
 	for i, front := range r.fronts(postgres.Column(rows, func(row *waits.Row) waits.Place { return row.Place })) {
 		if row := rows[i]; front.Seq == row.Sequence {
-			row.Behind = front.Behind
+			row.Behind, row.Overtaken = front.Behind, r.awaited(row.Sequence)
 			r.unsent.put = append(r.unsent.put, row)
 			r.track(row.Place)
 		}
@@ -265,12 +268,15 @@ func (r *reporter) hurry(requests []waits.Request) {
 		return scheduler.TryRequest{Lane: string(q.Lane), Waiver: scheduler.Waiver{Seq: q.Sequence, N: q.N}}
 	})
 	var found []uint64
+	now := time.Now().Truncate(time.Microsecond) // as a try's time is
 	r.replica.dispatcher.input(func(s *schedule, _ scheduler.Time) { found = s.TryNow(r.session, tries) })
 	for _, seq := range found {
-		r.hurried[seq] = true
+		r.hurried[seq] = now
 	}
-	r.unsent.heard = slices.DeleteFunc(requests, func(q waits.Request) bool { return !r.hurried[q.Sequence] })
+	r.unsent.heard = slices.DeleteFunc(requests, func(q waits.Request) bool { return !r.awaited(q.Sequence) })
 }
+
+func (r *reporter) awaited(seq uint64) bool { return !r.hurried[seq].IsZero() }
 
 // leaveNote passes a lane's wait on to its session's reporter. The caller has the dispatcher's lock.
 func (l *lane) leaveNote() {

@@ -250,6 +250,25 @@ func TestARequestDuringATryGetsATryOfItsOwn(t *testing.T) {
 	require.Equal(t, 3, r.Count(`settle.journal`))
 }
 
+func TestARequestThatIsHeardDuringATrySurvivesItsSlowReport(t *testing.T) {
+	r := newRig(t)
+	var proxy *testenv.Proxy
+	proxy, r.DatabaseURL = r.ProxyDatabase(t)
+	r.serve()
+	r.place("1", "bug", "1")
+	r.await(waiting.Filter{}, "command place order/1 retrying×1 +0")
+	r.onTry.Store(new(func() {
+		r.try(waiting.Filter{})
+		r.AwaitRows(1, `settle.waits WHERE heard`)
+		proxy.Delay(100 * time.Millisecond)
+	}))
+	r.try(waiting.Filter{})
+	r.AwaitRows(1, `settle.waits WHERE attempts > 1`)
+	proxy.Delay(0)
+	r.AwaitRows(1, `settle.waits WHERE asked_at IS NULL`)
+	require.Equal(t, 3, r.Count(`settle.journal`))
+}
+
 func TestASlowReportOfAnEarlierTryLeavesARequest(t *testing.T) {
 	r := newRig(t)
 	fill(r.Env, 1)

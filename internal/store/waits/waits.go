@@ -60,6 +60,9 @@ type Row struct {
 	Cause       string    `json:"cause"`
 	Error       string    `json:"error"`
 	About       []string  `json:"about"`
+
+	// Overtaken means that the replica has heard a request since the try began.
+	Overtaken bool `json:"-"`
 }
 
 // A Request is an operator's wish that a command be tried now.
@@ -98,16 +101,24 @@ const put = `
 			excluded.since, excluded.tried_at, excluded.due_at, excluded.behind, excluded.attempts, excluded.n, excluded.lane, excluded.stream,
 			excluded.command_id, excluded.kind, excluded.aggregate, excluded.aggregate_id, excluded.handler, excluded.command, excluded.state,
 			excluded.cause, excluded.about, excluded.error),
-		asked_at = CASE WHEN NOT w.heard OR w.asked_at > excluded.tried_at THEN w.asked_at END, heard = w.heard AND w.n = excluded.n`
+		asked_at = CASE WHEN NOT w.heard OR w.sequence = ANY ($5::bigint[]) OR w.asked_at > excluded.tried_at THEN w.asked_at END,
+		heard = w.heard AND w.n = excluded.n`
 
-// QueuePut adds or replaces rows. A try that began after an operator's request meets that
-// request. One that began before it has set a new due time, so the request must be heard again.
-// A request that has not been heard always stays, since a slow report makes a try look later than it was.
+// QueuePut adds or replaces rows. A try meets an operator's request only if it began after the replica had heard that:
+// its time alone cannot tell, since a slow report makes a try look later than it was. An earlier try has set a new due
+// time, so the request must be heard again.
 func (t Table) QueuePut(b *pgx.Batch, rows []Row) {
-	if len(rows) > 0 {
-		document, _ := json.Marshal(rows) // its times are near the present, and the rest always encodes
-		b.Queue(t.Schema.SQL(put), t.Partition, string(document), time.Now(), engine.Erased)
+	if len(rows) == 0 {
+		return
 	}
+	var overtaken []uint64
+	for i := range rows {
+		if rows[i].Overtaken {
+			overtaken = append(overtaken, rows[i].Sequence)
+		}
+	}
+	document, _ := json.Marshal(rows) // its times are near the present, and the rest always encodes
+	b.Queue(t.Schema.SQL(put), t.Partition, string(document), time.Now(), engine.Erased, overtaken)
 }
 
 // QueueCounts records how many commands are behind those that have rows.
