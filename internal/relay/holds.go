@@ -1,7 +1,9 @@
 package relay
 
 import (
+	"cmp"
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"slices"
 	"time"
@@ -10,6 +12,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -125,7 +128,7 @@ func (m *outboxPublisher) queueHold(b *pgx.Batch, rows []*delivery) {
 			WHERE NOT held AND id = ANY ($1::bigint[]) RETURNING hold, id)
 		INSERT INTO settle.outbox_holds AS h (key, outbox_id, attempts, error, retry_at)
 		SELECT hold, min(id), 0, '', now() FROM moved GROUP BY hold
-		ON CONFLICT (key) DO UPDATE SET (outbox_id, attempts, retry_at) = (excluded.outbox_id, 0, now())
+		ON CONFLICT (key) DO UPDATE SET (outbox_id, attempts, error, retry_at) = (excluded.outbox_id, 0, '', now())
 		WHERE excluded.outbox_id < h.outbox_id`),
 		postgres.Column(rows, func(p **delivery) int64 { return (*p).order }),
 		postgres.Column(rows, func(p **delivery) string { return (*p).hold() }))
@@ -133,19 +136,22 @@ func (m *outboxPublisher) queueHold(b *pgx.Batch, rows []*delivery) {
 
 // queueHoldUpdates lifts the holds that have no rows left, and points the others at
 // their first rows. A hold whose first row was refused backs off; any other is due now.
+// A hold has an error only while its first row is the one that was refused.
 func (m *outboxPublisher) queueHoldUpdates(b *pgx.Batch, updates []holdUpdate) {
 	n := len(updates)
 	if n == 0 {
 		return
 	}
-	keys, reasons := make([]string, n), make([]string, n)
+	keys, reasons, digests := make([]string, n), make([]string, n), make([][]byte, n)
 	refused, attempts, delays := make([]int64, n), make([]int64, n), make([]int64, n)
 	for i, r := range updates {
 		keys[i] = r.key
 		if r.refused == nil {
 			continue
 		}
-		refused[i], attempts[i], reasons[i] = r.refused.order, 1, wire.Printable(r.refused.refusal.Error(), maxErrorBytes)
+		digest := sha256.Sum256(r.refused.Body)
+		refused[i], attempts[i], digests[i] = r.refused.order, 1, digest[:]
+		reasons[i] = cmp.Or(wire.Printable(r.refused.refusal.Error(), maxErrorBytes), "no reason was given")
 		if r.refused.order == r.first {
 			attempts[i] += int64(r.attempts)
 		}
@@ -153,19 +159,23 @@ func (m *outboxPublisher) queueHoldUpdates(b *pgx.Batch, updates []holdUpdate) {
 			delays[i] = holdDelay(attempts[i]).Milliseconds()
 		}
 	}
+	// An operator's drop commits before the next statement looks at the rows, or after this transaction.
+	b.Queue(m.schema.SQL(`SELECT FROM settle.outbox_holds WHERE key = ANY ($1::text[]) FOR UPDATE`), keys)
+	// A body that has changed since it was read has been blanked by an erasure, and the refusal may quote the old one.
 	b.Queue(m.schema.SQL(`
 		WITH reviewed AS (
-			SELECT r.*, (SELECT o.id `+heldRows+` LIMIT 1) AS first
-			FROM unnest($1::text[], $2::bigint[], $3::bigint[], $4::text[], $5::bigint[]) AS r (key, refused, attempts, error, delay)
+			SELECT r.*, (SELECT o.id `+heldRows+` LIMIT 1) AS first,
+			       r.digest <> (SELECT sha256(body) FROM settle.outbox WHERE held AND id = r.refused) AS blanked
+			FROM unnest($1::text[], $2::bigint[], $3::bigint[], $4::text[], $5::bigint[], $6::bytea[]) AS r (key, refused, attempts, error, delay, digest)
 			CROSS JOIN LATERAL (SELECT * FROM settle.outbox_holds WHERE key = r.key LIMIT 1) h),
 		lifted AS (DELETE FROM settle.outbox_holds WHERE key = ANY (ARRAY(SELECT key FROM reviewed WHERE first IS NULL)))
 		UPDATE settle.outbox_holds h SET
 			outbox_id = r.first,
 			attempts = CASE r.first WHEN r.refused THEN r.attempts WHEN h.outbox_id THEN h.attempts ELSE 0 END,
-			error = CASE r.first WHEN r.refused THEN r.error ELSE h.error END,
+			error = CASE r.first WHEN r.refused THEN CASE WHEN r.blanked THEN $7::text ELSE r.error END WHEN h.outbox_id THEN h.error ELSE '' END,
 			retry_at = CASE r.first WHEN r.refused THEN now() + nullif(r.delay, 0) * interval '1 ms' ELSE now() END
 		FROM reviewed r WHERE h.key = ANY ($1::text[]) AND h.key = r.key AND r.first IS NOT NULL`),
-		keys, refused, attempts, reasons, delays)
+		keys, refused, attempts, reasons, delays, digests, engine.Erased)
 }
 
 func holdDelay(attempts int64) (delay time.Duration) {

@@ -54,7 +54,9 @@ const (
 	columns = `
 		o.id, ` + state + `, o.topic, o.key, o.message_id, octet_length(o.body), o.created_at AT TIME ZONE 'UTC', h.attempts,
 		h.retry_at AT TIME ZONE 'UTC', h.error, (SELECT count(*) FROM settle.outbox l WHERE l.held AND l.hold = h.key AND l.id > o.id)`
-	firsts = ` FROM settle.outbox o JOIN settle.outbox_holds h ON h.key = o.hold AND h.outbox_id = o.id WHERE o.held`
+
+	// firsts leaves out a hold with no error: its key is draining, and its first message has not been refused.
+	firsts = ` FROM settle.outbox o JOIN settle.outbox_holds h ON h.key = o.hold AND h.outbox_id = o.id WHERE o.held AND h.error <> ''`
 
 	matching = firsts + `
 		AND (cardinality(@ids::bigint[]) = 0 OR o.id = ANY (@ids::bigint[]))
