@@ -82,7 +82,23 @@ func (x *erasure) addressed(subject string) (stream event.StreamID, command stri
 	return event.StreamID{Aggregate: address.Aggregate, ID: wire.UnescapeID(address.Spelling)}, address.Command
 }
 
-// blankNotes blanks the texts that say why something of the person's waits, or was left out.
+// freeTexts are the columns of operators' notes and of errors that can quote anyone. A bulk change leaves
+// its note on other people's rows, and an error can name a person who has no other link to its row.
+// The errors of dead letters and decisions are blanked with their bodies.
+var freeTexts = []struct{ table, column string }{
+	{"operator_actions", "note"},
+	{"dead_letter_actions", "note"},
+	{"skipped_events", "note"},
+	{"outbox_holds", "error"},
+	{"obligations", "reason"},
+	{"waits", "error"},
+	{"held_events", "reason"},
+	{"model_copies", "problem"},
+	{"bulk_jobs", "problem"},
+}
+
+// blankNotes removes the texts that say why something of the person's waits, or was left out.
+// In all other [freeTexts] it replaces the person's strings.
 func (x *erasure) blankNotes(ctx context.Context, found *findings) error {
 	streams := x.streams(found)
 	addressed := slices.Clone(streams)
@@ -90,60 +106,43 @@ func (x *erasure) blankNotes(ctx context.Context, found *findings) error {
 		addressed = append(addressed, key.Stream)
 	}
 	lanes := postgres.Column(addressed, laneOf)
-	notes, err := x.blankedActionNotes(ctx, addressed)
-	if err != nil {
-		return err
-	}
-	letterNotes, err := x.blankedLetterNotes(ctx)
-	if err != nil {
-		return err
-	}
-	return x.write(ctx, "error texts", func(tx pgx.Tx) error {
+	err := x.write(ctx, "error texts", func(tx pgx.Tx) error {
 		b := &pgx.Batch{}
-		for note, blanked := range letterNotes {
-			b.Queue(x.sql(`UPDATE settle.dead_letter_actions SET note = $2::text WHERE note = $1::text`), note, blanked)
-		}
+		b.Queue(x.sql(`UPDATE settle.outbox_holds SET error = $2::text WHERE key = ANY ($1::text[]) AND error NOT IN ('', $2::text)`), names(addressed), engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.obligations SET reason = $2::text WHERE lane = ANY ($1::text[]) AND reason <> $2::text`), lanes, engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.waits SET error = $2::text WHERE about && $1::text[] AND error <> $2::text`), names(addressed), engine.Erased)
-		for id, note := range notes {
-			b.Queue(x.sql(`UPDATE settle.operator_actions SET note = $2::text WHERE id = $1::bigint`), id, note)
-		}
 		b.Queue(x.sql(`UPDATE settle.held_events SET reason = $2::text WHERE stream = ANY ($1::text[]) AND reason <> $2::text`), names(streams), engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.skipped_events SET note = $2::text WHERE stream = ANY ($1::text[]) AND note NOT IN ('', $2::text)`), names(streams), engine.Erased)
 		b.Queue(x.sql(`UPDATE settle.model_copies SET problem = $2::text WHERE problem <> $2::text AND events && $1::text[]`), x.person.Events(), engine.Erased)
 		return tx.SendBatch(ctx, b).Close()
 	})
+	if err != nil {
+		return err
+	}
+	for _, free := range freeTexts {
+		if err := x.replaceStrings(ctx, free.table, free.column); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-// blankedActionNotes returns, by id, the operators' notes that blanking changes. It reads those of
-// the actions on these streams, and of the actions that name no single aggregate.
-func (x *erasure) blankedActionNotes(ctx context.Context, streams []event.StreamID) (map[int64]string, error) {
+// replaceStrings puts placeholders for the person's strings in every row of a column.
+func (x *erasure) replaceStrings(ctx context.Context, table, column string) error {
 	var (
-		id   int64
-		note string
+		text           string
+		texts, blanked []string
 	)
-	notes := map[int64]string{}
-	return notes, x.scan(ctx, "the operators' notes", `
-		SELECT id, note FROM settle.operator_actions
-		WHERE note <> '' AND (aggregate_id IN ('', $1::text) OR aggregate || '/' || aggregate_id = ANY ($2::text[]))`, []any{x.person.ID.ID, names(streams)},
-		into([]any{&id, &note}, func() error {
-			if blanked := x.person.Text(note); blanked != note {
-				notes[id] = blanked
-			}
-			return nil
-		}))
-}
-
-// blankedLetterNotes returns what blanking makes of each note on dead letters that it changes.
-// It reads them all, since a bulk change leaves its note on other people's letters too.
-func (x *erasure) blankedLetterNotes(ctx context.Context) (map[string]string, error) {
-	var note string
-	notes := map[string]string{}
-	return notes, x.scan(ctx, "the notes on dead letters", `SELECT DISTINCT note FROM settle.dead_letter_actions WHERE note <> ''`, nil,
-		into([]any{&note}, func() error {
-			if blanked := x.person.Text(note); blanked != note {
-				notes[note] = blanked
-			}
-			return nil
-		}))
+	what := "the texts in " + table
+	err := x.scan(ctx, what, `SELECT DISTINCT `+column+` FROM settle.`+table+` WHERE `+column+` <> ''`, nil, into([]any{&text}, func() error {
+		if changed := x.person.Text(text); changed != text {
+			texts, blanked = append(texts, text), append(blanked, changed)
+		}
+		return nil
+	}))
+	if err != nil || len(texts) == 0 {
+		return err
+	}
+	return x.exec(ctx, what, `
+		UPDATE settle.`+table+` SET `+column+` = t.blanked FROM unnest($1::text[], $2::text[]) AS t (original, blanked) WHERE `+column+` = t.original`, texts, blanked)
 }

@@ -1,6 +1,7 @@
 package erasure_test
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/admin/action"
+	"github.com/settle/settle/internal/admin/timers"
 	"github.com/settle/settle/internal/admin/waiting"
 	"github.com/settle/settle/internal/store/waits"
 	"github.com/settle/settle/internal/test/must"
@@ -50,4 +52,26 @@ func TestAWaitThatQuotesAPersonIsBlanked(t *testing.T) {
 
 	r.Check(r.Pool.SendBatch(t.Context(), b).Close())
 	require.Empty(t, r.places(ann))
+}
+
+func TestNotesAndErrorsThatQuoteAPersonAreBlankedEverywhere(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.serve()
+	r.enrol("a1", ann)
+	r.enrol("b2", bob)
+	r.quiet()
+	schedule := timers.Service{Pool: r.Pool, Namespace: r.Namespace}
+	must.Get(schedule.Cancel(t.Context(), must.Get(schedule.Plan(t.Context(), timers.Filter{})), action.By{Actor: "test", Note: ann + " asked"}))
+	r.Exec(`INSERT INTO settle.skipped_events (name, stream, version, actor, note) VALUES ('owed', 'invoice/other', 1, 'test', $1)`, ann+" asked")
+	r.Exec(`INSERT INTO settle.bulk_jobs (verb, actor, request, problem) VALUES ('redrive', 'test', '{}', $1)`, "no "+ann)
+	for key, quoted := range map[string]string{"customer/a1": strings.ToUpper(ann), "newsletter": ann, "customer/b2": bob} {
+		r.Exec(`
+			WITH refused AS (
+				INSERT INTO settle.outbox (message_id, topic, key, headers, body, held, hold) VALUES ($1::text, 'mail', $1, '{}', '', true, $1) RETURNING id)
+			INSERT INTO settle.outbox_holds (key, outbox_id, attempts, error) SELECT $1, id, 1, $2 FROM refused`, key, "bad address "+quoted)
+	}
+	r.forget("a1")
+	require.Empty(t, r.places(ann))
+	require.Contains(t, r.places(bob), "outbox_holds")
 }
