@@ -32,11 +32,13 @@ const selectOwed = `
 		FROM settle.obligations WHERE lane = wanted OFFSET 0) o
 	WHERE name = ANY ($2::text[])`
 
+// selectInOutbox gives each message the refusal that holds it up, unless the refused message has been dropped.
 const selectInOutbox = `
-	SELECT message_id, held, coalesce(h.error, ''), h.retry_at
+	SELECT message_id, coalesce(h.error, ''), h.retry_at
 	FROM ((SELECT * FROM settle.outbox WHERE NOT held ORDER BY id LIMIT $2::integer)
 	      UNION ALL (SELECT * FROM settle.outbox WHERE held ORDER BY id LIMIT $2::integer)) o
-	LEFT JOIN LATERAL (SELECT * FROM settle.outbox_holds WHERE key = o.hold LIMIT 1) h ON true
+	LEFT JOIN LATERAL (
+		SELECT * FROM settle.outbox_holds WHERE key = o.hold AND EXISTS (SELECT FROM settle.outbox WHERE held AND id = outbox_id OFFSET 0) LIMIT 1) h ON true
 	WHERE message_id = ANY ($1::text[])`
 
 const (
@@ -179,15 +181,15 @@ func (w *walk) queueInOutbox(b *pgx.Batch, steps []*Step) {
 	}
 	var (
 		id, reason string
-		held       bool
 		retryAt    *time.Time
 	)
-	b.Queue(w.Schema.SQL(selectInOutbox), postgres.Column(steps, func(s **Step) string { return (*s).ID }), maxQueuedSearch).Query(postgres.ForEach([]any{&id, &held, &reason, &retryAt}, func() error {
+	b.Queue(w.Schema.SQL(selectInOutbox), postgres.Column(steps, func(s **Step) string { return (*s).ID }), maxQueuedSearch).Query(postgres.ForEach([]any{&id, &reason, &retryAt}, func() error {
 		s := wanted[id]
-		s.leave(InOutbox, "")
-		if held {
-			s.leave(Held, reason)
+		if reason == "" { // also under a hold, if its key is draining
+			s.leave(InOutbox, "")
+			return nil
 		}
+		s.leave(Held, reason)
 		if retryAt != nil {
 			s.NextTry = retryAt.UTC()
 		}
@@ -198,15 +200,62 @@ func (w *walk) queueInOutbox(b *pgx.Batch, steps []*Step) {
 func (w *walk) queueScheduled(b *pgx.Batch, s *Step) {
 	sql, args := selectNamedTimer, []any{s.ID, fmt.Sprintf("%q %s", s.sender.stream, s.Timer.Name)}
 	if s.Timer.Name == "" {
-		// A time that had passed at the commit is stored as the time of the commit.
-		latest := slices.MaxFunc([]time.Time{s.Timer.DueAt, s.SentAt.Add(time.Minute)}, time.Time.Compare)
-		sql, args = selectUnnamedTimer, []any{s.ID, s.Timer.DueAt, latest, maxSameDueTime}
+		sql, args = selectUnnamedTimer, []any{s.ID, s.Timer.DueAt, s.latestDue(), maxSameDueTime}
 	}
 	var due time.Time
 	b.Queue(w.Schema.SQL(sql), args...).Query(postgres.ForEach([]any{&due}, func() error {
 		s.State, s.Timer.DueAt = Scheduled, due.UTC()
 		return nil
 	}))
+}
+
+// latestDue bounds the time under which a step's timer is stored. One that had passed at the commit is stored as the time of the commit.
+func (s *Step) latestDue() time.Time {
+	return slices.MaxFunc([]time.Time{s.Timer.DueAt, s.SentAt.Add(time.Minute)}, time.Time.Compare)
+}
+
+// These say whether [selectInOutbox], [selectUnnamedTimer] and [selectNextMention] stop
+// short of rows that matter. For the last, those are the decisions up to the time $5.
+const (
+	selectOutboxCut = `
+		SELECT EXISTS (SELECT FROM settle.outbox WHERE NOT held OFFSET $1::integer) OR EXISTS (SELECT FROM settle.outbox WHERE held OFFSET $1::integer)`
+
+	selectScheduleCut = `SELECT EXISTS (SELECT FROM settle.outbox_schedule WHERE due_at BETWEEN $1::timestamptz AND $2::timestamptz OFFSET $3::integer)`
+
+	selectMentionsCut = `
+		SELECT coalesce(least(
+			(SELECT decided_at FROM settle.journal WHERE stream = $1::text AND appended = 0 AND seq > $2::bigint ORDER BY seq OFFSET $4::integer LIMIT 1),
+			(SELECT recorded_at FROM settle.events WHERE stream = $1::text AND version > $3::bigint ORDER BY version OFFSET $4::integer LIMIT 1)
+		) <= $5::timestamptz, false)`
+)
+
+// queueDoubts finds the steps that a search may have missed, and gives the reason for each.
+func (w *walk) queueDoubts(b *pgx.Batch, steps []*Step) map[*Step]string {
+	doubts := map[*Step]string{}
+	ask := func(about []*Step, reason, sql string, args ...any) {
+		var cut bool
+		b.Queue(w.Schema.SQL(sql), args...).Query(postgres.ForEach([]any{&cut}, func() error {
+			if cut {
+				for _, s := range about {
+					doubts[s] = reason
+				}
+			}
+			return nil
+		}))
+	}
+	ask(steps, "it may still await the relay: the outbox is too long to search", selectOutboxCut, maxQueuedSearch)
+	for _, s := range steps {
+		switch {
+		case s.Timer == nil || s.Timer.Fired:
+		case s.Timer.Name == "":
+			ask([]*Step{s}, "it may still be scheduled: too many timers are due at its time to search them",
+				selectScheduleCut, s.Timer.DueAt, s.latestDue(), maxSameDueTime)
+		case s.Kind == Message:
+			ask([]*Step{s}, "it may have been replaced or withdrawn: its aggregate has too many later decisions to search",
+				selectMentionsCut, s.sender.stream.String(), s.sender.seq, s.sender.version, maxLaterDecisions, s.Timer.DueAt)
+		}
+	}
+	return doubts
 }
 
 // selectNextMention reads the first decision of the stream $1 after the number $2 whose detail has the text $4 or $5.
@@ -229,10 +278,11 @@ func (w *walk) explainMissing(ctx context.Context, steps []*Step) error {
 		return nil
 	}
 	b := postgres.NewPinnedBatch()
+	doubts := w.queueDoubts(b, missing)
 	for _, s := range missing {
 		if s.Timer != nil && s.Timer.Name != "" && !s.Timer.Fired {
 			plain, escaped := encodings(s.Timer.Name)
-			w.queueEntries(b, func(e *journal.Entry) { w.endTimer(s, e) }, selectNextMention, s.sender.stream.String(), s.sender.seq, s.sender.version,
+			w.queueEntries(b, func(e *journal.Entry) { w.endTimer(s, e, doubts[s] != "") }, selectNextMention, s.sender.stream.String(), s.sender.seq, s.sender.version,
 				`"timer":`+plain, `"timer":`+escaped, maxLaterDecisions)
 		}
 	}
@@ -245,6 +295,8 @@ func (w *walk) explainMissing(ctx context.Context, steps []*Step) error {
 		case s.State != "":
 		case early && s.Timer.Name == "": // too many are due at its time to find it, and no handler can withdraw it
 			s.State = Scheduled
+		case doubts[s] != "" && !early:
+			s.State, s.Reason = Unknown, doubts[s]
 		case s.Kind == Message && !early:
 			s.leave(Published, "")
 		case s.Timer != nil && s.Timer.Name != "":
@@ -256,11 +308,11 @@ func (w *walk) explainMissing(ctx context.Context, steps []*Step) error {
 	return nil
 }
 
-// endTimer takes the next decision that names a step's timer. A message to a topic
-// leaves no record, so one that was due by then is taken to have been published.
-func (w *walk) endTimer(s *Step, e *journal.Entry) {
+// endTimer takes the next decision that names a step's timer. One that was due by then may have fired
+// unseen, if it is in doubt or is a message to a topic, which leaves no record.
+func (w *walk) endTimer(s *Step, e *journal.Entry, inDoubt bool) {
 	for _, m := range e.Messages {
-		if m.Timer != s.Timer.Name || s.Kind == Message && e.Time.After(s.Timer.DueAt) {
+		if m.Timer != s.Timer.Name || (inDoubt || s.Kind == Message) && e.Time.After(s.Timer.DueAt) {
 			continue
 		}
 		s.State, s.Timer.By = Replaced, new(w.linkTo(e))

@@ -32,10 +32,20 @@ type script struct {
 	Fan      int      `json:"fan,omitempty"`
 	Chain    int      `json:"chain,omitempty"`
 
-	// These are for the handler that sends it.
+	// These are for the handler that sends it. Timer and After also apply to Publish.
 	To    string `json:"to,omitempty"`
 	Timer string `json:"timer,omitempty"`
 	After int    `json:"after,omitempty"` // milliseconds
+}
+
+func (c script) options() (options []handlers.SendOption) {
+	if c.After > 0 {
+		options = append(options, handlers.After(time.Duration(c.After)*time.Millisecond))
+	}
+	if c.Timer != "" {
+		options = append(options, handlers.Timer(c.Timer))
+	}
+	return options
 }
 
 type (
@@ -79,20 +89,13 @@ func (r *rig) do(ctx *handlers.Context, _ node, c script) (events handlers.Event
 		c.Send = append(c.Send, script{To: ctx.AggregateID(), Chain: c.Chain - 1, Note: c.Chain == 1})
 	}
 	for _, next := range c.Send {
-		var options []handlers.SendOption
-		if next.After > 0 {
-			options = append(options, handlers.After(time.Duration(next.After)*time.Millisecond))
-		}
-		if next.Timer != "" {
-			options = append(options, handlers.Timer(next.Timer))
-		}
-		ctx.Send("node", "do", next.To, next, options...)
+		ctx.Send("node", "do", next.To, next, next.options()...)
 	}
 	if c.Withdraw != "" {
 		ctx.Cancel(c.Withdraw)
 	}
 	if c.Publish != "" {
-		ctx.Publish(c.Publish, noted{})
+		ctx.Publish(c.Publish, noted{}, c.options()...)
 	}
 	return events, nil
 }

@@ -45,6 +45,7 @@ const (
 	Cancelled State = "cancelled" // by an operator
 	Dropped   State = "dropped"   // by an operator
 	NoRecord  State = "no_record"
+	Unknown   State = "unknown" // a search for it ended at its limit
 )
 
 // Open reports whether something is still to happen to a step without an operator.

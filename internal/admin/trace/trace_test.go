@@ -212,3 +212,47 @@ func TestAWideOrLongSagaIsCutAndCanBeFollowedOn(t *testing.T) {
 	require.Equal(t, "long", up.Steps[0].ID)
 	require.Equal(t, 2, climbs)
 }
+
+func TestAMessageBeyondTheEndOfASearchIsNotCalledPublished(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	expect := func(id string, want State) *Step {
+		t.Helper()
+		steps := stepsOf(r.trace(in(id, id)))
+		require.Equal(t, want, steps[len(steps)-1].State, id)
+		return steps[len(steps)-1]
+	}
+
+	// Too many timers are due at the same time.
+	r.ask("unnamed", "unnamed", `{"publish":"t", "after":1}`)
+	r.AwaitRows(1, `settle.outbox_schedule WHERE due_at < now()`)
+	r.Exec(`
+		INSERT INTO settle.outbox_schedule (id, due_at, message_id, topic, key, headers, body)
+		SELECT -i, due_at, '', '', '', '{}', '' FROM settle.outbox_schedule, generate_series(1, $1::integer) i`, maxSameDueTime)
+	expect("unnamed", Unknown)
+	r.Exec(`TRUNCATE settle.outbox_schedule`)
+	expect("unnamed", Published)
+
+	// Too many decisions were made before the timer was due, and any later one may have withdrawn it.
+	r.ask("named", "named", `{"publish":"t", "after":1, "timer":"t"}`)
+	r.AwaitRows(1, `settle.outbox_schedule WHERE due_at < now()`)
+	r.Exec(`TRUNCATE settle.outbox_schedule`)
+	r.Exec(`
+		INSERT INTO settle.journal (decided_at, n, attempt, appended, handled, stream, command_id, command, outcome, build, digest)
+		SELECT now(), 1, 1, 0, true, 'node/named', i, 'do', 'applied', 'test', '' FROM generate_series(0, $1::integer) i`, maxLaterDecisions)
+	expect("named", Published)
+	r.Exec(`UPDATE settle.journal SET decided_at = decided_at - interval '1 hour' WHERE stream = 'node/named' AND command_id <> 'named'`)
+	expect("named", Unknown)
+
+	// A key that is draining holds nothing up.
+	r.ask("early", "early", `{"publish":"t"}`)
+	r.Exec(`UPDATE settle.outbox SET held = true, hold = key`)
+	r.Exec(`INSERT INTO settle.outbox_holds SELECT key, id, 0, '', now() FROM settle.outbox`)
+	expect("early", InOutbox)
+	r.Exec(`UPDATE settle.outbox_holds SET outbox_id = 0, error = 'of a message that has been dropped'`)
+	expect("early", InOutbox)
+
+	r.Exec(`INSERT INTO settle.outbox (message_id, topic, key, headers, body) SELECT '', '', '', '{}', '' FROM generate_series(1, $1::integer)`, maxQueuedSearch)
+	r.ask("late", "late", `{"publish":"t"}`)
+	require.Contains(t, expect("late", Unknown).Why(), "outbox")
+}
