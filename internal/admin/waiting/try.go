@@ -12,7 +12,7 @@ import (
 	"github.com/settle/settle/internal/store/waits"
 )
 
-// askedAtOnce is how many waits one transaction marks.
+// askedAtOnce is how many waits one transaction marks, and puts on record.
 const askedAtOnce = 2000
 
 // A Result says for how many waits a try has been asked, or would be.
@@ -33,7 +33,7 @@ func (s Service) TryNow(ctx context.Context, f Filter, by action.By, dryRun bool
 	for cursor := ""; ; {
 		page, err := s.List(ctx, f, cursor, askedAtOnce)
 		if err == nil && !dryRun && len(page.Waits) > 0 {
-			err = s.ask(ctx, f, by, page.Waits)
+			err = s.ask(ctx, by, page.Waits)
 		}
 		if err != nil {
 			return result, err
@@ -58,7 +58,7 @@ func (r *Result) add(list []Wait) {
 	}
 }
 
-func (s Service) ask(ctx context.Context, f Filter, by action.By, list []Wait) error {
+func (s Service) ask(ctx context.Context, by action.By, list []Wait) error {
 	store := action.Store(s)
 	parts := postgres.Column(list, func(w *Wait) int32 { return w.place.Part })
 	numbers := postgres.Column(list, func(w *Wait) int64 { return w.place.Number })
@@ -75,20 +75,10 @@ func (s Service) ask(ctx context.Context, f Filter, by action.By, list []Wait) e
 		if err != nil {
 			return err
 		}
-		return store.Put(ctx, tx, action.TryNow, by, subjectOf(f, list))
+		return store.Put(ctx, tx, action.TryNow, by, postgres.Column(list, subjectOf)...)
 	})
 }
 
-func subjectOf(f Filter, list []Wait) action.Subject {
-	if w := &list[0]; len(list) == 1 {
-		return action.Subject{Aggregate: w.Aggregate, AggregateID: w.AggregateID, MessageID: w.CommandID, Target: fmt.Sprintf("%s %s", w.Kind, w.Handler)}
-	}
-	subject := action.Subject{Aggregate: f.Aggregate, AggregateID: f.AggregateID, MessageID: f.CommandID, Target: fmt.Sprintf("%d waiting commands", len(list))}
-	if f.Handler != "" {
-		subject.Target += " of " + f.Handler
-	}
-	if f.Cause != "" {
-		subject.Target += " with the cause " + f.Cause
-	}
-	return subject
+func subjectOf(w *Wait) action.Subject {
+	return action.Subject{Aggregate: w.Aggregate, AggregateID: w.AggregateID, MessageID: w.CommandID, Target: fmt.Sprintf("%s %s", w.Kind, w.Handler)}
 }

@@ -200,10 +200,13 @@ func TestEveryKindOfWaitIsShownAndCanBeTriedNow(t *testing.T) {
 	testenv.Eventually(t, "the rows to go", func() bool { return r.Count(`settle.waits`) == 0 })
 
 	records := must.Get(action.Store(r.Service).List(t.Context(), action.Filter{}, 0, 10)).Actions
-	require.Len(t, records, 3)
-	require.Equal(t, "3 waiting commands with the cause "+bank.Cause, records[1].Target)
-	require.Equal(t, ada, records[2].By)
-	require.Equal(t, action.Subject{Aggregate: "order", AggregateID: "a.é 2", MessageID: "first-2", Target: "command place"}, records[2].Subject)
+	require.Len(t, records, 1+3+4)
+	records = must.Get(action.Store(r.Service).List(t.Context(), action.Filter{AggregateID: "a.é 2"}, 0, 10)).Actions
+	require.Len(t, records, 2, "one try by itself, and one among many")
+	for _, record := range records {
+		require.Equal(t, ada, record.By)
+		require.Equal(t, action.Subject{Aggregate: "order", AggregateID: "a.é 2", MessageID: "first-2", Target: "command place"}, record.Subject)
+	}
 }
 
 func TestWaitsAndRequestsOutliveTheirReplica(t *testing.T) {
