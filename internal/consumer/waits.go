@@ -39,7 +39,7 @@ func (b *batch) waitOf(l *lane, c *command, e *journal.Entry, state waits.State)
 	now, stream := time.Now(), c.key.Stream
 	row := &waits.Row{
 		Place: waits.Place{Sequence: c.seq, Lane: []byte(l.Key())},
-		Since: time.Unix(0, c.stored), TriedAt: e.Time, DueAt: now.Add(l.Result.Wait.Delay), Attempts: e.Attempt, N: e.N,
+		Since: now, TriedAt: e.Time, DueAt: now.Add(l.Result.Wait.Delay), Attempts: e.Attempt, N: e.N,
 		Stream: stream.String(), CommandID: c.key.CommandID, Kind: waits.Command, Aggregate: stream.Aggregate, AggregateID: stream.ID,
 		Handler: c.name, Command: c.name, State: state,
 		Cause: journal.CauseOf(e.Failure, stream.Aggregate, c.name), Error: wire.Printable(e.Failure.Message, maxWaitErrorBytes),

@@ -242,6 +242,21 @@ func TestWaitsAndRequestsOutliveTheirReplica(t *testing.T) {
 	testenv.Eventually(t, "the decided command's row to go", func() bool { return r.Count(`settle.waits`) == 2 })
 }
 
+func TestAWaitDatesFromItsFirstFailure(t *testing.T) {
+	r := newRig(t)
+	r.place("1", "bug", "1")
+	tries := make(chan time.Time, 1)
+	r.onTry.Store(new(func() { tries <- time.Now().Truncate(time.Microsecond) }))
+	r.serve()
+	r.await(waiting.Filter{}, "command place order/1 retrying×1 +0")
+	since, tried := r.list(waiting.Filter{})[0].Since, <-tries
+	require.False(t, since.Before(tried), "it has been failing since %s, and was first tried at %s", since, tried)
+
+	r.try(waiting.Filter{})
+	r.await(waiting.Filter{}, "command place order/1 retrying×2 +0")
+	require.Equal(t, since, r.list(waiting.Filter{})[0].Since)
+}
+
 func TestARequestDuringATryGetsATryOfItsOwn(t *testing.T) {
 	r := newRig(t)
 	r.serve()

@@ -41,7 +41,8 @@ type Place struct {
 	Behind   int    `json:"behind"`
 }
 
-// A Row is a command's latest failure. The migration explains its columns.
+// A Row is a command's latest failure. The migration explains its columns, except for Since:
+// that is when the command failed, and the table keeps the first that it is given.
 type Row struct {
 	Place
 	Since       time.Time `json:"since"`
@@ -81,10 +82,12 @@ type Table struct {
 // put moves times from the replica's clock, which reads $3, to PostgreSQL's. It leaves out
 // an error that may quote someone whose erasure had not finished when the try began. A
 // report's own delay makes the try look later, so an erasure counts for a minute more.
+// A sequence can come to name another command, once NATS has lost data.
 // JSON has a lane in base64, which arrives as the bytes of that text.
 const put = `
 	WITH given AS (
-		SELECT *, tried_at + (now() - $3::timestamptz) AS tried, due_at + (now() - $3::timestamptz) AS due
+		SELECT *, since + (now() - $3::timestamptz) AS failed,
+		       tried_at + (now() - $3::timestamptz) AS tried, due_at + (now() - $3::timestamptz) AS due
 		FROM json_populate_recordset(NULL::settle.waits, $2::text::json)),
 	erased AS MATERIALIZED (
 		SELECT until, ARRAY(SELECT stream FROM settle.erased_streams WHERE erasure = e.id) || e.subject AS streams
@@ -92,13 +95,14 @@ const put = `
 	INSERT INTO settle.waits AS w (
 		partition, sequence, since, tried_at, due_at, behind, attempts, n, lane, stream, command_id,
 		kind, aggregate, aggregate_id, handler, command, state, cause, about, error)
-	SELECT $1::integer, sequence, since, tried, due, behind, attempts, n, decode(encode(lane, 'escape'), 'base64'), stream, command_id,
+	SELECT $1::integer, sequence, failed, tried, due, behind, attempts, n, decode(encode(lane, 'escape'), 'base64'), stream, command_id,
 	       kind, aggregate, aggregate_id, handler, command, state, cause, about,
 	       CASE WHEN EXISTS (SELECT FROM erased WHERE until > tried AND streams && about COLLATE "C") THEN $4::text ELSE error END
 	FROM given
 	ON CONFLICT (partition, sequence) DO UPDATE SET
-		(since, tried_at, due_at, behind, attempts, n, lane, stream, command_id, kind, aggregate, aggregate_id, handler, command, state, cause, about, error) = (
-			excluded.since, excluded.tried_at, excluded.due_at, excluded.behind, excluded.attempts, excluded.n, excluded.lane, excluded.stream,
+		since = CASE WHEN (w.stream, w.command_id) = (excluded.stream, excluded.command_id) THEN w.since ELSE excluded.since END,
+		(tried_at, due_at, behind, attempts, n, lane, stream, command_id, kind, aggregate, aggregate_id, handler, command, state, cause, about, error) = (
+			excluded.tried_at, excluded.due_at, excluded.behind, excluded.attempts, excluded.n, excluded.lane, excluded.stream,
 			excluded.command_id, excluded.kind, excluded.aggregate, excluded.aggregate_id, excluded.handler, excluded.command, excluded.state,
 			excluded.cause, excluded.about, excluded.error),
 		asked_at = CASE WHEN NOT w.heard OR w.sequence = ANY ($5::bigint[]) OR w.asked_at > excluded.tried_at THEN w.asked_at END,
