@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/nats-io/nats.go/jetstream"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle/errors"
@@ -22,6 +23,7 @@ import (
 	"github.com/settle/settle/internal/test/testenv"
 	"github.com/settle/settle/internal/wire/broker"
 	"github.com/settle/settle/outbox"
+	"github.com/settle/settle/projection"
 )
 
 func (r *rig) awaitHeadline(tone, title string) answer {
@@ -78,6 +80,29 @@ func TestTheHeadlineLeadsToAStuckReaction(t *testing.T) {
 	r.get(page.find(`href="([^"]+)">See what is waiting`)).is(200, "welcome")
 	require.NotContains(t, r.await("/", ">held up<").body, ">live<")
 	mended.Store(true)
+	r.awaitHeadline("good", "Running")
+}
+
+func TestTheHeadlineNamesASourceOrAModelThatHasStopped(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t, testenv.Partitions(1))
+	stream := "HOOKS_" + string(env.Namespace)
+	hooks := handlers.NewSource("hooks", stream, "", func(*handlers.SourceContext, handlers.SourceMessage) error { return nil })
+	owners := projection.Async("owners", `CREATE TABLE owners (id text PRIMARY KEY, owner text)`)
+	projection.On(owners, func(w *projection.Writer, e event.Of[ledger.Opened]) {
+		w.Row("owners", e.AggregateID).Set("owner", e.Data.Owner)
+	})
+	r := newConsole(t, env, func(c *Config) { c.Registry = registryOf(t, ledger.Aggregate(), hooks, owners) })
+	r.consume()
+	r.awaitHeadline("bad", "A source cannot read its stream").is(200, "The source hooks cannot read "+stream+": there is no stream")
+	must.Get(env.JS.CreateStream(t.Context(), jetstream.StreamConfig{Name: stream}))
+	r.awaitHeadline("good", "Running")
+
+	alter := `ALTER TABLE ` + env.Schema.Name() + `_read.`
+	env.Exec(alter + `owners RENAME TO gone`)
+	r.open("a")
+	r.awaitHeadline("bad", "A read model cannot be written").is(200, "owners cannot be written")
+	env.Exec(alter + `gone RENAME TO owners`)
 	r.awaitHeadline("good", "Running")
 }
 

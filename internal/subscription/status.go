@@ -43,6 +43,10 @@ type Status struct {
 	RebuildLeft *int64 `json:"rebuild_left"` // events that tables which are not live yet have still to read
 	Problem     string `json:"problem"`      // why its tables cannot be written, or new ones cannot go live
 	Replacing   bool   `json:"replacing"`    // a running replica waits for new tables to go live
+
+	// Problem is one of these two, or is left over from a declaration that no running replica has.
+	WriteProblem   string `json:"-"` // why running replicas cannot write an async model's live tables
+	RebuildProblem string `json:"-"` // why new tables cannot go live
 }
 
 // List describes every subscription in the database, by name. With no Registry, none is [Undeclared].
@@ -122,6 +126,9 @@ func (s Store) describeCopies(status *Status, all copies, committed int64, build
 	live, mine := all.live(status.Name), s.fingerprint(status.Name)
 	if live != nil {
 		status.Tables, status.Problem = postgres.Column(live.Tables, func(t *table) string { return ReadSchema(s.Schema) + "." + t.Name }), live.Problem
+		if live.Deployed && live.Kind == engine.Async {
+			status.WriteProblem = live.Problem
+		}
 	}
 	if mine != "" && (live == nil || live.Fingerprint != mine) {
 		status.State = Building
@@ -135,6 +142,7 @@ func (s Store) describeCopies(status *Status, all copies, committed int64, build
 			continue
 		}
 		status.RebuildLeft, status.Problem = new(max(committed-c.Position, 0)), cmp.Or(c.Problem, status.Problem)
+		status.RebuildProblem = cmp.Or(c.Problem, status.RebuildProblem)
 		status.Replacing = status.Replacing || c.Deployed && !again
 		if c.Fingerprint == mine && !again && c.Problem != "" {
 			status.State = Blocked

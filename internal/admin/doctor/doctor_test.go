@@ -143,15 +143,16 @@ func TestEachHarmIsFoundAndOnlyOnceDone(t *testing.T) {
 		"problem, agreement: NATS is ahead of PostgreSQL": func(p *patient) {
 			must.Get(p.JS.CreateConsumer(p.t.Context(), p.Namespace.CommandStream(), jetstream.ConsumerConfig{Durable: "p0_e2_ABCD"}))
 		},
-		"problem, service: no relay":                                      func(p *patient) { p.Exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
-		"problem, service: no consumer":                                   func(p *patient) { p.Exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
-		"warning, service: 2 partitions have":                             func(p *patient) { p.Exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
-		"warning, service: ann paused":                                    func(p *patient) { p.Exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
-		"warning, read models: live has new tables that are not live yet": func(p *patient) { p.rollOut("live", "") },
+		"problem, service: no relay":                                       func(p *patient) { p.Exec(`UPDATE settle.members SET expires_at = now() WHERE role = 'relay'`) },
+		"problem, service: no consumer":                                    func(p *patient) { p.Exec(`DELETE FROM settle.members WHERE role = 'consumer'`) },
+		"warning, service: 2 partitions have":                              func(p *patient) { p.Exec(`UPDATE settle.leases SET owner = NULL WHERE slot < 2`) },
+		"warning, service: ann paused":                                     func(p *patient) { p.Exec(`UPDATE settle.service SET paused_at = now(), paused_by = 'ann'`) },
+		"warning, read models: live has new tables that are not live yet":  func(p *patient) { p.rollOut("live", "") },
+		"warning, service: the new tables of live cannot go live: no room": func(p *patient) { p.rollOut("live", "no room") },
 		"problem, read models: the new tables of live cannot go live: permission denied": func(p *patient) {
 			p.rollOut("live", "permission denied")
 		},
-		"problem, read models: live cannot be written: no table": func(p *patient) { p.Exec(`UPDATE settle.model_copies SET problem = 'no table' WHERE live`) },
+		"problem, service: the read model live cannot be written: no table": func(p *patient) { p.Exec(`UPDATE settle.model_copies SET problem = 'no table' WHERE live`) },
 		"warning, read models: live holds 1 events back: too long": func(p *patient) {
 			p.Exec(`INSERT INTO settle.held_events (copy, stream, version, reason) SELECT id, 'a/b', 1, 'too long' FROM settle.model_copies WHERE live`)
 		},

@@ -20,8 +20,6 @@ func (e *exam) readModels(ctx context.Context) (string, error) {
 			e.found(Problem, "Remove the cause, or roll the release back.", "the new tables of %s cannot go live: %s", s.Name, s.Problem)
 		case s.Replacing:
 			e.found(Warning, "Finish the rollout, or roll it back.", "%s has new tables that are not live yet, with %d events left to read", s.Name, *s.RebuildLeft)
-		case s.Problem != "" && s.RebuildLeft == nil:
-			e.found(Problem, "Remove the cause.", "%s cannot be written: %s", s.Name, s.Problem)
 		case s.Held > 0 && s.Kind == engine.Async:
 			e.found(Warning, fmt.Sprintf("See `consumer projections held %s`.", s.Name), "%s holds %d events back: %s", s.Name, s.Held, s.Reason)
 		}

@@ -15,9 +15,6 @@ const sourceDelay = time.Minute
 func (e *exam) sources(ctx context.Context) (string, error) {
 	statuses, err := source.List(ctx, e.pool, postgres.Schema(e.Namespace))
 	for _, s := range statuses {
-		if s.Problem != "" {
-			e.found(Problem, "Check the source's stream and filter, and that the relay's NATS user may read it.", "%s cannot read %s: %s", s.Name, s.Stream, s.Problem)
-		}
 		if s.Missed != "" {
 			e.found(Warning, "If any of them were for the source, have them published again. Let the stream keep messages longer.",
 				"%s may have missed some: %s, as noticed at %s", s.Name, s.Missed, s.MissedAt.Format(time.RFC3339))
@@ -30,5 +27,5 @@ func (e *exam) sources(ctx context.Context) (string, error) {
 				"%d messages wait for %s, the first for %.0f s", s.Waiting(), s.Name, s.OldestSeconds)
 		}
 	}
-	return "those that the consumers declare are keeping up", err
+	return "those that the consumers declare have missed nothing, and no message that they have taken has waited long", err
 }

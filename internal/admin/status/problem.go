@@ -34,6 +34,8 @@ const (
 	KindNoRelay    Kind = "no_relay"
 	KindStandstill Kind = "standstill"
 	KindOldOutbox  Kind = "old_outbox"
+	KindSource     Kind = "source"     // it cannot read its stream
+	KindReadModel  Kind = "read_model" // its tables cannot be written, or new ones cannot go live
 	KindPaused     Kind = "paused"
 	KindUnowned    Kind = "unowned"
 	KindStuck      Kind = "stuck" // work that keeps failing, and is being tried again
@@ -44,7 +46,7 @@ const (
 // causesFirst orders the kinds so that a cause comes before what it leads to.
 var causesFirst = []Kind{
 	KindPostgres, KindNATSDisk, KindNATS, KindNATSFull, KindAhead, KindFailing, KindNoConsumer, KindNoRelay, KindStandstill, KindOldOutbox,
-	KindPaused, KindUnowned, KindStuck, KindRefused, KindOldCommand,
+	KindSource, KindReadModel, KindPaused, KindUnowned, KindStuck, KindRefused, KindOldCommand,
 }
 
 // A Level says how much a problem matters.
@@ -52,7 +54,7 @@ type Level string
 
 // The levels.
 const (
-	Outage  Level = "outage"  // commands are not being decided, or events not published
+	Outage  Level = "outage"  // commands are not being decided, events are not being published, or a source or a read model has stopped
 	Warning Level = "warning" // some work waits, or an operator has asked for the wait
 )
 

@@ -82,6 +82,9 @@ func Read(ctx context.Context, db *pgxpool.Pool, js jetstream.JetStream, namespa
 	if err == nil {
 		err = r.judgeWaits(ctx, db)
 	}
+	if err == nil {
+		err = r.judgeReadModels(ctx, db)
+	}
 	if err != nil {
 		return Report{Problems: append(Unreadable(err), r.Problems...)}, err
 	}
@@ -89,6 +92,7 @@ func Read(ctx context.Context, db *pgxpool.Pool, js jetstream.JetStream, namespa
 		r.Problems = append(Unreadable(err), r.Problems...)
 	}
 	r.judgeAgreement(ctx, db, js)
+	r.judgeSources()
 	r.judgeBacklogs()
 	return r, nil
 }
