@@ -1,7 +1,10 @@
 package console
 
 import (
+	"encoding/json"
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -11,7 +14,9 @@ import (
 	"github.com/settle/settle/internal/admin/replay"
 	"github.com/settle/settle/internal/admin/timeline"
 	"github.com/settle/settle/internal/store/postgres"
+	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/testenv"
+	"github.com/settle/settle/internal/wire"
 )
 
 func TestATimelineIsTheSameInPagesOfAnySize(t *testing.T) {
@@ -56,6 +61,54 @@ func TestATimelineIsTheSameInPagesOfAnySize(t *testing.T) {
 		as[aggregateList](r.get("/api/v1/aggregates/account?limit=1")))
 	require.Len(t, as[aggregateList](r.get("/api/v1/aggregates/account?cursor=a")).Aggregates, 1)
 	require.Empty(t, as[aggregateList](r.get("/api/v1/aggregates/account?prefix=aa")).Aggregates)
+}
+
+func TestAPageOfATimelineIsBoundedInBytes(t *testing.T) {
+	t.Parallel()
+	type (
+		write struct {
+			Pad   string `json:"pad,omitempty"`
+			Bytes int    `json:"bytes,omitempty"`
+			Idle  bool   `json:"idle,omitempty"`
+		}
+		written struct{ Text string }
+	)
+	notes := handlers.NewAggregate[struct{}]("note")
+	handlers.On[struct{}, written](notes, "written", nil)
+	handlers.CreateOrHandle(notes, "write", func(_ *handlers.Context, _ struct{}, c write) (handlers.Events, error) {
+		if c.Idle {
+			return nil, nil
+		}
+		return handlers.Events{written{strings.Repeat("e", c.Bytes)}}, nil
+	})
+	r := newService(t, func(c *Config) { c.Registry = registryOf(t, notes) })
+
+	// Each run is over the budget in another way, and has small items of both lists around it.
+	const size, run = 200_000, 14
+	pad := strings.Repeat("c", size)
+	var want []string
+	for _, large := range []write{{Bytes: size}, {Pad: pad}, {Pad: pad, Idle: true}} {
+		for _, c := range slices.Concat([]write{{}, {Idle: true}}, slices.Repeat([]write{large}, run), []write{{Idle: true}, {}}) {
+			id := fmt.Sprint(len(want))
+			r.env.Send("note.write.a", string(must.Get(json.Marshal(c))), wire.HeaderCommandID, id)
+			want = slices.Insert(want, 0, id)
+		}
+	}
+	r.env.AwaitRows(len(want), `settle.journal`)
+
+	var got []string
+	for page := (timeline.Page{}); got == nil || page.Next != ""; {
+		page = as[timeline.Page](r.get("/api/v1/aggregates/note/a/timeline?limit=500&cursor=" + page.Next).is(200))
+		var bytes int
+		for _, item := range page.Items {
+			got, bytes = append(got, item.Decision.CommandID), bytes+len(item.Decision.Body)
+			for _, e := range item.Events {
+				bytes += len(e.Data)
+			}
+		}
+		require.Less(t, bytes, 2<<20+size+100)
+	}
+	require.Equal(t, want, got)
 }
 
 type (

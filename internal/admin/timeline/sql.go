@@ -17,28 +17,48 @@ import (
 	"github.com/settle/settle/internal/wire"
 )
 
-func (r Reader) queueEventless(b *pgx.Batch, stream event.StreamID, through int64, limit int, into *[]*Decision) {
+// eventsAfter returns the version after which a page's events begin. Going back from
+// a version, they end with the limit, or with the event that spends maxPageBytes.
+func (r Reader) eventsAfter(ctx context.Context, stream event.StreamID, through int64, limit int) (after int64, err error) {
+	b := postgres.NewPinnedBatch()
+	b.Queue(r.Schema.SQL(`
+		SELECT coalesce((
+			SELECT version - 1 FROM (
+				SELECT version, sum(octet_length(data::text) + coalesce(octet_length(headers::text), 0))
+				                OVER (ORDER BY version DESC ROWS UNBOUNDED PRECEDING) AS bytes
+				FROM settle.events WHERE stream = $1::text AND version > $2::bigint AND version <= $3::bigint) sizes
+			WHERE bytes >= $4::bigint ORDER BY version DESC LIMIT 1), $2::bigint)`),
+		stream.String(), max(through-int64(limit), 0), through, maxPageBytes,
+	).QueryRow(func(row pgx.Row) error { return row.Scan(&after) })
+	err = r.DB.SendBatch(ctx, b).Close()
+	return after, postgres.Classify("read the timeline", err)
+}
+
+// queueEventless reads the decisions that left no event, newest first. They end with the
+// limit, or with the one that spends maxPageBytes, and more says whether there are older ones.
+func (r Reader) queueEventless(b *pgx.Batch, stream event.StreamID, through int64, limit int, into *[]*Decision, more *bool) {
 	b.Queue(r.Schema.SQL(`
 		SELECT `+journal.Columns+`, CASE WHEN j.outcome IN ('rejected', 'dead_lettered') THEN (
 			SELECT min(d.id) FROM settle.dead_letters d
-			WHERE d.stream = j.stream AND d.status IN ('open', 'redriving') AND d.journal_id = j.command_id AND d.n = j.n) END
+			WHERE d.stream = j.stream AND d.status IN ('open', 'redriving') AND d.journal_id = j.command_id AND d.n = j.n) END, j.more
 		FROM (
-			SELECT * FROM settle.journal WHERE stream = $1::text AND appended = 0 AND seq <= $2::bigint
+			SELECT *, lead(seq) OVER newer IS NOT NULL AS more,
+			       sum(coalesce(octet_length(body), 0) + coalesce(octet_length(detail::text), 0)) OVER newer AS bytes
+			FROM settle.journal WHERE stream = $1::text AND appended = 0 AND seq <= $2::bigint
+			WINDOW newer AS (ORDER BY seq DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
 			ORDER BY seq DESC LIMIT $3::integer) j
-		ORDER BY j.seq DESC`), stream.String(), through, limit).Query(postgres.CollectInto(into, scanDecision))
+		WHERE coalesce(j.bytes, 0) < $4::bigint ORDER BY j.seq DESC`), stream.String(), through, limit, maxPageBytes,
+	).Query(postgres.CollectInto(into, func(row pgx.CollectableRow) (*Decision, error) {
+		var letter pgtype.Int8
+		e, err := journal.Scan(row, &letter, more)
+		return newDecision(e, letter.Int64), err
+	}))
 }
 
 // causes finds the decisions that appended events.
 func (r Reader) causes(ctx context.Context, stream event.StreamID, events []event.Record) ([]*Decision, error) {
 	writers, err := journal.FindWriters(ctx, r.DB, r.Schema, stream, events)
 	return postgres.Column(writers, func(e *journal.Entry) *Decision { return newDecision(*e, 0) }), err
-}
-
-// scanDecision reads [journal.Columns], and then the id of a dead letter or NULL.
-func scanDecision(row pgx.CollectableRow) (*Decision, error) {
-	var letter pgtype.Int8
-	e, err := journal.Scan(row, &letter)
-	return newDecision(e, letter.Int64), err
 }
 
 func newDecision(e journal.Entry, letter int64) *Decision {

@@ -71,6 +71,15 @@ type Decision struct {
 // Ref traces the decision's command.
 func (d *Decision) Ref() trace.Ref { return trace.Ref{ID: d.CommandID, In: d.Stream} }
 
+// size is about how many bytes a decision holds. A nil one holds none.
+func (d *Decision) size() int {
+	if d == nil {
+		return 0
+	}
+	detail, _ := json.Marshal(d.entry.Detail) // it was read from JSON
+	return len(d.Body) + len(detail)
+}
+
 // A Page is a run of items, newest first.
 type Page struct {
 	Version int64  `json:"version"` // of the aggregate, now
@@ -96,7 +105,7 @@ func parseCursor(text string) (cursor, error) {
 }
 
 // Page returns up to limit events and eventless decisions, from a cursor or,
-// with none, from the newest.
+// with none, from the newest. It ends early with the one that spends maxPageBytes.
 func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, limit int) (Page, error) {
 	at, err := parseCursor(from)
 	if err != nil {
@@ -108,32 +117,8 @@ func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, li
 		return page, err
 	}
 	at.version = min(at.version, page.Version)
-	b := postgres.NewPinnedBatch()
-	history := eventsql.QueueRead(b, r.Schema, []eventsql.Range{{Stream: stream, After: max(at.version-int64(limit), 0), Through: at.version}},
-		eventsql.Limit{Events: limit, Bytes: math.MaxInt})
-	var eventless []*Decision
-	r.queueEventless(b, stream, at.seq, limit+1, &eventless)
-	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
-		return page, postgres.Classify("read the timeline", err)
-	}
-	events := history[0].Events
-	causes, err := r.causes(ctx, stream, events)
-	if err != nil {
+	if err := r.fill(ctx, &page, stream, at, limit); err != nil {
 		return page, err
-	}
-	for range limit {
-		last := len(events) - 1
-		if len(eventless) > 0 && (last < 0 || follows(&eventless[0].entry, events[last])) {
-			d := eventless[0]
-			page.Items = append(page.Items, Item{Time: d.entry.Time, Decision: d, Events: []event.Record{}})
-			eventless, at.seq = eventless[1:], d.entry.Seq-1
-		} else if last >= 0 {
-			page.add(events[last], causeOf(events[last], causes))
-			at.version, events = events[last].Version-1, events[:last]
-		}
-	}
-	if at.version > 0 || len(eventless) > 0 {
-		page.Next = fmt.Sprintf("%d-%d", at.version, at.seq)
 	}
 	if from == "" {
 		listing, err := r.waits().List(ctx, waiting.Filter{Aggregate: stream.Aggregate, AggregateID: stream.ID}, "", maxWaits)
@@ -145,7 +130,55 @@ func (r Reader) Page(ctx context.Context, stream event.StreamID, from string, li
 	return page, r.addNeighbours(ctx, page.Items)
 }
 
+// fill merges the events and the eventless decisions into a page's items, and sets its cursor.
+func (r Reader) fill(ctx context.Context, page *Page, stream event.StreamID, at cursor, limit int) error {
+	after, err := r.eventsAfter(ctx, stream, at.version, limit)
+	if err != nil {
+		return err
+	}
+	var (
+		eventless, causes []*Decision
+		moreEventless     bool
+	)
+	b := postgres.NewPinnedBatch()
+	history := eventsql.QueueRead(b, r.Schema, []eventsql.Range{{Stream: stream, After: after, Through: at.version}},
+		eventsql.Limit{Events: limit, Bytes: math.MaxInt})
+	r.queueEventless(b, stream, at.seq, limit, &eventless, &moreEventless)
+	if err := r.DB.SendBatch(ctx, b).Close(); err != nil {
+		return postgres.Classify("read the timeline", err)
+	}
+	events := history[0].Events
+	unexplained := len(events) // events[:unexplained] have not had their causes looked up
+	for n, bytes := 0, 0; n < limit && bytes < maxPageBytes && len(events)+len(eventless) > 0; n++ {
+		last := len(events) - 1
+		if last < 0 && after > 0 || len(eventless) == 0 && moreEventless {
+			break // the next item may be one that has not been read
+		}
+		if len(eventless) > 0 && (last < 0 || follows(&eventless[0].entry, events[last])) {
+			d := eventless[0]
+			page.Items = append(page.Items, Item{Time: d.entry.Time, Decision: d, Events: []event.Record{}})
+			eventless, at.seq, bytes = eventless[1:], d.entry.Seq-1, bytes+d.size()
+			continue
+		}
+		if last < unexplained && causeOf(events[last], causes) == nil {
+			unexplained = max(len(events)-causesAtOnce, 0)
+			if causes, err = r.causes(ctx, stream, events[unexplained:]); err != nil {
+				return err
+			}
+		}
+		bytes += page.add(events[last], causeOf(events[last], causes))
+		at.version, events = events[last].Version-1, events[:last]
+	}
+	if at.version > 0 || len(eventless) > 0 || moreEventless {
+		page.Next = fmt.Sprintf("%d-%d", at.version, at.seq)
+	}
+	return nil
+}
+
 const (
+	maxPageBytes = 2 << 20 // of events' data, and of decisions' bodies and details
+	causesAtOnce = 16      // their sizes are known only once they have been read
+
 	maxWaits     = 100 // an aggregate has one for its commands, and one for each reaction and read model
 	queueTimeout = 2 * time.Second
 )
@@ -184,12 +217,14 @@ func follows(decision *journal.Entry, e event.Record) bool {
 	return !decision.Time.Before(e.Time)
 }
 
-func (p *Page) add(e event.Record, cause *Decision) {
+// add returns the bytes by which the page has grown.
+func (p *Page) add(e event.Record, cause *Decision) int {
 	if n := len(p.Items); n > 0 && cause != nil && p.Items[n-1].Decision == cause {
 		p.Items[n-1].Events = slices.Insert(p.Items[n-1].Events, 0, e)
-		return
+		return len(e.Data)
 	}
 	p.Items = append(p.Items, Item{Time: e.Time, Decision: cause, Events: []event.Record{e}})
+	return len(e.Data) + cause.size()
 }
 
 func causeOf(e event.Record, candidates []*Decision) *Decision {
