@@ -128,6 +128,31 @@ func TestMarkupIsShownAsText(t *testing.T) {
 	onlyText("tbody")
 }
 
+func TestALiveUpdateNeverMovesTheFocusToAnotherRow(t *testing.T) {
+	t.Parallel()
+	s := newService(t, "consumer").start()
+	s.send(200, "open", "bob", `{"owner": "Bob"}`)
+	for _, body := range []string{`{`, `{`, `{`, `{}`, `{}`, `{"amount": "1"}`} {
+		s.send(422, "deposit", "bob", body)
+	}
+	b := s.browse("/")
+	const rows = `document.querySelectorAll("a.open")`
+	b.await(rows + `.length === 3`)
+	b.press("jj")
+	focused := eval[string](b, `document.activeElement.href`)
+
+	s.call(http.MethodPost, "/dead-letters/discard", `{"filter": {"ids": [1, 2, 3]}}`, http.StatusOK)
+	b.await(rows + `.length === 2`)
+	if got := eval[string](b, `document.activeElement.href ?? ""`); got != focused {
+		t.Fatalf("the focus has moved from %q to %q", focused, got)
+	}
+	s.call(http.MethodPost, "/dead-letters/discard", `{"filter": {"ids": [4, 5]}}`, http.StatusOK)
+	b.await(rows + `.length === 1`)
+	if !eval[bool](b, `document.activeElement === document.body`) {
+		t.Fatal("the focus has outlived its row")
+	}
+}
+
 func TestEverythingByKeyboard(t *testing.T) {
 	t.Parallel()
 	s := newService(t, "consumer").start()

@@ -38,12 +38,26 @@ function whyHeld(live) {
 
 // swap keeps the keyboard's place, and whatever the reader has unfolded.
 function swap(old, fresh) {
-  const all = (root, selector) => [...root.querySelectorAll(selector)];
-  const controls = "a, button, summary";
-  const focused = all(old, controls).indexOf(document.activeElement);
-  all(old, "details").forEach((details, i) => all(fresh, "details")[i]?.toggleAttribute("open", details.open));
+  const focused = old.contains(document.activeElement) ? twinOf(document.activeElement, old, fresh) : null;
+  old.querySelectorAll("details[open] > summary").forEach((summary) => twinOf(summary, old, fresh)?.parentElement.toggleAttribute("open", true));
   old.replaceWith(fresh);
-  all(fresh, controls)[focused]?.focus({ preventScroll: true });
+  focused?.focus({ preventScroll: true });
+}
+
+// twinOf finds the control in fresh that does what one in old does, if there is any.
+// Rows come and go, so its position would not do: Enter could then act on another command.
+function twinOf(control, old, fresh) {
+  const purpose = purposeOf(control);
+  const alike = (root) => [...root.querySelectorAll(control.localName)].filter((other) => purposeOf(other) === purpose);
+  return alike(fresh)[alike(old).indexOf(control)];
+}
+
+// purposeOf says where a link leads, what a button submits, or what a summary unfolds.
+function purposeOf(control) {
+  if (control.matches("a")) return control.getAttribute("href");
+  const { form, name, value, textContent } = control;
+  const hidden = [...(form?.querySelectorAll("[type=hidden]") ?? [])].map((field) => [field.name, field.value]);
+  return JSON.stringify([form?.getAttribute("action"), hidden, name, value, textContent, control.dataset.of]);
 }
 
 function moveAmongRows(step) {
