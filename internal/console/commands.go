@@ -111,6 +111,15 @@ func (p *commandPage) Stream() event.StreamID {
 // Sent traces the command that has a verdict.
 func (p *commandPage) Sent() trace.Ref { return trace.Ref{ID: p.Verdict.CommandID, In: p.Stream()} }
 
+// Repeatable reports whether the command has its verdict, and a new nonce would make another like it.
+func (p *commandPage) Repeatable() bool {
+	return p.Verdict != nil && p.Verdict.Outcome != client.Pending && p.option("command_id") == ""
+}
+
+func (p *commandPage) option(name string) string {
+	return strings.TrimSpace(p.Typed.Get("option/" + name))
+}
+
 // HasOptions reports whether anything was typed into the fields that are folded away.
 func (p *commandPage) HasOptions() bool {
 	for name := range p.Typed {
@@ -145,6 +154,8 @@ func (c *Console) commandPage(r *http.Request) (view, error) {
 	case "json":
 		page.AsJSON = true
 		page.Typed.Set("json", indented(page.Form.Body()))
+	case "another":
+		page.Nonce = rand.Text()
 	case "dry-run", "send":
 		page.Problem = c.runCommand(r, page, action == "send")
 		v.status = statusOf(page.Problem)
@@ -184,17 +195,13 @@ func (c *Console) runCommand(r *http.Request, page *commandPage, send bool) erro
 	}
 	c.config.Logger.Info("an operator has sent a command", "aggregate", command.Aggregate, "command", command.Name, "command_id", command.ID, "actor", actorOf(r))
 	page.Verdict = &verdict
-	if verdict.Outcome != client.Pending {
-		page.Nonce = rand.Text()
-	}
 	return nil
 }
 
 // read returns the command that the form holds. A body that the schema refuses is never sent, since it could only become a dead letter.
 func (p *commandPage) read() (client.Command, error) {
-	option := func(name string) string { return strings.TrimSpace(p.Typed.Get("option/" + name)) }
 	command := client.Command{
-		Aggregate: p.Aggregate, Name: p.Command, AggregateID: p.Stream().ID, CorrelationID: option("correlation_id"), Header: nats.Header{},
+		Aggregate: p.Aggregate, Name: p.Command, AggregateID: p.Stream().ID, CorrelationID: p.option("correlation_id"), Header: nats.Header{},
 	}
 	p.IDProblem = p.Stream().Validate()
 	data, err := p.body()
@@ -203,18 +210,18 @@ func (p *commandPage) read() (client.Command, error) {
 	}
 	command.Body = data
 	for _, name := range p.Headers {
-		if value := option("header/" + name); value != "" {
+		if value := p.option("header/" + name); value != "" {
 			command.Header.Set(name, value)
 		}
 	}
-	if text := option("expected_version"); text != "" {
+	if text := p.option("expected_version"); text != "" {
 		version, err := strconv.ParseInt(text, 10, 64)
 		if err != nil {
 			return command, errors.Invalid("the expected version must be a whole number, not %.40q", text)
 		}
 		command.ExpectedVersion = &version
 	}
-	command.ID = cmp.Or(option("command_id"), madeUpID(p.Nonce, command))
+	command.ID = cmp.Or(p.option("command_id"), madeUpID(p.Nonce, command))
 	return command, nil
 }
 
@@ -232,7 +239,8 @@ func (p *commandPage) body() ([]byte, error) {
 }
 
 // madeUpID is the same for a form that is submitted twice, so a reload or a double click sends one command.
-// It differs once anything in the form is changed, and the nonce is renewed with each verdict.
+// It differs once anything in the form is changed. Only "Send another" renews the nonce, and that sends nothing:
+// the second click of a double click may land on the page that the first has loaded.
 func madeUpID(nonce string, command client.Command) string {
 	sent := compose.AsSent(command)
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q %q %q %q %q", nonce, sent.Stream, sent.Name, sent.Body, sent.Headers))

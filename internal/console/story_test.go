@@ -152,7 +152,7 @@ func TestAFirstCommandIsSentFromItsForm(t *testing.T) {
 	press("open", "dry-run", "body/owner", "A").is(200, "Nothing was written", "opened")
 	r.post("/api/v1/dry-run/account/open/a", `{"owner":"A"}`).is(200, `"outcome":"applied"`)
 	require.Zero(t, r.env.Count("settle.journal"))
-	require.NotEqual(t, nonce, press("open", "send", "body/owner", "A").is(200, "applied", "/trace?id=console-").field("nonce"))
+	press("open", "send", "body/owner", "A").is(200, "applied", "/trace?id=console-")
 
 	// Nothing typed is lost, and a body that could only become a dead letter is not sent.
 	for _, mistake := range [][]string{{"body/amount", "ten"}, {"option/expected_version", "x"}, {"aggregate_id", ""}, {"option/command_id", "a\tb"}} {
@@ -165,8 +165,9 @@ func TestAFirstCommandIsSentFromItsForm(t *testing.T) {
 	require.Equal(t, 1, r.env.Count("settle.journal"))
 
 	// A form that is submitted twice sends one command, and so does its curl line.
-	press("deposit", "send", "body/amount", "5").is(200, "deposited")
+	first := press("deposit", "send", "body/amount", "5").is(200, "deposited")
 	press("deposit", "send", "body/amount", "5").is(200, "sent before")
+	press("deposit", "send", "body/amount", "5", "nonce", first.field("nonce")).is(200, "sent before", "Send another")
 	press("deposit", "dry-run", "body/amount", "5").is(200, "duplicate")
 	line := press("deposit", "dry-run", "json", `{"amount": 7, "reference": "it's $5"}`).find(`id="curl-line">([^<]*)`)
 	for range 2 {
@@ -176,4 +177,14 @@ func TestAFirstCommandIsSentFromItsForm(t *testing.T) {
 	}
 	require.Equal(t, int64(12), r.balance(id))
 	r.post("/api/v1/dry-run/account/withdraw/"+url.PathEscape(id), `{"amount":13}`).is(200, `"outcome":"rejected"`)
+
+	// An edit makes a new command. So does "Send another", which itself sends nothing.
+	press("deposit", "send", "body/amount", "100").is(200, "deposited")
+	another := press("deposit", "another", "body/amount", "100").is(200)
+	require.Equal(t, int64(112), r.balance(id))
+	for range 2 {
+		press("deposit", "send", "body/amount", another.field("body/amount"), "nonce", another.field("nonce")).is(200, "deposited")
+	}
+	require.Equal(t, int64(212), r.balance(id))
+	require.NotContains(t, press("deposit", "send", "body/amount", "1", "option/command_id", "mine").is(200).body, "Send another")
 }
