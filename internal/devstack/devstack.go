@@ -12,6 +12,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/settle/settle/internal/base/wait"
@@ -38,7 +39,7 @@ var errPortTaken = errors.New("the port is taken")
 
 func address(port int) string { return net.JoinHostPort(host, strconv.Itoa(port)) }
 
-// FreePort returns a loopback port on which nothing listened a moment ago.
+// FreePort returns a loopback port on which nothing listened a moment ago, and that no other caller gets.
 func FreePort(ctx context.Context) (int, error) {
 	return onFreePort(ctx, 0, func(int) error { return nil })
 }
@@ -53,6 +54,9 @@ func onFreePort(ctx context.Context, preferred int, start func(port int) error) 
 		port := preferred
 		if attempt > 0 || port == 0 {
 			port = firstPort + rand.IntN(lastPort-firstPort)
+			if !reserve(ctx, port) {
+				continue
+			}
 		}
 		if !canListen(ctx, port) {
 			continue
@@ -62,6 +66,19 @@ func onFreePort(ctx context.Context, preferred int, start func(port int) error) 
 		}
 	}
 	return 0, fmt.Errorf("found no free port on %s in %d attempts", host, portAttempts)
+}
+
+// reservations has a UDP socket for each port that this process has picked.
+var reservations sync.Map
+
+// reserve keeps every other caller, in any process, from picking a port whose server
+// has yet to start or is stopped. It holds the UDP port of that number until the process ends.
+func reserve(ctx context.Context, port int) bool {
+	socket, err := new(net.ListenConfig).ListenPacket(ctx, "udp", address(port))
+	if err == nil {
+		reservations.Store(port, socket)
+	}
+	return err == nil
 }
 
 func canListen(ctx context.Context, port int) bool {

@@ -69,3 +69,15 @@ func TestNATSSaysWhyItCannotStart(t *testing.T) {
 	_, err = StartNATS(t.Context(), NATSOptions{Dir: dir, Config: fmt.Sprintf("pid_file: %q", dir+"/missing/pid")})
 	wantError(t, err, "nats.log", "missing/pid")
 }
+
+func TestNoPortIsGivenOutTwice(t *testing.T) {
+	t.Parallel()
+	given := map[int]bool{}
+	for range 500 {
+		port, err := FreePort(t.Context())
+		if err != nil || given[port] {
+			t.Fatalf("after %d ports, got %d and %v", len(given), port, err)
+		}
+		given[port] = true
+	}
+}
