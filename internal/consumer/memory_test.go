@@ -131,6 +131,8 @@ func runMeasured() {
 // Each load moves at least twice the limit through the replica.
 func TestLiveHeapStaysWithinItsBudgets(t *testing.T) {
 	const limit = 160 // MB
+	// A concurrent collection counts what is allocated meanwhile as live, and on a busy machine that has no bound.
+	t.Setenv("GODEBUG", "gcstoptheworld=1")
 	for name, l := range map[string]load{
 		"one large aggregate, slow handlers": {partitions: 1, stores: 1, commands: 100, events: 1, event: filled{Bytes: 8 << 20}, body: `{"millis":10}`},
 		"many large aggregates":              {partitions: 1, stores: 100, commands: 100, events: 1, event: filled{Bytes: 4 << 20}, body: `{"millis":55}`},
