@@ -96,6 +96,7 @@ func (c *reconcileCmd) goOn(ctx context.Context, env *Env, reconciler reconcile.
 	if result.ReplacesEvents {
 		steps = append(steps, "Give subscribers new consumers: every event is published again. Rebuild what they derived from the lost ones, whose versions will be used again.")
 	}
+	steps = append(steps, fmt.Sprintf("In \"%s dlq list --group\", discard the letters whose header \"names nothing that PostgreSQL owes\", and redrive those that needed a lost command.", env.Name))
 	env.Notef("NATS and PostgreSQL agree. What is left to you:\n")
 	for i, step := range steps {
 		env.Notef("%d. %s\n", i+1, step)

@@ -21,6 +21,7 @@ const (
 	sourceLeases
 	sourceBatches
 	sourcePauses
+	sourceTaking
 )
 
 // health is what currently keeps a replica from working. It logs when problems

@@ -233,25 +233,61 @@ func TestStopsIfNATSIsAheadOfTheDatabase(t *testing.T) {
 		"events":    `WITH log AS (DELETE FROM settle.event_log RETURNING *) INSERT INTO settle.event_outbox (streams, versions) SELECT streams, versions FROM log`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t)
+			w := newWorld(t, testenv.OwnServers())
 			stopRelay := testenv.Serve(t, must.Get(outbox.NewRelay(w.Pool, w.NATS, outbox.RelayOptions{Namespace: string(w.Namespace), Logger: w.Logger})).Run)
-			first := w.start(fragile(lists(nil)))
+			s := fragile(lists(nil))
+			proxy, url := w.ProxyDatabase(t)
+			s.database = url
+			first := w.start(s)
 			w.add("a", "1")
-			testenv.Eventually(t, "the event to be published", func() bool {
-				return must.Get(w.JS.Stream(t.Context(), w.Namespace.EventStream())).CachedInfo().State.Msgs == 1
+			testenv.Eventually(t, "the event to be published, and each partition's consumer", func() bool {
+				return must.Get(w.JS.Stream(t.Context(), w.Namespace.EventStream())).CachedInfo().State.Msgs == 1 &&
+					must.Get(w.JS.Stream(t.Context(), w.Namespace.CommandStream())).CachedInfo().State.Consumers == 2
 			})
-			equal(t, "stop", []error{first.Stop()}, nil)
 			stopRelay()
+
+			// The first replica lives through a failover to a server that was behind, and the second starts after it.
+			proxy.Refuse()
 			w.Exec(restore)
+			w.Check(w.Servers.Postgres.Restart(t.Context()))
+			w.Pool.Reset()
 			w.add("a", "2")
-			second := w.start(fragile(lists(nil)))
-			testenv.Receive(t, "the replica to stop", second.Ended)
-			if err := second.Stop(); errors.CodeOf(err) != errors.CodeInvalidState {
-				t.Fatalf("got %v", err)
+			proxy.Resume()
+			wantStop := func(r *replica) {
+				testenv.Eventually(t, "the replica to stop, or to go on", func() bool {
+					select {
+					case <-r.Ended:
+						return true
+					default:
+						return len(w.items("a")) > 1
+					}
+				})
+				equal(t, "items", w.items("a"), "1")
+				equal(t, "the cause", []errors.Code{errors.CodeOf(r.Stop())}, errors.CodeInvalidState)
 			}
-			equal(t, "items", w.items("a"), "1")
+			wantStop(first)
+			wantStop(w.start(s))
 		})
 	}
+}
+
+func TestAReplicaThatCannotTakeALeaseSaysSo(t *testing.T) {
+	w := newWorld(t)
+	s := fragile(lists(nil))
+	s.LeaseTTL = 3 * time.Second
+	first := w.start(s)
+	w.Ask("list.add.a", itemBody("1"))
+	w.Check(first.Stop())
+	tx := must.Get(w.Pool.Begin(t.Context()))
+	defer tx.Rollback(t.Context())
+	must.Get(tx.Exec(t.Context(), w.Schema.SQL(`SELECT FROM settle.leases FOR UPDATE`)))
+
+	second := w.start(s)
+	testenv.Eventually(t, "the probe to name the cause", func() bool { return strings.Contains(fmt.Sprint(second.Ready()), "take a lease") })
+	w.AwaitRows(1, `settle.members WHERE trouble LIKE '%take a lease%'`)
+	w.Check(tx.Rollback(t.Context()))
+	w.Ask("list.add.a", itemBody("2"))
+	testenv.Eventually(t, "the probe to pass", func() bool { return second.Ready() == nil })
 }
 
 func TestCommitThatNoStandbyConfirmedIsNotAcked(t *testing.T) {

@@ -144,8 +144,8 @@ func (p *partition) open(ctx context.Context) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
-	// If the check itself fails, the relay will make it: commands need not wait for the event stream.
-	if err := relay.CheckNotAhead(opening, p.Pool, p.js, p.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
+	// PostgreSQL is the one that was admitted, but NATS may be another. If the check itself fails, commands need not wait for it.
+	if err := relay.CheckEvents(opening, p.Pool, p.js, p.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
 		return nil, err
 	}
 	if err := p.readLayout(opening, stream); err != nil {
@@ -174,7 +174,7 @@ func (p *partition) readLayout(ctx context.Context, stream jetstream.Stream) (er
 	if err != nil || slices.Contains(p.layout.Whole, partitions.Of(stream)) {
 		return err
 	}
-	if err := p.servers.CheckEpochs(ctx, stream); err != nil {
+	if err := relay.CheckEpochs(ctx, p.Pool, p.js, p.Namespace); err != nil {
 		return err
 	}
 	if err := p.servers.Widen(ctx, partitions.Of(stream)); err != nil {
@@ -203,7 +203,7 @@ func (p *partition) replaceConsumer(ctx context.Context, stream jetstream.Stream
 }
 
 func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream) error {
-	consumers, err := pull.ListConsumers(ctx, stream)
+	consumers, err := broker.ListConsumers(ctx, stream)
 	if err != nil {
 		return err
 	}
@@ -214,10 +214,10 @@ func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream
 		return err
 	}
 	anyOutdated := slices.ContainsFunc(consumers, p.isOutdated)
-	earlier := slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return c.Partition != p.lease.Slot || p.isOutdated(c) })
+	earlier := slices.DeleteFunc(consumers, func(c broker.ConsumerName) bool { return c.Partition != p.lease.Slot || p.isOutdated(c) })
 	for _, c := range earlier {
 		if c.Epoch > p.lease.Epoch || c.Epoch == p.lease.Epoch && !p.opened {
-			return partitions.AheadError(c)
+			return relay.AheadError(c)
 		}
 	}
 	p.opened = true
@@ -235,7 +235,7 @@ func (p *partition) removeConsumers(ctx context.Context, stream jetstream.Stream
 }
 
 // isOutdated reports whether a consumer was made under an earlier layout. It may read any partition's commands.
-func (p *partition) isOutdated(c pull.ConsumerName) bool { return c.Epoch <= p.layout.Epoch }
+func (p *partition) isOutdated(c broker.ConsumerName) bool { return c.Epoch <= p.layout.Epoch }
 
 // removeOutdated lets the replica's partitions take turns, or each of them would ask for every deletion.
 func (p *partition) removeOutdated(ctx context.Context, stream jetstream.Stream) error {
@@ -243,11 +243,11 @@ func (p *partition) removeOutdated(ctx context.Context, stream jetstream.Stream)
 		return broker.Classify("delete the consumers of an earlier layout", err)
 	}
 	defer p.clearing.Release(1)
-	consumers, err := pull.ListConsumers(ctx, stream)
+	consumers, err := broker.ListConsumers(ctx, stream)
 	if err != nil {
 		return err
 	}
-	return pull.DeleteConsumers(ctx, stream, slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return !p.isOutdated(c) }))
+	return pull.DeleteConsumers(ctx, stream, slices.DeleteFunc(consumers, func(c broker.ConsumerName) bool { return !p.isOutdated(c) }))
 }
 
 // clearSuspects resets the lease's count of deaths once this owner has survived

@@ -19,6 +19,7 @@ import (
 	"github.com/settle/settle/internal/consumer/partitions"
 	"github.com/settle/settle/internal/consumer/policy"
 	"github.com/settle/settle/internal/consumer/scheduler"
+	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
@@ -134,15 +135,29 @@ func (r *Runner) newReplica(ctx context.Context, stop context.CancelCauseFunc) *
 	})
 	rep.keeper = lease.NewKeeper(r.db.pool, r.db.schema, lease.Config{
 		Role: lease.RoleConsumer, Build: config.Build, Catalog: registry.Catalog(), Logger: config.Logger,
-		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Trouble: r.trouble, Standby: config.Standby,
+		TTL: config.LeaseTTL, Able: config.NATS.IsConnected, Trouble: r.trouble, Standby: config.Standby, Admit: rep.admit,
 		Beat: func(paused bool, err error) { rep.heartbeat(ctx, paused, err) },
 	})
 	return rep
 }
 
+// admit makes sure that the database has not gone back in time, as far as NATS can tell.
+// It may have lost what NATS never heard of, so no cached state is kept.
+func (r *replica) admit(ctx context.Context) error {
+	r.states.cache.InvalidateAll()
+	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
+	defer cancel()
+	err := relay.CheckNotAhead(ctx, r.Pool, r.js, r.Namespace)
+	if errors.CodeOf(err) == errors.CodeInvalidState {
+		r.stop(err)
+	}
+	return err
+}
+
 // heartbeat hears how each renewal of the leases went.
 func (r *replica) heartbeat(ctx context.Context, paused bool, err error) {
-	r.health.note(sourceLeases, err) // the keeper logs it
+	r.health.note(sourceLeases, err) // the keeper logs these two
+	r.health.note(sourceTaking, r.keeper.Obstacle())
 	r.health.note(sourceStartUp, nil)
 	if errors.Is(err, lease.ErrNoSlots) {
 		r.stop(err)

@@ -116,7 +116,8 @@ func (a *audit) nextPage(ctx context.Context, stream jetstream.Stream) (page []s
 
 func (d *deadLetterPublisher) auditPage(ctx context.Context, page []streamCopy) error {
 	versions := make(map[string]string, len(page)) // by subject
-	err := d.read(ctx, "read dead letters", func(b *pgx.Batch) {
+	// Under the fence, since a server that has just taken over may have lost letters.
+	err := d.write(ctx, "read dead letters", func(b *pgx.Batch) {
 		b.Queue(d.schema.SQL(`SELECT id, code, `+unresolved+`, `+deadLetterRevision+` FROM settle.dead_letters l WHERE id = ANY ($1::bigint[])`),
 			postgres.Column(page, func(c *streamCopy) int64 { return c.deadLetter }),
 		).Query(func(rows pgx.Rows) error {

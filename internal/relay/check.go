@@ -18,30 +18,6 @@ import (
 	"github.com/settle/settle/internal/wire/broker"
 )
 
-const reconcileAdvice = "Check that DATABASE_URL, NATS_URL and the namespace belong together. If PostgreSQL was restored from a backup, " +
-	"recover it to a later point if you can. To see what is lost, and to go on without it, run `consumer reconcile`"
-
-// CheckNotAhead returns a permanent invalid_state error, which says how to
-// reconcile the two, if the event stream ends with events that PostgreSQL has not
-// published. A stream that is behind or missing passes, and so do strays. Any other code
-// means that the check could not be made. It is safe to call while a relay is publishing.
-func CheckNotAhead(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) error {
-	lookUp, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	stream, err := js.Stream(lookUp, namespace.EventStream())
-	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		return nil
-	}
-	if err != nil {
-		return broker.Classify("look up stream "+namespace.EventStream(), err)
-	}
-	check, err := newStreamCheck(ctx, db, js, namespace, stream.CachedInfo())
-	if err == nil {
-		_, err = check.lastInPlace(ctx)
-	}
-	return err
-}
-
 // selectOffset reads the offset that holds at the sequence $1 of a stream that was created at $2.
 const selectOffset = `
 	SELECT coalesce(max(sequence), 0), coalesce(max(position), 0) FROM (

@@ -278,6 +278,16 @@ func (r *rig) wantHalt(relay *running, phrase string) {
 	}
 }
 
+func TestALeaseThatTheDatabaseHasLostStopsTheRelay(t *testing.T) {
+	r := newRig(t)
+	_, err := r.handle(r.Namespace.CommandStream()).CreateConsumer(t.Context(), jetstream.ConsumerConfig{Durable: "p0_e7_ABCD"})
+	r.must(err)
+	_, err = r.JS.Publish(t.Context(), r.Namespace.DeadLetterSubject("rejected", 1), nil)
+	r.must(err)
+	r.wantHalt(r.start(), "is ahead of PostgreSQL")
+	r.wantLetters("rejected.1 ") // the only record of a letter that PostgreSQL has lost
+}
+
 func TestRestoredDatabaseStopsTheRelay(t *testing.T) {
 	r := newRig(t)
 	relay := r.start()

@@ -6,11 +6,12 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/status"
+	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
 )
 
 func (e *exam) agreement(ctx context.Context) (string, error) {
-	err := status.CheckAgreement(ctx, e.pool, e.js, e.Namespace)
+	err := relay.CheckNotAhead(ctx, e.pool, e.js, e.Namespace)
 	if errors.CodeOf(err) == errors.CodeInvalidState {
 		e.found(Problem, "Run `consumer reconcile`.", "%v", err)
 		return "", nil

@@ -63,7 +63,7 @@ func (r Reconciler) Inspect(ctx context.Context, w io.Writer) (Report, error) {
 	if err != nil {
 		return report, err
 	}
-	consumers, err := r.ConsumersAhead(ctx, commands)
+	consumers, err := relay.ConsumersAhead(ctx, r.DB, r.JS, r.Namespace)
 	if err != nil {
 		return report, err
 	}
@@ -76,7 +76,7 @@ func (r Reconciler) Inspect(ctx context.Context, w io.Writer) (Report, error) {
 	case err != nil:
 		return report, broker.Classify("look up the event stream", err)
 	default:
-		err := relay.CheckNotAhead(ctx, r.DB, r.JS, r.Namespace)
+		err := relay.CheckEvents(ctx, r.DB, r.JS, r.Namespace)
 		if err != nil && errors.CodeOf(err) != errors.CodeInvalidState {
 			return report, err
 		}
@@ -155,7 +155,7 @@ func (r Reconciler) resetPartitions(ctx context.Context) error {
 			return err
 		}
 	}
-	consumers, err := r.ConsumersAhead(ctx, commands)
+	consumers, err := relay.ConsumersAhead(ctx, r.DB, r.JS, r.Namespace)
 	if err != nil {
 		return err
 	}

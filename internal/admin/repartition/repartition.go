@@ -15,9 +15,9 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/admin/status"
 	"github.com/settle/settle/internal/base/wait"
 	"github.com/settle/settle/internal/consumer/partitions"
+	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
@@ -87,7 +87,7 @@ func (r Request) Plan(ctx context.Context) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	if err := status.CheckAgreement(ctx, r.Pool, r.JetStream, r.Namespace); err != nil {
+	if err := relay.CheckNotAhead(ctx, r.Pool, r.JetStream, r.Namespace); err != nil {
 		return Report{}, err
 	}
 	info := stream.CachedInfo()

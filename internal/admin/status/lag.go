@@ -8,7 +8,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/consumer/pull"
 	"github.com/settle/settle/internal/store/layout"
 	"github.com/settle/settle/internal/store/obligation"
 	"github.com/settle/settle/internal/store/postgres"
@@ -98,7 +97,7 @@ func (r *Report) readLag(ctx context.Context, db postgres.Querier, js jetstream.
 	waiting := map[int]*int64{}
 	consumers := stream.ListConsumers(asking)
 	for c := range consumers.Info() {
-		if name, ours := pull.ParseConsumerName(c.Name); ours && name.Epoch > known.Epoch {
+		if name, ours := broker.ParseConsumerName(c.Name); ours && name.Epoch > known.Epoch {
 			waiting[name.Partition] = new(int64(c.NumPending) + int64(c.NumAckPending))
 		}
 	}

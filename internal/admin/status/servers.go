@@ -10,7 +10,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/consumer/partitions"
 	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
@@ -108,20 +107,6 @@ func examineNATS(ctx context.Context, js jetstream.JetStream, namespace wire.Nam
 	return found
 }
 
-// CheckAgreement makes the checks with which consumers and relays refuse to
-// start. The error has the code invalid_state if NATS is ahead of PostgreSQL.
-func CheckAgreement(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace) error {
-	if err := relay.CheckNotAhead(ctx, db, js, namespace); err != nil {
-		return err
-	}
-	servers := partitions.Servers{Namespace: namespace, DB: db, JS: js}
-	stream, err := broker.LookUp(ctx, js, namespace.CommandStream())
-	if err != nil {
-		return broker.Classify("look up the command stream", err)
-	}
-	return servers.CheckEpochs(ctx, stream)
-}
-
 // judgeAgreement looks for the reason why no consumer or no relay is running.
 func (r *Report) judgeAgreement(ctx context.Context, db postgres.Querier, js jetstream.JetStream) {
 	if r.Problems.Has(KindNATS) || !r.Problems.Has(KindNoConsumer) && !r.Problems.Has(KindNoRelay) {
@@ -129,7 +114,7 @@ func (r *Report) judgeAgreement(ctx context.Context, db postgres.Querier, js jet
 	}
 	ctx, cancel := context.WithTimeout(ctx, natsTimeout)
 	defer cancel()
-	if err := CheckAgreement(ctx, db, js, r.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
+	if err := relay.CheckNotAhead(ctx, db, js, r.Namespace); errors.CodeOf(err) == errors.CodeInvalidState {
 		r.Problems.add(KindAhead, Outage, "NATS is ahead of PostgreSQL", "Run `consumer reconcile`.", "%v", err)
 	}
 }

@@ -7,7 +7,6 @@ package partitions
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
@@ -15,10 +14,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
-	"github.com/settle/settle/internal/base/newerr"
-	"github.com/settle/settle/internal/consumer/pull"
+	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/layout"
-	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -59,47 +56,13 @@ func Of(stream jetstream.Stream) wire.Partitioning {
 	return broker.PartitioningOf(stream.CachedInfo().Config)
 }
 
-// ConsumersAhead returns the stream's consumers that are of an epoch which PostgreSQL has
-// not reached. It reads NATS first, so that a consumer which is made meanwhile is not one.
-func (s Servers) ConsumersAhead(ctx context.Context, stream jetstream.Stream) ([]pull.ConsumerName, error) {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	consumers, err := pull.ListConsumers(ctx, stream)
-	if err != nil {
-		return nil, err
-	}
-	epochs, err := lease.Epochs(ctx, s.DB, postgres.Schema(s.Namespace), lease.RoleConsumer)
-	if err != nil {
-		return nil, err
-	}
-	return slices.DeleteFunc(consumers, func(c pull.ConsumerName) bool { return c.Epoch <= epochs[c.Partition] }), nil
-}
-
-// CheckEpochs returns an [AheadError] if a consumer is ahead. It must come before a lease
-// is taken or the layout is changed: both raise epochs, and so would hide the fault.
-func (s Servers) CheckEpochs(ctx context.Context, stream jetstream.Stream) error {
-	ahead, err := s.ConsumersAhead(ctx, stream)
-	if len(ahead) > 0 {
-		return AheadError(ahead[0])
-	}
-	return err
-}
-
-// AheadError says that PostgreSQL has lost the lease under which a consumer was made.
-func AheadError(c pull.ConsumerName) error {
-	return newerr.Repository(errors.CodeInvalidState, "", fmt.Errorf(
-		"NATS is ahead of PostgreSQL: the database has no record of the lease that made consumer %s. "+
-			"If it was restored or replaced, the commands acked since are not in it. "+
-			"To see what is lost, and to go on without it, run `consumer reconcile`", c.Name))
-}
-
 // Admit prepares a replica's start. It checks the epochs, and sees to it that the layout reads the stream.
 func (s Servers) Admit(ctx context.Context) error {
 	stream, err := s.Stream(ctx)
 	if err != nil {
 		return err
 	}
-	if err := s.CheckEpochs(ctx, stream); err != nil {
+	if err := relay.CheckEpochs(ctx, s.DB, s.JS, s.Namespace); err != nil {
 		return err
 	}
 	known, err := s.Layout().Read(ctx)

@@ -2,9 +2,7 @@ package pull
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -17,37 +15,11 @@ import (
 // everything unacked at once.
 const ackWait = time.Hour
 
-// A ConsumerName is the name of one of Settle's durable consumers, taken apart.
-type ConsumerName struct {
-	Name      string
-	Partition int
-	Epoch     int64 // of the lease under which the consumer was made
-}
-
-// ParseConsumerName reports false for a consumer that is not Settle's.
-func ParseConsumerName(name string) (_ ConsumerName, ok bool) {
-	c := ConsumerName{Name: name}
-	_, err := fmt.Sscanf(strings.ReplaceAll(name, "_", " "), "p%d e%d", &c.Partition, &c.Epoch)
-	return c, err == nil
-}
-
-// ListConsumers returns Settle's consumers of the command stream.
-func ListConsumers(ctx context.Context, stream jetstream.Stream) ([]ConsumerName, error) {
-	var ours []ConsumerName
-	names := stream.ConsumerNames(ctx)
-	for name := range names.Name() {
-		if c, ok := ParseConsumerName(name); ok {
-			ours = append(ours, c)
-		}
-	}
-	return ours, broker.Classify("list consumers", names.Err())
-}
-
 // CreateConsumer makes a consumer under a new name, which delivers every unacked
 // command of a partition again, in order. Any earlier one must have been deleted.
 func CreateConsumer(ctx context.Context, stream jetstream.Stream, filters []string, partition int, epoch int64) (jetstream.Consumer, error) {
 	config := jetstream.ConsumerConfig{
-		Durable:       fmt.Sprintf("p%d_e%d_%s", partition, epoch, rand.Text()[:4]),
+		Durable:       broker.NewConsumerName(partition, epoch),
 		AckPolicy:     jetstream.AckExplicitPolicy,
 		AckWait:       ackWait,
 		MaxAckPending: -1, // or one blocked aggregate's backlog would stall its neighbours
@@ -64,7 +36,7 @@ func CreateConsumer(ctx context.Context, stream jetstream.Stream, filters []stri
 }
 
 // DeleteConsumers deletes those of the consumers that still exist. Their commands stay in the stream.
-func DeleteConsumers(ctx context.Context, stream jetstream.Stream, consumers []ConsumerName) error {
+func DeleteConsumers(ctx context.Context, stream jetstream.Stream, consumers []broker.ConsumerName) error {
 	for _, c := range consumers {
 		if err := stream.DeleteConsumer(ctx, c.Name); err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
 			return broker.Classify("delete an earlier consumer", err)

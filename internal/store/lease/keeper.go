@@ -50,6 +50,10 @@ type Config struct {
 
 	Standby Standby // may be nil
 
+	// Admit, if set, must succeed before this member takes a slot, and again after each
+	// restart or failover of PostgreSQL. No work of the member is running meanwhile.
+	Admit func(context.Context) error
+
 	// Beat, if set, hears how each heartbeat went, before any work starts on
 	// the strength of it, and whether an operator has paused the service.
 	// The next heartbeat waits for it, so its queries go through [Keeper.DB].
@@ -71,7 +75,8 @@ type Keeper struct {
 	id     uuid.UUID
 	name   string
 
-	trouble atomic.Pointer[error]
+	trouble  atomic.Pointer[error]
+	obstacle atomic.Pointer[error]
 
 	// Only Run's goroutine uses the rest.
 	own        *pgxpool.Pool // what leases depend on goes through it; see [Keeper.connect]
@@ -81,6 +86,9 @@ type Keeper struct {
 	lastBeat   time.Time
 	lastAble   time.Time
 	patientTil time.Time
+	lastClear  time.Time // when nothing last kept it from taking slots
+	server     time.Time // when the server of the latest heartbeat was started
+	admitted   time.Time // that, as of Config.Admit's latest success
 }
 
 // A term is a lease with its running work.
@@ -102,6 +110,7 @@ func NewKeeper(pool *pgxpool.Pool, schema postgres.Schema, config Config) *Keepe
 		terms: map[int]*term{}, ended: make(chan int),
 	}
 	k.trouble.Store(new(errors.New("waiting for the first heartbeat")))
+	k.obstacle.Store(new(error))
 	return k
 }
 
@@ -110,6 +119,9 @@ func (k *Keeper) Member() uuid.UUID { return k.id }
 
 // Err returns why the latest heartbeat failed, or nil.
 func (k *Keeper) Err() error { return *k.trouble.Load() }
+
+// Obstacle returns what has kept this member from taking a slot for half a TTL or more, or nil.
+func (k *Keeper) Obstacle() error { return *k.obstacle.Load() }
 
 // Run calls work, in a goroutine of its own, for each lease that it wins, and
 // gives the lease up when work returns. Work's context ends when the lease is
@@ -121,7 +133,7 @@ func (k *Keeper) Run(ctx context.Context, work func(context.Context, Lease)) {
 	steady := context.WithoutCancel(ctx)
 	ticker := time.NewTicker(k.config.TTL / beatsPerTTL)
 	defer ticker.Stop()
-	k.lastAble = time.Now()
+	k.lastAble, k.lastClear = time.Now(), time.Now()
 	var resumed <-chan struct{}
 	if k.config.Standby != nil {
 		resumed = k.config.Standby.Resumed()
@@ -155,7 +167,8 @@ func (k *Keeper) Run(ctx context.Context, work func(context.Context, Lease)) {
 }
 
 func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
-	if k.config.Able == nil || k.config.Able() {
+	able := k.config.Able == nil || k.config.Able()
+	if able {
 		k.lastAble = time.Now()
 	}
 	leaving := ctx.Err() != nil || time.Since(k.lastAble) > k.config.TTL/2 || k.config.Standby != nil && k.config.Standby.Standby()
@@ -176,14 +189,44 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 	if err != nil {
 		return
 	}
-	k.joined = r.joined
+	k.joined, k.server = r.joined, r.server
 	// After an outage every member has expired. Let the others come back.
 	if !k.lastBeat.IsZero() && time.Since(k.lastBeat) > k.config.TTL/2 {
 		k.patientTil = time.Now().Add(k.config.TTL / 3)
 	}
 	k.lastBeat = time.Now()
 	k.reconcile(ctx, r.slots)
-	k.rebalance(ctx, r, work)
+	switch {
+	case k.admitted.Equal(k.server):
+		err = k.rebalance(ctx, r, work)
+	case len(k.terms) == 0 && able && !leaving:
+		err = k.admit(ctx, r, work)
+	}
+	k.noteObstacle(err)
+}
+
+// admit is rebalance for a server on which the member has had no lease.
+func (k *Keeper) admit(ctx context.Context, r roster, work func(context.Context, Lease)) error {
+	if k.config.Admit != nil {
+		if err := k.config.Admit(ctx); err != nil {
+			return err
+		}
+	}
+	k.admitted = r.server
+	return k.rebalance(ctx, r, work)
+}
+
+// noteObstacle lets a short failure pass, since members get in each other's way.
+func (k *Keeper) noteObstacle(err error) {
+	switch {
+	case err == nil:
+		k.lastClear = time.Now()
+	case time.Since(k.lastClear) < k.config.TTL/2:
+		return
+	case k.Obstacle() == nil:
+		k.config.Logger.Warn("cannot take a lease", "code", errors.CodeOf(err), "error", err)
+	}
+	k.obstacle.Store(&err)
 }
 
 func (k *Keeper) describeTrouble() string {
@@ -215,6 +258,9 @@ func (k *Keeper) report(err error) {
 // reconcile makes the running terms agree with the rows.
 func (k *Keeper) reconcile(ctx context.Context, slots []slot) {
 	for _, t := range k.terms {
+		if !t.server.Equal(k.server) {
+			t.stop(newerr.Lock(errors.CodeLockExpired, "", errors.New("PostgreSQL has restarted or failed over")))
+		}
 		if len(slots) > 0 && t.Epoch < slots[0].revoked {
 			t.revoked = true
 			t.stop(newerr.Lock(errors.CodeLockExpired, "", errors.New("the slots have been changed")))
@@ -232,7 +278,7 @@ func (k *Keeper) reconcile(ctx context.Context, slots []slot) {
 	}
 }
 
-func (k *Keeper) rebalance(ctx context.Context, r roster, work func(context.Context, Lease)) {
+func (k *Keeper) rebalance(ctx context.Context, r roster, work func(context.Context, Lease)) (failure error) {
 	missing := fairShare(k.id, r.takers, r.slots)
 	for _, number := range slices.Sorted(maps.Keys(k.terms)) {
 		switch t := k.terms[number]; {
@@ -245,28 +291,27 @@ func (k *Keeper) rebalance(ctx context.Context, r roster, work func(context.Cont
 	}
 	for _, s := range r.slots {
 		if missing == 0 || ctx.Err() != nil || time.Since(k.lastBeat) > k.config.TTL/6 {
-			return // the next heartbeat is due before the rest
+			break // the next heartbeat is due before the rest
 		}
 		if !s.vacant() || k.terms[s.number] != nil || s.expired && time.Now().Before(k.patientTil) {
 			continue
 		}
-		if k.take(ctx, s, work) {
+		won, err := k.take(ctx, s, work)
+		if failure = cmp.Or(failure, err); won {
 			missing--
 		}
 	}
+	return failure
 }
 
-func (k *Keeper) take(ctx context.Context, s slot, work func(context.Context, Lease)) (won bool) {
+func (k *Keeper) take(ctx context.Context, s slot, work func(context.Context, Lease)) (won bool, err error) {
 	var l Lease
-	err := within(context.WithoutCancel(ctx), func(ctx context.Context) (err error) {
+	err = within(context.WithoutCancel(ctx), func(ctx context.Context) (err error) {
 		l, won, err = k.acquire(ctx, s)
 		return err
 	})
-	if err != nil {
-		k.config.Logger.Warn("cannot take a lease", "slot", s.number, "code", errors.CodeOf(err), "error", err)
-	}
 	if !won {
-		return false
+		return false, err
 	}
 	k.config.Logger.Debug("took a lease", "slot", l.Slot, "epoch", l.Epoch, "from_dead_owner", s.expired)
 	termCtx, end := context.WithCancelCause(ctx)
@@ -276,7 +321,7 @@ func (k *Keeper) take(ctx context.Context, s slot, work func(context.Context, Le
 		defer end(nil)
 		work(termCtx, l)
 	}()
-	return true
+	return true, nil
 }
 
 // giveUp releases a lease unless PostgreSQL is known to be unusable. One that
@@ -285,6 +330,7 @@ func (k *Keeper) giveUp(ctx context.Context, l Lease) {
 	if k.Err() != nil {
 		return
 	}
+	l.server = k.server // its row outlives the server that granted it
 	err := within(ctx, func(ctx context.Context) error { return k.release(ctx, l) })
 	if err != nil {
 		k.trouble.Store(&err)

@@ -3,10 +3,14 @@
 // A process is a member for as long as it renews its row, and its leases last
 // that long. Safety never rests on clocks: each new owner raises the lease's
 // epoch, and every write transaction starts with [Fence], which checks it.
+//
+// A lease also ends with the run of the server that granted it. After a restart or a
+// failover the database may have gone back in time, with every epoch as it was.
 package lease
 
 import (
 	"context"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -31,15 +35,18 @@ type Lease struct {
 	// [Keeper.MarkProgress].
 	Unclean int
 
-	id int32
+	id     int32
+	server time.Time // when the server that granted it was started
 }
 
 // Fence adds the call that must come before a transaction's first write, and returns calls.
 // It fails with lock_expired unless every lease is still held, and lets a
 // successor end the transaction if this process freezes inside it.
 func Fence(calls *postgres.Calls, leases ...Lease) *postgres.Calls {
-	calls.Add(`settle.fence(?::integer[], ?::bigint[])`,
-		postgres.Column(leases, func(l *Lease) int32 { return l.id }), postgres.Column(leases, func(l *Lease) int64 { return l.Epoch }))
+	calls.Add(`settle.fence(?::integer[], CASE WHEN pg_postmaster_start_time() = ALL (?::timestamptz[]) THEN ?::bigint[] END)`,
+		postgres.Column(leases, func(l *Lease) int32 { return l.id }),
+		postgres.Column(leases, func(l *Lease) time.Time { return l.server }),
+		postgres.Column(leases, func(l *Lease) int64 { return l.Epoch }))
 	return calls
 }
 
@@ -56,7 +63,7 @@ const vacant = `l.id = $1::integer AND l.epoch = $2::bigint
 
 // acquire takes a vacant slot. It reports false if another member was quicker.
 func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
-	won := Lease{Slot: s.number, id: s.id}
+	won := Lease{Slot: s.number, id: s.id, server: k.admitted}
 	b := &pgx.Batch{}
 	b.Queue(`SELECT set_config('lock_timeout', '1s', true)`)
 	// A frozen owner still holds row locks, and no server time-out covers a
@@ -75,8 +82,9 @@ func (k *Keeper) acquire(ctx context.Context, s slot) (Lease, bool, error) {
 		SELECT pg_advisory_xact_lock('settle.leases'::regclass::oid::integer, l.id) FROM settle.leases l WHERE `+vacant), s.id, s.epoch)
 	b.Queue(k.schema.SQL(`
 		UPDATE settle.leases l SET owner = $3::uuid, epoch = epoch + 1, unclean = unclean + (owner IS NOT NULL)::integer
-		WHERE `+vacant+` AND pg_try_advisory_xact_lock('settle.leases'::regclass::oid::integer, $1::integer)
-		RETURNING epoch, unclean`), s.id, s.epoch, k.id,
+		WHERE `+vacant+` AND pg_postmaster_start_time() = $4::timestamptz
+		  AND pg_try_advisory_xact_lock('settle.leases'::regclass::oid::integer, $1::integer)
+		RETURNING epoch, unclean`), s.id, s.epoch, k.id, won.server,
 	).QueryRow(func(row pgx.Row) error {
 		if err := row.Scan(&won.Epoch, &won.Unclean); !errors.Is(err, pgx.ErrNoRows) {
 			return err

@@ -108,6 +108,7 @@ func member(t *testing.T, env *testenv.Env, ttl time.Duration) (*Keeper, slot) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	k.admitted = r.server
 	return k, r.slots[0]
 }
 

@@ -27,7 +27,8 @@ var ErrNoSlots = newerr.Repository(errors.CodeInvalidState, "", errors.New("the 
 
 // A roster is what one heartbeat learned.
 type roster struct {
-	joined bool // this member's row exists
+	server time.Time // when it was started
+	joined bool      // this member's row exists
 	takers []uuid.UUID
 	slots  []slot
 	paused bool
@@ -65,9 +66,9 @@ func (k *Keeper) heartbeat(ctx context.Context, ttl time.Duration, leaving bool,
 		WITH renewed AS (
 			UPDATE settle.members SET expires_at = now() + make_interval(secs => $2::float8), leaving = $3::boolean, trouble = nullif($4::text, '')
 			WHERE id = $1::uuid RETURNING id)
-		SELECT EXISTS (SELECT FROM renewed), EXISTS (SELECT FROM settle.service WHERE paused_at IS NOT NULL)`),
+		SELECT pg_postmaster_start_time(), EXISTS (SELECT FROM renewed), EXISTS (SELECT FROM settle.service WHERE paused_at IS NOT NULL)`),
 		k.id, ttl.Seconds(), leaving, trouble,
-	).QueryRow(func(row pgx.Row) error { return row.Scan(&r.joined, &r.paused) })
+	).QueryRow(func(row pgx.Row) error { return row.Scan(&r.server, &r.joined, &r.paused) })
 	// A member that has been quiet for a while may be dead, so vacant slots are
 	// not set aside for it.
 	b.Queue(k.schema.SQL(`
