@@ -35,9 +35,11 @@ func TestAnOperatorFreesWhatIsStuck(t *testing.T) {
 	r := newService(t, func(c *Config) { c.Registry = registryOf(t, orders) })
 	r.get("/waiting").is(http.StatusOK, "Nothing is waiting")
 	const odd = "a&b\n<i>"
-	for _, id := range []string{odd, odd, "2"} {
-		r.env.Send("order.pay."+wire.EscapeID(id), `{}`)
+	for range 2 {
+		r.env.Send("order.pay."+wire.EscapeID(odd), `{}`)
 	}
+	r.env.AwaitRows(1, `settle.waits`) // the first to fail is listed first
+	r.env.Send("order.pay.2", `{}`)
 	r.env.AwaitRows(2, `settle.waits`)
 	page := r.await("/waiting", "1 behind it").is(http.StatusOK, "the &lt;b&gt;bank&lt;/b&gt; is away", " min</time>")
 	queue := r.get(page.find(`href="([^"]*)">1 behind it`)).is(http.StatusOK, "<code>behind it</code>")

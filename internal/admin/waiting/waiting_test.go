@@ -217,7 +217,7 @@ func TestWaitsAndRequestsOutliveTheirReplica(t *testing.T) {
 	}
 	r.place("decided", "bank", "1")
 	r.await(waiting.Filter{}, "command place order/bank unavailable×0 +0", "command place order/bug retrying×1 +0", "command place order/decided unavailable×0 +0")
-	since := r.list(waiting.Filter{})[0].Since
+	since := r.list(waiting.Filter{AggregateID: "bank"})[0].Since
 
 	// The replica hears a request while it is paused, and ends before it can act on it.
 	must.Get(status.Pause(t.Context(), r.Env.Pool, r.Env.Namespace, "", "ada"))
@@ -238,7 +238,7 @@ func TestWaitsAndRequestsOutliveTheirReplica(t *testing.T) {
 	r.place("bank", "", "2")
 	r.serve()
 	r.await(waiting.Filter{}, "command place order/bank unavailable×0 +1", "command place order/bug retrying×2 +0")
-	require.Equal(t, since, r.list(waiting.Filter{})[0].Since)
+	require.Equal(t, since, r.list(waiting.Filter{AggregateID: "bank"})[0].Since)
 	testenv.Eventually(t, "the decided command's row to go", func() bool { return r.Count(`settle.waits`) == 2 })
 }
 
