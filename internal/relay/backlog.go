@@ -50,7 +50,7 @@ func ReadBacklog(ctx context.Context, db postgres.Querier, js jetstream.JetStrea
 	measure(&backlog.Messages, "count(*)", `(
 		SELECT created_at FROM settle.outbox UNION ALL SELECT created_at FROM settle.obligations WHERE sequence IS NULL AND reaction IS NULL) unsent`)
 	b.Queue(schema.SQL(`
-		SELECT (SELECT count(*) FROM settle.outbox_schedule), count(retry_at), count(*) - count(retry_at) FROM settle.outbox_holds`),
+		SELECT (SELECT count(*) FROM settle.outbox_schedule), count(retry_at), count(*) - count(retry_at) FROM settle.outbox_holds WHERE error <> ''`),
 	).QueryRow(scanInto(&backlog.Scheduled, &backlog.HeldKeys, &backlog.SetAside))
 	var positioned Queue
 	if known {
