@@ -3,7 +3,7 @@
 CREATE TABLE settle.waits (
     partition    integer NOT NULL,
     sequence     bigint  NOT NULL,     -- in the command stream
-    since        timestamptz NOT NULL, -- when NATS stored it
+    since        timestamptz NOT NULL, -- when its first try that failed began
     tried_at     timestamptz NOT NULL, -- when its latest try began
     due_at       timestamptz NOT NULL,
     asked_at     timestamptz,          -- when an operator asked for a try; NULL once that has been made
@@ -46,3 +46,15 @@ CREATE TABLE settle.operator_actions (
     target       text NOT NULL  -- what it was done to, in words
 );
 CREATE INDEX operator_actions_by_aggregate ON settle.operator_actions (aggregate_id, id);
+
+-- Deletes a message that was refused, and lets the rest of its key go. False for any other id:
+-- while a key drains, its hold names a message that has not been tried, and has no error.
+CREATE OR REPLACE FUNCTION settle.outbox_drop(outbox_id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM settle.outbox_holds h WHERE h.outbox_id = outbox_drop.outbox_id AND h.error <> '';
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    DELETE FROM settle.outbox o WHERE o.held AND o.id = outbox_drop.outbox_id;
+    RETURN settle.outbox_retry(outbox_id);
+END $$;

@@ -26,7 +26,7 @@ func TestAMessageThatWasNotRefusedCannotBeDropped(t *testing.T) {
 		case 3: // the hold has moved on to the second message
 			listed := must.Get(service.List(t.Context(), holds.Filter{}, 0, 10)).Messages
 			dropped := must.Get(service.Drop(t.Context(), action.Plan[holds.Message]{IDs: []int64{1, 2}}, action.By{Actor: "ada"}))
-			droppable.Add(int64(len(listed)+dropped.Count) + r.backlog().HeldKeys)
+			droppable.Add(int64(len(listed)+dropped.Count) + r.backlog().HeldKeys + r.number(`SELECT settle.outbox_drop(2)::integer`))
 		}
 		return nil
 	}})

@@ -41,8 +41,7 @@ type Place struct {
 	Behind   int    `json:"behind"`
 }
 
-// A Row is a command's latest failure. The migration explains its columns, except for Since:
-// that is when the command failed, and the table keeps the first that it is given.
+// A Row is a command's latest failure. The migration explains its columns.
 type Row struct {
 	Place
 	Since       time.Time `json:"since"`
