@@ -34,6 +34,8 @@ type deadLetterPublisher struct {
 	name     string // of the stream
 	appender appender
 
+	epochsChecked bool // a lost lease shows a restore that has lost no published event
+
 	target  jetstream.Stream // as of the last check
 	checked time.Time        // zero after a failure
 	audit   *audit           // in progress
@@ -55,6 +57,9 @@ func (d *deadLetterPublisher) step(ctx context.Context) (next progress, err erro
 	switch {
 	case !d.reconciled.Load():
 		// An audit against a restored database would destroy the only copies of the rows that the restore lost.
+	case !d.epochsChecked:
+		err = CheckEpochs(ctx, d.pool, d.js, d.config.Namespace)
+		next, d.epochsChecked = behind, err == nil
 	case d.audit != nil:
 		next, err = behind, d.continueAudit(ctx)
 	case time.Since(d.checked) >= d.config.CheckInterval:

@@ -72,8 +72,7 @@ type Relay struct {
 	external Publisher // nil without Config.Publisher
 
 	running atomic.Bool
-	term    atomic.Pointer[term]    // nil while standing by
-	stop    context.CancelCauseFunc // of the latest Run
+	term    atomic.Pointer[term] // nil while standing by
 }
 
 // New checks the configuration and registers the metrics. It does no I/O.
@@ -100,7 +99,7 @@ func New(pool *pgxpool.Pool, conn *nats.Conn, config Config) (*Relay, error) {
 	}
 	r.keeper = lease.NewKeeper(pool, r.schema, lease.Config{
 		Role: lease.RoleRelay, Slots: 1, Build: config.Build, Logger: r.log, TTL: config.LeaseTTL,
-		Able: func() bool { return r.connected() == nil }, Trouble: r.trouble, Admit: r.admit,
+		Able: func() bool { return r.connected() == nil }, Trouble: r.trouble,
 	})
 	r.metrics, err = newMetrics(r)
 	if err != nil {
@@ -118,7 +117,6 @@ func (r *Relay) Run(ctx context.Context) error {
 	defer r.running.Store(false)
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	r.stop = stop
 	r.keeper.Run(ctx, func(ctx context.Context, l lease.Lease) {
 		r.log.Info("relay is publishing", "epoch", l.Epoch)
 		t := newTerm(r, l)
@@ -135,19 +133,6 @@ func (r *Relay) Run(ctx context.Context) error {
 		return err
 	}
 	return nil
-}
-
-// admit keeps the relay from removing the only copies of dead letters that the database has lost.
-// Each term checks the events by itself, since it must also get past any strays among them.
-func (r *Relay) admit(ctx context.Context) error {
-	if r.conn == nil {
-		return nil
-	}
-	err := CheckEpochs(ctx, r.pool, r.js, r.config.Namespace)
-	if isHalt(err) {
-		r.stop(err)
-	}
-	return err
 }
 
 // Alive returns an error if only a restart can help. An outage is not such a case.

@@ -179,7 +179,8 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 				return err
 			}
 		}
-		r, err = k.heartbeat(ctx, k.config.TTL, leaving, k.describeTrouble())
+		refused := k.Obstacle() != nil && !k.admitted.Equal(k.server) // so no slot is set aside for it
+		r, err = k.heartbeat(ctx, k.config.TTL, leaving || refused, k.describeTrouble())
 		return err
 	})
 	k.report(err)
@@ -188,6 +189,9 @@ func (k *Keeper) tick(ctx context.Context, work func(context.Context, Lease)) {
 	}
 	if err != nil {
 		return
+	}
+	if !k.server.IsZero() && !k.server.Equal(r.server) {
+		k.pool.Reset() // it may still lead to the former primary
 	}
 	k.joined, k.server = r.joined, r.server
 	// After an outage every member has expired. Let the others come back.

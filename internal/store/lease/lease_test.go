@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -185,4 +186,28 @@ func TestLeaseThatCannotBeWritten(t *testing.T) {
 	if err := within(t.Context(), func(ctx context.Context) error { return k.release(ctx, held) }); errors.CodeOf(err) != errors.CodeLockReleaseFailed {
 		t.Fatalf("release: %v", err)
 	}
+}
+
+func TestAMemberThatIsNotAdmittedLeavesItsShareToTheOthers(t *testing.T) {
+	t.Parallel()
+	env := testenv.New(t)
+	var admitted atomic.Bool
+	run := func(admit func(context.Context) error) *Keeper {
+		k := NewKeeper(env.Pool, env.Schema, Config{Role: "test", Slots: 2, Logger: env.Logger, TTL: 2 * time.Second, Admit: admit})
+		testenv.Serve(t, func(ctx context.Context) error {
+			k.Run(ctx, func(ctx context.Context, _ Lease) { <-ctx.Done() })
+			return nil
+		})
+		return k
+	}
+	refused := run(func(context.Context) error {
+		if admitted.Load() {
+			return nil
+		}
+		return errors.New("not yet")
+	})
+	env.AwaitRows(1, `settle.members`)
+	env.AwaitRows(2, `settle.leases WHERE owner = $1`, run(nil).Member())
+	admitted.Store(true)
+	env.AwaitRows(1, `settle.leases WHERE owner = $1`, refused.Member())
 }
