@@ -10,7 +10,7 @@ CREATE TABLE settle.model_copies (
     events      text[],                         -- the "aggregate.type" that it handles; NULL if that is not known
     live        boolean NOT NULL DEFAULT false,
     tables      json,                           -- their names and primary keys; NULL until they exist
-    declared    text[]  NOT NULL DEFAULT '{}',  -- the parts of the tables that no administrator added: see table_parts
+    declared    jsonb   NOT NULL DEFAULT '{}',  -- the definition of each part as the declaration made it: see table_parts
     additions   jsonb   NOT NULL DEFAULT '{}',  -- the declaration's indexes and comments that are in place
     position    bigint  NOT NULL,               -- events up to here are applied, held or skipped; unused while live and inline
     pace        real    NOT NULL DEFAULT 0,     -- positions a second while it was last behind
@@ -154,63 +154,81 @@ END $$;
 
 -- Describes what a table has, with the statements that would give each part to
 -- the table named by target, and take it away. A part without them cannot be copied.
+-- A definition is only for comparing, and is the same in whichever copy the table is.
 -- Added is true if a later transaction than the table's made the part.
 CREATE FUNCTION settle.table_parts(source regclass, target text)
-RETURNS TABLE (step integer, part text, make text, unmake text, added boolean) LANGUAGE sql STABLE SET search_path = pg_catalog, pg_temp AS $$
-    SELECT step, format('%s on %I', part, t.relname), make, unmake, coalesce(NOT made = born.xmin, false)
+RETURNS TABLE (step integer, part text, definition text, make text, unmake text, added boolean) LANGUAGE sql STABLE
+SET search_path = pg_catalog, pg_temp SET timezone = 'UTC' SET datestyle = 'ISO' SET intervalstyle = 'postgres' AS $$
+    SELECT step, format('%s on %I', part, t.relname),
+           replace(replace(definition, t.relnamespace::regnamespace || '.', ''), quote_ident(settle.copy_schema(0, true)) || '.', ''),
+           make, unmake, coalesce(NOT made = born.xmin, false)
     FROM pg_class t JOIN pg_attribute born ON born.attrelid = t.oid AND born.attname = 'ctid', LATERAL (
-        SELECT 1, format('column %I', attname), NULL, NULL, NULL::xid
-        FROM pg_attribute WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped
+        SELECT 1, format('%scolumn %I', what, attname), definition, NULL, NULL, NULL::xid
+        FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum), LATERAL (VALUES
+            ('', concat_ws(' ', format_type(atttypid, atttypmod), nullif(attcollation, 0)::regcollation, attidentity, attgenerated)),
+            ('NOT NULL of ', CASE WHEN attnotnull THEN '' END),
+            ('default of ', pg_get_expr(adbin, adrelid))) c (what, definition)
+        WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped AND definition IS NOT NULL
         UNION ALL
-        SELECT 1, format('%s of column %I', what, attname), NULL, NULL, NULL
-        FROM pg_attribute, LATERAL (VALUES (attnotnull, 'NOT NULL'), (atthasdef, 'default')) c (present, what)
-        WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped AND present
+        SELECT 1, format('rule %I', rulename), concat_ws(' ', pg_get_ruledef(oid), ev_enabled), NULL, NULL, xmin FROM pg_rewrite WHERE ev_class = t.oid
         UNION ALL
-        SELECT 1, format('rule %I', rulename), NULL, NULL, xmin FROM pg_rewrite WHERE ev_class = t.oid
+        SELECT 1, 'replica identity', t.relreplident::text, NULL, NULL, '0' WHERE t.relreplident <> 'd'
         UNION ALL
-        SELECT 1, 'replica identity', NULL, NULL, '0' WHERE t.relreplident <> 'd'
+        SELECT 1, format('trigger %I', tgname), concat_ws(' ', pg_get_triggerdef(oid), tgenabled), NULL, NULL, xmin
+        FROM pg_trigger WHERE tgrelid = t.oid AND NOT tgisinternal AND tgparentid = 0
         UNION ALL
-        SELECT 1, format('trigger %I', tgname), NULL, NULL, xmin FROM pg_trigger WHERE tgrelid = t.oid AND NOT tgisinternal AND tgparentid = 0
-        UNION ALL
-        SELECT 2, format('constraint %I', conname), format('ALTER TABLE %s ADD CONSTRAINT %I %s', target, conname, pg_get_constraintdef(k.oid)),
+        SELECT 2, format('constraint %I', conname), pg_get_constraintdef(k.oid),
+               format('ALTER TABLE %s ADD CONSTRAINT %I %s', target, conname, pg_get_constraintdef(k.oid)),
                format('ALTER TABLE %s DROP CONSTRAINT %I', target, conname),
                (SELECT d.xmin FROM pg_depend d WHERE d.classid = 'pg_constraint'::regclass AND d.objid = k.oid AND d.deptype = 'a' LIMIT 1)
         FROM pg_constraint k WHERE conrelid = t.oid AND contype IN ('c', 'f', 'p', 'u', 'x') AND conislocal AND conparentid = 0
         UNION ALL
-        SELECT 3, format('index %I', i.relname),
+        SELECT 3, format('index %I', i.relname), pg_get_indexdef(i.oid),
                replace(replace(pg_get_indexdef(i.oid), format(' ON ONLY %s ', source), format(' ON %s ', source)), format(' ON %s ', source), format(' ON %s ', target)),
                format('DROP INDEX %s', i.oid::regclass), (SELECT a.xmin FROM pg_attribute a WHERE a.attrelid = i.oid AND a.attnum = 1)
         FROM pg_index x JOIN pg_class i ON i.oid = x.indexrelid
         WHERE x.indrelid = t.oid AND x.indisvalid AND NOT i.relispartition
           AND NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = t.oid AND conindid = i.oid AND contype <> 'f')
         UNION ALL
-        SELECT 4, format('policy %I', polname),
-               format('CREATE POLICY %I ON %s AS %s FOR %s TO %s', polname, target, CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
-                      CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
-                      (SELECT string_agg(coalesce(nullif(r, 0)::regrole::text, 'PUBLIC'), ', ' ORDER BY r) FROM unnest(polroles) r))
-               || coalesce(' USING (' || pg_get_expr(polqual, polrelid) || ')', '') || coalesce(' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')', ''),
+        SELECT 4, format('policy %I', polname), terms, format('CREATE POLICY %I ON %s %s', polname, target, terms),
                format('DROP POLICY %I ON %s', polname, target), xmin
-        FROM pg_policy WHERE polrelid = t.oid
+        FROM pg_policy, concat(
+            'AS ', CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END,
+            ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
+            ' TO ', (SELECT string_agg(coalesce(nullif(r, 0)::regrole::text, 'PUBLIC'), ', ' ORDER BY r) FROM unnest(polroles) r),
+            ' USING (' || pg_get_expr(polqual, polrelid) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')') terms
+        WHERE polrelid = t.oid
         UNION ALL
-        SELECT 5, part, format('ALTER TABLE %s %s ROW LEVEL SECURITY', target, make), format('ALTER TABLE %s %s ROW LEVEL SECURITY', target, unmake), '0'
+        SELECT 5, part, '', format('ALTER TABLE %s %s ROW LEVEL SECURITY', target, make), format('ALTER TABLE %s %s ROW LEVEL SECURITY', target, unmake), '0'
         FROM (VALUES (t.relrowsecurity, 'row security', 'ENABLE', 'DISABLE'), (t.relforcerowsecurity, 'forced row security', 'FORCE', 'NO FORCE'))
              s (present, part, make, unmake)
         WHERE present
         UNION ALL
-        SELECT 6, format('grant of %s to %s', what, role),
+        SELECT 6, format('grant of %s to %s', what, role), is_grantable::text,
                format('GRANT %s ON %s TO %s%s', what, target, role, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END),
                format('REVOKE %s ON %s FROM %s CASCADE', what, target, role), '0'
         FROM (SELECT t.relacl, '' UNION ALL SELECT attacl, format(' (%I)', attname) FROM pg_attribute WHERE attrelid = t.oid AND NOT attisdropped) a (acl, columns),
              aclexplode(acl), LATERAL (SELECT privilege_type || columns, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')) g (what, role)
         WHERE grantee <> t.relowner
         UNION ALL
-        SELECT 7, format('owner %s', t.relowner::regrole), format('ALTER TABLE %s OWNER TO %s', target, t.relowner::regrole), NULL, '0'
-    ) p (step, part, make, unmake, made)
+        SELECT 7, format('owner %s', t.relowner::regrole), '', format('ALTER TABLE %s OWNER TO %s', target, t.relowner::regrole), NULL, '0'
+    ) p (step, part, definition, make, unmake, made)
     WHERE t.oid = source
 $$;
 
--- Gives a copy what administrators have added to the tables that it is to replace,
--- and takes away what they have removed there. It fails with the name of anything
+-- The value of model_copies.declared for tables that were just created. It leaves out the
+-- owner and the grants from default privileges, in which a copy is to follow the live tables.
+CREATE FUNCTION settle.declared_parts(copy integer) RETURNS jsonb LANGUAGE sql STABLE AS $$
+    SELECT coalesce(jsonb_object_agg(part, definition), '{}')
+    FROM settle.copy_tables(copy) t JOIN pg_class c ON c.oid = t.id, settle.table_parts(t.id, '')
+    WHERE step < 7 AND NOT EXISTS (
+        SELECT FROM pg_default_acl, aclexplode(defaclacl)
+        WHERE (defaclrole, defaclnamespace, defaclobjtype) = (c.relowner, 0::oid, 'r')
+          AND part = format('grant of %s to %s on %I', privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'), t.name))
+$$;
+
+-- Does to a copy what administrators have done to the tables that it is to replace:
+-- what they have added, changed and removed. It fails with the name of anything
 -- that a swap would lose. Its locks hold up no command, and make autovacuum give way.
 CREATE FUNCTION settle.carry_over(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -220,6 +238,7 @@ DECLARE
     t        record;
     change   record;
     lost     text;
+    damaged  boolean;
 BEGIN
     PERFORM settle.check_caller();
     SELECT * INTO STRICT next FROM settle.model_copies WHERE id = copy;
@@ -233,19 +252,43 @@ BEGIN
         EXECUTE format('LOCK TABLE %s IN SHARE UPDATE EXCLUSIVE MODE', t.id);
     END LOOP;
 
+    -- Tables that have lost a column or a primary key cannot be written. A swap mends them, with whatever else went.
+    damaged := EXISTS (
+        SELECT key FROM jsonb_each_text(previous.declared) WHERE next.declared ? key AND (key LIKE 'column %' OR value LIKE 'PRIMARY KEY %')
+        EXCEPT SELECT part FROM unnest(tables) id, settle.table_parts(id, ''));
+
     FOR t IN SELECT old.id AS old, new.id AS new FROM settle.copy_tables(previous.id) old JOIN settle.copy_tables(copy) new USING (name) LOOP
         FOR change IN
-            WITH old AS (SELECT * FROM settle.table_parts(t.old, t.new::text) WHERE step >= 6 OR part <> ALL (previous.declared)),
-                 new AS (SELECT *, part = ANY (next.declared) AS declared FROM settle.table_parts(t.new, t.new::text))
-            SELECT -step AS step, part, unmake AS statement FROM new
-            WHERE NOT declared AND unmake IS NOT NULL AND NOT EXISTS (SELECT FROM old WHERE (old.part, old.make) = (new.part, new.make))
-            UNION ALL
-            SELECT step, part, make FROM old
-            WHERE NOT EXISTS (SELECT FROM new WHERE new.part = old.part AND (declared OR new.make IS NOT DISTINCT FROM old.make))
-            ORDER BY step
+            -- Each part has four definitions, of which '-' means none: in the old and the new tables, and in their declarations.
+            WITH parts AS (
+                SELECT step, part, o.make, n.unmake, coalesce(o.definition, '-') AS in_old, coalesce(n.definition, '-') AS in_new,
+                       -- Inherited tables may have had their columns changed before the definitions were recorded.
+                       coalesce(CASE WHEN step = 1 AND previous.fingerprint = next.fingerprint THEN next.declared ELSE previous.declared END ->> part, '-') AS was,
+                       coalesce(next.declared ->> part, '-') AS will_be
+                FROM settle.table_parts(t.old, t.new::text) o FULL JOIN settle.table_parts(t.new, t.new::text) n USING (step, part)
+            ), decided AS (
+                SELECT *, CASE
+                    WHEN step >= 6 AND in_old <> '-' THEN 'carry' -- even if equal: revoking on a table revokes on its columns too
+                    WHEN in_old = in_new THEN 'leave'
+                    WHEN in_old = '-' AND will_be <> '-' AND (damaged OR was <> will_be) THEN 'leave'
+                    WHEN in_old = '-' AND will_be = '-' AND unmake IS NULL THEN 'leave'
+                    WHEN will_be IN (was, in_old) THEN 'carry'
+                    WHEN in_old = was THEN 'leave' -- only the declaration has changed
+                    WHEN will_be <> '-' THEN 'refuse' -- both have, in different ways
+                    WHEN step = 1 AND was <> '-' THEN 'leave' -- the declaration has dropped it
+                    ELSE 'carry' END AS action
+                FROM parts
+            )
+            SELECT s.step, part, will_be, s.statement FROM decided, LATERAL (
+                SELECT 0, NULL WHERE action = 'refuse' OR action = 'carry' AND step = 1
+                UNION ALL SELECT -step, unmake WHERE action = 'carry' AND unmake IS NOT NULL AND in_old <> in_new
+                UNION ALL SELECT step, make WHERE action = 'carry' AND make IS NOT NULL) s (step, statement)
+            ORDER BY s.step, part
         LOOP
-            IF change.statement IS NULL THEN
+            IF change.statement IS NULL AND change.will_be = '-' THEN
                 RAISE 'the new tables would lack the %, which is not in the declaration: declare it, or drop it', change.part USING ERRCODE = 'SE002';
+            ELSIF change.statement IS NULL THEN
+                RAISE 'the new tables would lose what was done by hand to the %: declare it as it is now, or undo that', change.part USING ERRCODE = 'SE002';
             END IF;
             BEGIN
                 EXECUTE change.statement;
@@ -259,7 +302,8 @@ BEGIN
     WITH old AS (SELECT * FROM settle.copy_tables(previous.id)), new AS (SELECT * FROM settle.copy_tables(copy)),
          come AS (SELECT c.* FROM new JOIN pg_class c ON c.oid = new.id WHERE name NOT IN (SELECT name FROM old))
     SELECT min(p.part) INTO lost FROM old, settle.table_parts(old.id, '') p
-    WHERE old.name NOT IN (SELECT name FROM new) AND EXISTS (SELECT FROM come) AND p.step < 7 AND p.part <> ALL (previous.declared)
+    WHERE old.name NOT IN (SELECT name FROM new) AND EXISTS (SELECT FROM come) AND p.step < 7
+      AND p.definition IS DISTINCT FROM previous.declared ->> p.part
       AND NOT EXISTS (SELECT FROM come, settle.table_parts(come.oid, '') n WHERE n.make = p.make OR p.make LIKE ('GRANT % TO ' || come.relowner::regrole));
     IF lost IS NOT NULL THEN
         RAISE 'the new tables would lack the %, since they have other names: drop it, and add it again after the swap', lost USING ERRCODE = 'SE002';
@@ -326,7 +370,7 @@ BEGIN
 END $$;
 
 UPDATE settle.model_copies c
-SET declared = ARRAY(SELECT part FROM settle.copy_tables(c.id) t, settle.table_parts(t.id, '') WHERE NOT added),
+SET declared = (SELECT coalesce(jsonb_object_agg(part, definition), '{}') FROM settle.copy_tables(c.id) t, settle.table_parts(t.id, '') WHERE NOT added),
     events = (SELECT ARRAY(SELECT split_part(entry, ' ', 3) FROM jsonb_object_keys(m.catalog) entry WHERE starts_with(entry, 'subscriber ' || c.name || ' '))
               FROM settle.members m WHERE m.catalog ->> ('subscriber ' || c.name) = c.fingerprint ORDER BY m.started_at DESC LIMIT 1);
 

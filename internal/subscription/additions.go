@@ -9,6 +9,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/internal/base/newerr"
 	"github.com/settle/settle/internal/engine"
 )
 
@@ -91,42 +92,53 @@ func (s Store) AddInPlace(ctx context.Context, m *engine.Subscriber) error {
 }
 
 func (s Store) add(ctx context.Context, c *modelCopy, a engine.Addition, redefined bool) error {
-	schema, key := s.target(c).schema, additionKey(a)
-	if a.Table != "" {
-		if err := s.addIndex(ctx, quote(schema, a.Table), quote(schema, key), a, redefined); err != nil {
-			return err
-		}
-	}
 	b := &pgx.Batch{}
 	if a.Table == "" {
-		b.Queue(prependPath, quote(schema))
+		b.Queue(prependPath, quote(s.target(c).schema))
 		b.Queue(a.SQL)
+	} else if err := s.addIndex(ctx, b, c, a, redefined); err != nil {
+		return err
 	}
-	b.Queue(s.Schema.SQL(`
-		UPDATE settle.model_copies
-		SET additions = additions || jsonb_build_object($2::text, $3::text), declared = declared || format('index %I on %I', $2::text, $4::text)
-		WHERE id = $1::integer`), c.ID, key, a.SQL, a.Table)
+	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET additions = additions || jsonb_build_object($2::text, $3::text) WHERE id = $1::integer`),
+		c.ID, additionKey(a), a.SQL)
 	return s.Pool.SendBatch(ctx, b).Close()
 }
 
-// addIndex keeps a valid index of that name which an administrator made.
-func (s Store) addIndex(ctx context.Context, table, index string, a engine.Addition, redefined bool) error {
+// selectIndexPart gives the index $3 on the table $2 of the copy $1 as in model_copies.declared, or NULL.
+const selectIndexPart = `
+	SELECT jsonb_object_agg(part, definition) FROM settle.copy_tables($1::integer) t, settle.table_parts(t.id, '')
+	WHERE part = format('index %I on %I', $3::text, $2::text)`
+
+// addIndex creates an index, and queues the record that it is the declaration's.
+// A valid index of that name which an administrator made is kept, and stays theirs.
+func (s Store) addIndex(ctx context.Context, b *pgx.Batch, c *modelCopy, a engine.Addition, redefined bool) error {
 	var (
-		valid *bool
-		how   string
+		schema, key  = s.target(c).schema, additionKey(a)
+		table, index = quote(schema, a.Table), quote(schema, key)
+
+		valid  *bool
+		how    string
+		byHand bool
 	)
-	err := s.Pool.QueryRow(ctx, `
-		SELECT (SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass($2::text) AND indrelid = t.oid),
-		       CASE relkind WHEN 'p' THEN '' ELSE 'CONCURRENTLY' END
-		FROM pg_class t WHERE oid = $1::text::regclass`, table, index).Scan(&valid, &how)
-	if err != nil || valid != nil && *valid && !redefined {
+	err := s.Pool.QueryRow(ctx, s.Schema.SQL(`
+		SELECT (SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass($5::text) AND indrelid = r.oid),
+		       CASE relkind WHEN 'p' THEN '' ELSE 'CONCURRENTLY' END,
+		       EXISTS (SELECT FROM settle.model_copies WHERE id = $1::integer AND NOT declared @> (`+selectIndexPart+`))
+		FROM pg_class r WHERE oid = $4::text::regclass`), c.ID, a.Table, key, table, index).Scan(&valid, &how, &byHand)
+	switch {
+	case err != nil:
 		return err
+	case byHand && redefined:
+		return newerr.InvalidState("read model %s redefines the index %q, which was made or changed by hand: drop it first", c.Name, key)
+	case valid != nil && *valid && !redefined:
+		return nil
 	}
 	if valid != nil {
 		if _, err := s.Pool.Exec(ctx, fmt.Sprintf("DROP INDEX %s %s", how, index)); err != nil {
 			return err
 		}
 	}
-	_, err = s.Pool.Exec(ctx, fmt.Sprintf("CREATE INDEX %s %s ON %s %s", how, quote(additionKey(a)), table, a.Definition))
+	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET declared = declared || coalesce((`+selectIndexPart+`), '{}') WHERE id = $1::integer`), c.ID, a.Table, key)
+	_, err = s.Pool.Exec(ctx, fmt.Sprintf("CREATE INDEX %s %s ON %s %s", how, quote(key), table, a.Definition))
 	return err
 }

@@ -202,9 +202,7 @@ func (s Store) createCopy(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, 
 	b := &pgx.Batch{}
 	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET tables = $2::text::json, additions = $3::text::jsonb WHERE id = $1::integer`),
 		c.ID, encodeTables(c.Tables), encodeAdditions(m))
-	b.Queue(s.Schema.SQL(`
-		UPDATE settle.model_copies c SET declared = ARRAY(SELECT part FROM settle.copy_tables(c.id) t, settle.table_parts(t.id, ''))
-		WHERE id = $1::integer`), c.ID)
+	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET declared = settle.declared_parts(id) WHERE id = $1::integer`), c.ID)
 	return tx.SendBatch(ctx, b).Close()
 }
 

@@ -1,0 +1,122 @@
+package projection_test
+
+import (
+	"strings"
+	"testing"
+
+
+	"github.com/settle/settle"
+	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/subscription"
+	"github.com/settle/settle/projection"
+)
+
+const selectUsersParts = `SELECT part, make FROM settle.table_parts('users'::regclass, 't') WHERE step > 1`
+
+// administer runs SQL in which @ stands for the namespace.
+func (r rig) administer(sql string) {
+	r.t.Helper()
+	r.exec(strings.ReplaceAll(sql, "@", r.Namespace))
+}
+
+// migrate builds a release's tables beside the live ones.
+func (r rig) migrate(models ...handlers.Part) error {
+	store := r.store(models...)
+	if err := store.Prepare(r.t.Context()); err != nil {
+		return err
+	}
+	return store.BuildAhead(r.t.Context(), nil)
+}
+
+// deploy makes a release's inline models live, while no replica runs.
+func (r rig) deploy(models ...handlers.Part) {
+	r.t.Helper()
+	r.must(r.migrate(models...))
+	survey, err := r.store(models...).Survey(r.t.Context())
+	r.must(err)
+	r.must(survey.TakeOver(r.t.Context()))
+}
+
+func (r rig) rebuildUsers(m *projection.Model) error {
+	return r.store(m).Rebuild(r.t.Context(), "users", subscription.RebuildOptions{})
+}
+
+func TestARollbackKeepsAnAdditionThatTheReleaseDeclared(t *testing.T) {
+	t.Parallel()
+	const additions = `;
+		CREATE UNIQUE INDEX one_email ON users (email);
+		ALTER TABLE users ADD CONSTRAINT short CHECK (length(email) < 9), ENABLE ROW LEVEL SECURITY;
+		CREATE POLICY everyone ON users USING (true)`
+	r := newRig(t)
+	first, second := users(projection.Inline, looseUsers), users(projection.Inline, looseUsers+additions)
+	r.Serve(app(first))()
+	r.exec(additions)
+	parts := r.rows(selectUsersParts)
+	r.deploy(second)
+	r.deploy(first)
+	r.expect(selectCopies, "(1,t) (2,f)")
+	r.expect(selectUsersParts, parts)
+
+	r.deploy(second)
+	r.exec(`DROP INDEX one_email`)
+	r.deploy(first)
+	r.expect(`SELECT to_regclass('one_email') IS NULL`, "(t)")
+}
+
+func TestChangesToDeclaredPartsAreCarriedOverOrRefused(t *testing.T) {
+	t.Parallel()
+	const tables = `
+		CREATE TABLE plans (id serial PRIMARY KEY, since timestamptz DEFAULT '2026-01-01 00:00Z');
+		CREATE TABLE users (
+			id text PRIMARY KEY, email varchar(20) NOT NULL, plan integer REFERENCES plans, age integer DEFAULT 1,
+			CONSTRAINT short CHECK (length(email) < 9), CONSTRAINT adult CHECK (age > 0));
+		CREATE POLICY everyone ON users USING (true)`
+	release := func(changes ...string) *projection.Model {
+		return users(projection.Inline, strings.NewReplacer(changes...).Replace(tables))
+	}
+	r := newRig(t)
+	r.Serve(app(release()))()
+	r.administer(`
+		CREATE ROLE @_owner SUPERUSER; CREATE ROLE @_reader;
+		ALTER DEFAULT PRIVILEGES FOR ROLE @_owner GRANT SELECT, DELETE ON TABLES TO @_reader;
+		GRANT SELECT (id) ON users TO @_reader;
+		ALTER TABLE users DROP CONSTRAINT adult, DROP CONSTRAINT short, ADD CONSTRAINT short CHECK (length(email) < 5);
+		ALTER POLICY everyone ON users USING (email <> 'hidden')`)
+	r.DatabaseURL += "&timezone=Asia/Tokyo&role=" + r.Namespace + "_owner"
+	parts := r.rows(selectUsersParts)
+	r.must(r.rebuildUsers(release()))
+	r.expect(selectUsersParts, parts)
+	r.deploy(release("age integer", "age bigint", "2026", "2027"))
+	r.expect(selectUsersParts, parts)
+	r.deploy(release())
+	r.expect(selectUsersParts, parts)
+
+	expectError(t, r.migrate(release("< 9", "< 7")), "constraint short on users")
+	for want, change := range map[string][2]string{
+		"the column email":         {`email TYPE varchar(40)`, `email TYPE varchar(20)`},
+		"NOT NULL of column email": {`email DROP NOT NULL`, `email SET NOT NULL`},
+		"default of column age":    {`age SET DEFAULT 2`, `age SET DEFAULT 1`},
+	} {
+		r.exec(`DROP POLICY IF EXISTS everyone ON users; ALTER TABLE users ALTER ` + change[0])
+		expectError(t, r.rebuildUsers(release()), want)
+		r.exec(`ALTER TABLE users ALTER ` + change[1])
+	}
+	r.exec(`ALTER TABLE users ALTER email TYPE text`)
+	r.deploy(release("varchar(20)", "text", "< 9", "< 5"))
+
+	// A rebuild mends a table that has lost a column, and what went with it.
+	r.exec(`ALTER TABLE users DROP email`)
+	r.must(r.rebuildUsers(release("varchar(20)", "text", "< 9", "< 5")))
+	r.expect(`SELECT count(*) FROM pg_constraint WHERE conrelid = 'users'::regclass AND conname = 'short'`, "(1)")
+}
+
+func TestAnIndexAddedInPlaceDoesNotTakeOverAnAdministrators(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	r.Serve(app(users(projection.Inline, looseUsers)))()
+	r.exec(`CREATE UNIQUE INDEX by_email ON users (email)`)
+	next := users(projection.Inline, looseUsers+`; CREATE INDEX by_email ON users (email)`)
+	r.must(r.migrate(next))
+	expectError(t, r.rebuildUsers(next), "index by_email on users")
+	expectError(t, r.migrate(users(projection.Inline, looseUsers+`; CREATE INDEX by_email ON users (email, id)`)), "by_email")
+}
