@@ -6,6 +6,7 @@ import (
 
 
 	"github.com/settle/settle"
+	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/projection"
@@ -119,4 +120,32 @@ func TestAnIndexAddedInPlaceDoesNotTakeOverAnAdministrators(t *testing.T) {
 	r.must(r.migrate(next))
 	expectError(t, r.rebuildUsers(next), "index by_email on users")
 	expectError(t, r.migrate(users(projection.Inline, looseUsers+`; CREATE INDEX by_email ON users (email, id)`)), "by_email")
+}
+
+func TestANameThatIsTakenIsRefusedBeforeTheSwap(t *testing.T) {
+	t.Parallel()
+	contacts := func(more string) *projection.Model {
+		m := projection.Inline("contacts", `CREATE TABLE contacts (id serial, email text); CREATE INDEX by_email ON contacts (email);`+more)
+		projection.On(m, func(*projection.Writer, event.Of[counted]) {})
+		return m
+	}
+	indexed := func(name string) *projection.Model {
+		return users(projection.Inline, looseUsers+`; CREATE UNIQUE INDEX `+name+` ON users (email)`)
+	}
+	r := newRig(t)
+	first := users(projection.Inline, looseUsers)
+	r.Serve(app(contacts(""), first))()
+	expectError(t, r.migrate(contacts(""), indexed("by_email")), `"by_email"`)
+	expectError(t, r.migrate(contacts(""), indexed("contacts_id_seq")), `"contacts_id_seq"`)
+	expectError(t, r.migrate(contacts(`CREATE UNIQUE INDEX twice ON contacts (id)`), indexed("twice")), `"twice"`)
+	expectError(t, r.migrate(indexed("in_place"), contacts(`CREATE INDEX in_place ON contacts (id)`)), `"in_place"`)
+	r.administer(`CREATE TYPE @_read.plans AS ENUM ()`)
+	expectError(t, r.migrate(contacts(`CREATE TABLE plans ()`), first), `"plans"`)
+
+	// A name is free if its table leaves in the same swap, and may be taken while a copy is kept.
+	r.deploy(indexed("by_email"))
+	r.administer(`CREATE SEQUENCE @_read.contacts_id_seq`)
+	expectError(t, r.migrate(contacts(""), first), `"contacts_id_seq"`)
+	r.exec(`DROP SEQUENCE contacts_id_seq`)
+	r.deploy(contacts(""), first)
 }

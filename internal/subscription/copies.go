@@ -196,30 +196,55 @@ func (s Store) createCopy(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, 
 	if err != nil {
 		return err
 	}
-	if err := s.checkNamesFree(ctx, tx, c); err != nil {
-		return err
-	}
 	b := &pgx.Batch{}
 	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET tables = $2::text::json, additions = $3::text::jsonb WHERE id = $1::integer`),
 		c.ID, encodeTables(c.Tables), encodeAdditions(m))
 	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET declared = settle.declared_parts(id) WHERE id = $1::integer`), c.ID)
-	return tx.SendBatch(ctx, b).Close()
+	if err := tx.SendBatch(ctx, b).Close(); err != nil {
+		return err
+	}
+	return s.checkNamesFree(ctx, tx, m, c.ID)
 }
 
-// checkNamesFree fails if a copy's table could not join the read schema: another
-// model of this build declares the name, or a table that no swap removes has it.
-func (s Store) checkNamesFree(ctx context.Context, tx pgx.Tx, c *modelCopy) error {
+// selectTakenName finds a name in the copy $1 of the model $2 that will be in use in the read
+// schema $3. This build has the copies $4, written as fingerprint and name, and adds the indexes $5.
+// A table takes its indexes, sequences and row types along. Relations and types have separate names.
+const selectTakenName = `
+	WITH names AS (
+		SELECT c.id AS copy, c.name AS model, c.live, c.kind, c.fingerprint || c.name = ANY ($4::text[]) AS ours, n.*
+		FROM settle.model_copies c, settle.copy_tables(c.id) t, LATERAL (
+			SELECT t.id::oid UNION SELECT indexrelid FROM pg_index WHERE indrelid = t.id
+			UNION SELECT objid FROM pg_depend
+			WHERE (classid, refclassid, refobjid) = ('pg_class'::regclass, 'pg_class'::regclass, t.id) AND deptype IN ('a', 'i')) moved (id)
+		JOIN pg_class r ON r.oid = moved.id LEFT JOIN pg_type y ON y.oid = r.reltype LEFT JOIN pg_type a ON a.oid = y.typarray,
+		LATERAL (VALUES ('relation', r.relname), ('type', y.typname), ('type', a.typname)) n (class, name)
+	), present AS (
+		SELECT 'relation' AS class, relname AS name FROM pg_class WHERE relnamespace = to_regnamespace(quote_ident($3::text))
+		UNION ALL SELECT 'type', typname FROM pg_type WHERE typnamespace = to_regnamespace(quote_ident($3::text))
+	), taken AS (
+		(TABLE present EXCEPT SELECT class, name FROM names WHERE live AND (model = $2::text OR kind = 'inline' AND NOT ours))
+		UNION ALL SELECT class, name FROM names WHERE ours AND model <> $2::text
+		UNION ALL SELECT 'relation', unnest($5::text[])::name
+	)
+	SELECT (SELECT name::text FROM names JOIN taken USING (class, name) WHERE copy = $1::integer ORDER BY class, length(name), name LIMIT 1)`
+
+// checkNamesFree fails if a copy of m could not join the read schema: another model
+// of this build has one of its names, or something that no swap removes has it.
+func (s Store) checkNamesFree(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, id int) error {
+	var ours, indexes []string
+	for _, other := range s.Models() {
+		ours = append(ours, other.Fingerprint+other.Name)
+		for _, a := range other.Additions {
+			if other.Name != m.Name && a.Index != "" {
+				indexes = append(indexes, a.Index)
+			}
+		}
+	}
 	var taken *string
-	err := tx.QueryRow(ctx, s.Schema.SQL(`
-		WITH others AS (SELECT c.*, t ->> 'name' AS table_name FROM settle.model_copies c, json_array_elements(c.tables) t)
-		SELECT min(wanted) FROM unnest($2::text[]) AS wanted
-		WHERE EXISTS (SELECT FROM others WHERE table_name = wanted AND name <> $1::text AND fingerprint || name = ANY ($3::text[]))
-		   OR EXISTS (SELECT FROM pg_class r JOIN pg_namespace n ON n.oid = r.relnamespace WHERE n.nspname = $4::text AND r.relname = wanted)
-		      AND NOT EXISTS (SELECT FROM others WHERE table_name = wanted AND live AND (name = $1::text OR kind = 'inline'))`),
-		c.Name, postgres.Column(c.Tables, func(t *table) string { return t.Name }),
-		postgres.Column(s.Models(), func(m **engine.Subscriber) string { return (*m).Fingerprint + (*m).Name }), ReadSchema(s.Schema)).Scan(&taken)
+	err := tx.QueryRow(ctx, s.Schema.SQL(selectTakenName), id, m.Name, ReadSchema(s.Schema), ours, indexes).Scan(&taken)
 	if err == nil && taken != nil {
-		return newerr.InvalidState("read model %s declares the table %q, which already exists and is not its own", c.Name, *taken)
+		return newerr.InvalidState("read model %s needs the name %q, which already exists in another model or in the schema %s: rename one of the two",
+			m.Name, *taken, ReadSchema(s.Schema))
 	}
 	return err
 }

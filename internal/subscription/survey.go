@@ -117,8 +117,10 @@ func (f *follower) build(ctx context.Context, tolerant, inspect bool, report fun
 		if _, err := f.lock(ctx, tx, f.id, true); err != nil {
 			return err
 		}
-		_, err := tx.Exec(ctx, f.Schema.SQL(`SELECT settle.carry_over($1::integer)`), f.id)
-		return err
+		if _, err := tx.Exec(ctx, f.Schema.SQL(`SELECT settle.carry_over($1::integer)`), f.id); err != nil {
+			return err
+		}
+		return f.checkNamesFree(ctx, tx, f.model, f.id)
 	})
 }
 
