@@ -336,6 +336,25 @@ BEGIN
     WHERE id = copy;
 END $$;
 
+-- Takes a copy that is not live back to the start of its model. Its tables stay, with no rows.
+CREATE FUNCTION settle.empty_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    tables text;
+BEGIN
+    PERFORM settle.check_caller();
+    UPDATE settle.model_copies c
+    SET position = CASE c.kind WHEN 'inline' THEN 0 ELSE s.origin END, retry_held = false, problem = NULL, waits_at = NULL
+    FROM settle.subscriptions s WHERE c.id = copy AND NOT c.live AND s.name = c.name;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    DELETE FROM settle.held_events h WHERE h.copy = empty_copy.copy;
+    tables := (SELECT string_agg(id::text, ', ') FROM settle.copy_tables(copy));
+    IF tables IS NOT NULL THEN
+        EXECUTE 'TRUNCATE ' || tables || ' RESTART IDENTITY';
+    END IF;
+END $$;
+
 -- Drops a copy, unless something else depends on its tables.
 CREATE FUNCTION settle.drop_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

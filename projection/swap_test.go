@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle"
 	"github.com/settle/settle/event"
@@ -148,4 +149,37 @@ func TestANameThatIsTakenIsRefusedBeforeTheSwap(t *testing.T) {
 	expectError(t, r.migrate(contacts(""), first), `"contacts_id_seq"`)
 	r.exec(`DROP SEQUENCE contacts_id_seq`)
 	r.deploy(contacts(""), first)
+}
+
+func TestAnErasureEmptiesTheKeptTablesAndARollbackFillsThem(t *testing.T) {
+	eachKind(t, func(t *testing.T, kind declare) {
+		r := newRig(t)
+		first, second := app(users(kind, uniqueUsers), totals(projection.Inline)), users(kind, widerUsers)
+		stop := r.Serve(first)
+		r.must(r.claim("ann", "secret"))
+		r.Wait()
+		stop()
+		r.administer(`CREATE ROLE @_service;
+			GRANT USAGE ON SCHEMA @, @_read TO @_service;
+			GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA @, @_read TO @_service;
+			GRANT USAGE ON ALL SEQUENCES IN SCHEMA @ TO @_service;
+			CREATE INDEX by_hand ON totals (sum)`)
+		stop = r.Serve(app(second))
+		r.await(selectCopies, "(1,f) (2,f) (3,t)")
+		stop()
+
+		r.exec(`UPDATE settle.events SET data = '{"n":0,"note":"blank"}';
+			INSERT INTO settle.held_events (copy, stream, version, reason) VALUES (1, 'counter/ann', 1, 'secret')`)
+		r.must(r.store(second).Renew(t.Context(), []string{"counter.counted"}, nil))
+		require.Equal(t, "(1,f) (2,f) (4,t)", r.rows(selectCopies))
+		r.expect(`SELECT query_to_xml('TABLE ' || t.id, false, true, '')::text FROM settle.model_copies c, settle.copy_tables(c.id) t WHERE NOT live`, `("") ("")`)
+		r.expect(`SELECT FROM settle.held_events`, "")
+
+		r.Serve(first, func(o *settle.Options) {
+			o.DatabaseURL, o.SkipMigrate = o.DatabaseURL+"&role="+r.Namespace+"_service", true
+		})
+		r.await(selectCopies, "(1,t) (2,t) (4,f)")
+		r.expect(`SELECT *, to_regclass('by_hand') IS NOT NULL FROM users`, "(ann,blank,t)")
+		r.expectExact()
+	})
 }

@@ -258,8 +258,8 @@ func (s Store) dropCopy(ctx context.Context, tx pgx.Tx, id int) error {
 }
 
 // dropUnlessLive drops a copy, unless it has gone live by the time that tx has its lock.
-func (s Store) dropUnlessLive(ctx context.Context, tx pgx.Tx, id int, wait bool) error {
-	c, err := s.lock(ctx, tx, id, wait)
+func (s Store) dropUnlessLive(ctx context.Context, tx pgx.Tx, id int) error {
+	c, err := s.lock(ctx, tx, id, false)
 	if err != nil || c.Live {
 		return err
 	}
@@ -279,7 +279,7 @@ func (s Store) DropUnused(ctx context.Context) error {
 			return err
 		}
 		for _, id := range ids {
-			if err := s.dropUnlessLive(ctx, tx, id, false); err != nil {
+			if err := s.dropUnlessLive(ctx, tx, id); err != nil {
 				return err
 			}
 		}

@@ -34,7 +34,7 @@ func (s Store) Handling(ctx context.Context, events []string) ([]string, error) 
 }
 
 // Renew removes from every table what events of these types held before they were changed in
-// place. It drops the copies that are not live, since only their own builds could
+// place. It empties the copies that are not live, since only their own builds could
 // correct them, and rebuilds the live ones.
 func (s Store) Renew(ctx context.Context, events []string, report func(Progress)) error {
 	found, err := s.handling(ctx, events)
@@ -42,7 +42,7 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 		return err
 	}
 	for _, c := range slices.DeleteFunc(found, func(c modelCopy) bool { return c.Live }) {
-		err := s.transact(ctx, "drop the old tables of read model "+c.Name, func(tx pgx.Tx) error { return s.dropUnlessLive(ctx, tx, c.ID, true) })
+		err := s.transact(ctx, "empty the old tables of read model "+c.Name, func(tx pgx.Tx) error { return s.emptyUnlessLive(ctx, tx, c.ID) })
 		if err != nil && !errors.Is(err, errGone) {
 			return err
 		}
@@ -63,4 +63,17 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 		}
 	}
 	return errors.Join(failures...)
+}
+
+// emptyUnlessLive keeps a copy's tables, since a rollback may have no right to create them, and
+// they may be the only ones with an administrator's additions. It drops those of a rebuild or a verify.
+func (s Store) emptyUnlessLive(ctx context.Context, tx pgx.Tx, id int) error {
+	switch c, err := s.lock(ctx, tx, id, true); {
+	case err != nil || c.Live:
+		return err
+	case c.RebuiltBy != nil:
+		return s.dropCopy(ctx, tx, id)
+	}
+	_, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.empty_copy($1::integer)`), id)
+	return err
 }
