@@ -108,6 +108,7 @@ func (b *batch) try(ctx context.Context, spans []span) error {
 		}
 		if stale {
 			b.metrics.recoveries.WithLabelValues(string(policy.Reload)).Inc()
+			view.pin(tx.heads)
 			spans = round.reached()
 			continue
 		}

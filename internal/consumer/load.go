@@ -127,6 +127,16 @@ func (v *view) correct(stream event.StreamID, version int64) {
 	v.setSource(v.states.source(stream, version), true)
 }
 
+// pin gives each locked stream its head's version, even one that was not cached. A locked head is not
+// compared again, so nothing else would stop a further round from taking a decision on an older state.
+func (v *view) pin(locked map[event.StreamID]head) {
+	for stream, h := range locked {
+		if v.source(stream).Through != h.committed {
+			v.setSource(v.states.source(stream, h.committed), false)
+		}
+	}
+}
+
 func (v *view) setSource(s source, read bool) {
 	v.sources[s.From.Stream] = s
 	if read && !s.ready() {

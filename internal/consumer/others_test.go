@@ -94,3 +94,49 @@ func TestASharedReadThatStallsHoldsUpNoOtherCommand(t *testing.T) {
 	require.NotNil(t, stalledAt.Load())
 	require.False(t, gaveUp.Load(), "the commands waited until the read had timed out")
 }
+
+// Two slow handlers have read an uncached list at different versions, and their decisions meet in one batch.
+func TestASecondRoundTakesNoDecisionOnAnOlderStateThanItHasLocked(t *testing.T) {
+	w := newWorld(t)
+	gates := map[string]*gate{"older": newGate(t), "newer": newGate(t)}
+	s := fragile(lists(func(ctx *handlers.Context, _ list, item string) (err error) {
+		if gates[item] == nil {
+			return nil
+		}
+		if item == "newer" {
+			_, err = handlers.Load[list](ctx, "list", "a") // so that the first round locks that head too
+		}
+		if err == nil {
+			_, err = handlers.Load[list](ctx, "list", "shared")
+		}
+		gates[item].wait()
+		return err
+	}))
+	s.CacheBytes, s.HandlerTimeout = 1, testenv.Patience
+	r := w.start(s)
+	awaitMetric := func(name string, want float64) {
+		testenv.Eventually(t, name, func() bool { return r.metric(name) == want })
+	}
+	for _, id := range []string{"a", "b", "shared"} {
+		w.Ask("list.add."+id, itemBody("first"))
+	}
+	w.add("a", "older")
+	testenv.Receive(t, "the older read", gates["older"].reached)
+	w.addElsewhere("shared")
+	w.add("b", "newer")
+	testenv.Receive(t, "the newer read", gates["newer"].reached)
+	w.addElsewhere("b") // which makes the batch decide again
+	awaitMetric("settle_slow_handlers", 2)
+
+	w.Exec(`UPDATE settle.service SET paused_at = now()`)
+	awaitMetric("settle_paused", 1)
+	gates["newer"].open()
+	awaitMetric("settle_slow_handlers", 1)
+	gates["older"].open()
+	awaitMetric("settle_slow_handlers", 0)
+	w.Exec(`UPDATE settle.service SET paused_at = NULL`)
+	w.Drain()
+	equal(t, "the head, and the version that was read", testenv.Query[int64](w.Env, `
+		SELECT version FROM settle.streams WHERE stream = 'list/shared' UNION ALL
+		SELECT (detail -> 'others' -> 0 ->> 'version')::bigint FROM settle.journal WHERE stream = 'list/a' AND detail IS NOT NULL`), 2, 2)
+}
