@@ -10,6 +10,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/store/eventlog"
 	"github.com/settle/settle/internal/store/lease"
+	"github.com/settle/settle/internal/store/postgres"
 )
 
 const (
@@ -19,6 +20,10 @@ const (
 
 // errLogRewound ends a term, so that the next one compares the log with the stream.
 var errLogRewound = errors.New("the event log has become shorter")
+
+// holdGate keeps a claim and a swap of read models apart. Outbox rows do not commit in the order of their ids, so
+// a claim in flight may pass over a row that the swap sees, and the swap would count on the wrong positions.
+const holdGate = `CASE WHEN NOT pg_try_advisory_xact_lock_shared('settle.subscriptions'::regclass::oid::integer, 0) THEN settle.hold_gate(NULL) END`
 
 const claimEvents = `
 	WITH log (last) AS (` + eventlog.SelectEnd + `),
@@ -54,7 +59,10 @@ func (t *term) sequence(ctx context.Context) (progress, error) {
 		appends                int
 		few                    []event.Record
 	)
-	err := t.writeInTurn(ctx, "give events their positions", "event_log", func(b *pgx.Batch) {
+	first := lease.Fence(&postgres.Calls{}, t.lease)
+	first.Add(turnCall("event_log")) // before the gate, since it ends an abandoned claim that a swap may be waiting for
+	first.Add(holdGate)
+	err := t.commit(ctx, "give events their positions", first, func(b *pgx.Batch) {
 		if t.claimFailed { // the failed claim may have committed without reaching a synchronous standby
 			lease.Confirm(b, t.schema, t.lease)
 		}

@@ -86,7 +86,7 @@ func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record) (ownSQL boo
 	return ownSQL, nil
 }
 
-// closeGate waits for the commits under way, and holds up later ones until tx
+// closeGate waits for the commits and the relay's claim under way, and holds up later ones until tx
 // ends. Neither this nor a later statement waits longer than timeout for a lock.
 func closeGate(ctx context.Context, tx pgx.Tx, schema postgres.Schema, timeout time.Duration) error {
 	b := &pgx.Batch{}

@@ -35,8 +35,8 @@ type replacement struct {
 // swap makes copies live, and catches them up again for as long as it finds too much left
 // to do. If takeOver is set, it also retires the inline models that this build lacks.
 //
-// Only a swap that involves an inline model closes the gate. The events that await
-// the relay then have their positions for certain, so it does not need the relay.
+// Only a swap that involves an inline model closes the gate. No commit and no claim of the relay's is
+// then in flight, so the events that await the relay have their positions for certain, and it does not need the relay.
 func (s Store) swap(ctx context.Context, next []*follower, takeOver bool) error {
 	for {
 		behind := false

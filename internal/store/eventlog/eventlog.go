@@ -39,7 +39,9 @@ const (
 	  AND last_position <= coalesce((SELECT min(last_position) FROM settle.event_log WHERE last_position >= $2::bigint), $2::bigint)`
 
 	// LoggedAndQueued goes on with the events that await the relay. It is one
-	// statement, so it sees each event once while the relay moves them.
+	// statement, so it sees each event once while the relay moves them. Their
+	// positions are certain only if they were committed before the gate was last closed.
+	// Otherwise they hold only within one snapshot.
 	LoggedAndQueued = Logged + `
 	UNION ALL
 	SELECT (base + i)::bigint, stream, version
