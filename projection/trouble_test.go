@@ -86,8 +86,8 @@ func TestAReaderCannotUseTheOwnersFunctions(t *testing.T) {
 	r := newRig(t)
 	r.Serve(app(totals(projection.Inline)))()
 	r.exec(strings.ReplaceAll(`CREATE ROLE @_check; GRANT USAGE ON SCHEMA @ TO @_check; GRANT SELECT ON ALL TABLES IN SCHEMA @ TO @_check`, "@", r.Namespace))
-	r.expect(`SELECT proname FROM pg_proc WHERE prosecdef AND pronamespace = '`+r.Namespace+`'::regnamespace`, "(carry_over) (drop_copy) (move_copy)")
-	for _, call := range []string{"carry_over(1)", "move_copy(1, false)", "drop_copy(1)"} {
+	r.expect(`SELECT proname FROM pg_proc WHERE prosecdef AND pronamespace = '`+r.Namespace+`'::regnamespace`, "(carry_over) (drop_copy) (empty_copy) (move_copy)")
+	for _, call := range []string{"carry_over(1)", "move_copy(1, false)", "drop_copy(1)", "empty_copy(1)"} {
 		tx := r.begin(`SET LOCAL ROLE ` + r.Namespace + `_check`)
 		_, err := tx.Exec(t.Context(), r.sql(`SELECT settle.`+call))
 		expectError(t, err, "42501")

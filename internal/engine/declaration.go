@@ -19,7 +19,7 @@ type Addition struct {
 	Index, Table, Definition string
 }
 
-// fingerprint sets s.Fingerprint and s.Additions, once s has its handlers.
+// fingerprint sets s.Fingerprint, s.Additions and s.Seeds, once s has its handlers.
 func (s *Subscriber) fingerprint() {
 	var essence []string
 	for _, words := range statements(s.Tables) {
@@ -31,6 +31,7 @@ func (s *Subscriber) fingerprint() {
 			s.Additions = append(s.Additions, Addition{SQL: text})
 		default:
 			essence = append(essence, text)
+			s.Seeds = s.Seeds || words[0] != "create" && words[0] != "alter" || slices.Contains(words, "select")
 		}
 	}
 	s.Fingerprint = digest("%s %d %q %q", s.Kind, s.Version, essence, s.EventNames())

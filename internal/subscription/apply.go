@@ -257,7 +257,7 @@ func (t *turn) checkConfined(ctx context.Context) error {
 		FROM pg_locks l JOIN pg_class c ON c.oid = l.relation JOIN pg_namespace n ON n.oid = c.relnamespace
 		WHERE l.pid = pg_backend_pid() AND l.mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND c.relkind IN ('r', 'p')
 		  AND n.nspname <> 'pg_catalog' AND NOT starts_with(n.nspname, $1::text || ' copy ')
-		  AND NOT (n.nspname = $1::text AND c.relname IN ('held_events', 'model_copies'))`, t.Schema.Name()).Scan(&stray)
+		  AND NOT (n.nspname = $1::text AND c.relname IN ('held_events', 'omitted_events', 'model_copies'))`, t.Schema.Name()).Scan(&stray)
 	if err == nil && stray != nil {
 		return newerr.InvalidState("read model %s writes to %s, so it cannot be rebuilt: it may write only its own tables, named without a schema", t.model.Name, *stray)
 	}

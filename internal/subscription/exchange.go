@@ -20,11 +20,12 @@ import (
 
 // An exchanger is one stream's part in that.
 type exchanger struct {
-	stream event.StreamID
-	last   int64 // the version of its last held event
-	writes []engine.Write
-	keys   [][]*step  // of its rows, by table
-	rows   [][]string // that are out of their tables, as text, by table
+	stream  event.StreamID
+	last    int64 // the version of its last held event
+	skipped []EventID
+	writes  []engine.Write
+	keys    [][]*step  // of its rows, by table
+	rows    [][]string // that are out of their tables, as text, by table
 }
 
 // exchange applies all of a copy's held events at once, if their net effect fits. Otherwise it changes nothing.
@@ -41,6 +42,9 @@ func (t *turn) exchange(ctx context.Context) error {
 	err = pgx.BeginFunc(ctx, t.tx, func(pgx.Tx) error { return t.writeExchange(ctx, parts, columns) })
 	if postgres.State(err) != "" && !postgres.IsFatal(err) {
 		return nil // each event stays held, with its own reason
+	}
+	for _, p := range parts {
+		t.omitted = append(t.omitted, p.skipped...)
 	}
 	return err
 }
@@ -91,8 +95,11 @@ func (t *turn) exchangers(ctx context.Context) ([]*exchanger, error) {
 		if len(parts) == 0 || parts[len(parts)-1].stream != stream {
 			parts = append(parts, &exchanger{stream: stream})
 		}
-		parts[len(parts)-1].last = version
-		if !skipped {
+		p := parts[len(parts)-1]
+		p.last = version
+		if skipped {
+			p.skipped = append(p.skipped, EventID{stream, version})
+		} else {
 			records = append(records, event.Record{Stream: stream, Version: version})
 		}
 		return nil

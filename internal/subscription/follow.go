@@ -74,7 +74,8 @@ type turn struct {
 	savepoints int  // taken so far
 	byCommand  bool // an inline model has deferred constraints, which hold only between commands
 
-	unknown *change // the next event, if only another build can read it
+	unknown *change   // the next event, if only another build can read it
+	omitted []EventID // the skipped events that this turn has left out
 }
 
 // begin starts a turn, whose statements find the copy's tables first, and then the other models'.
@@ -158,6 +159,12 @@ func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progres
 	case c.Tables == nil:
 		return true, nil, f.createCopy(ctx, tx, f.model, c)
 	}
+	switch stale, err := f.hasAppliedSkip(asking, tx, c); {
+	case err != nil:
+		return false, nil, err
+	case stale:
+		return true, nil, f.restart(asking, tx)
+	}
 	end, err := eventlog.End(asking, tx, f.Schema)
 	if err != nil {
 		return false, nil, err
@@ -210,7 +217,7 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, limit int64)
 	if err != nil {
 		return err
 	}
-	events, stopped, err := t.sift(ctx, events)
+	events, skipped, stopped, err := t.sift(ctx, events)
 	if err != nil {
 		return err
 	}
@@ -253,15 +260,20 @@ func (t *turn) advance(ctx context.Context, source eventlog.Source, limit int64)
 		t.page = min(max(2*(through-t.copy.Position), 1), pageEvents)
 	}
 	t.copy.Position = through
+	for _, e := range skipped {
+		if e.Position <= through {
+			t.omitted = append(t.omitted, EventID{e.Stream, e.Version})
+		}
+	}
 	return t.hold(ctx, failed, slices.DeleteFunc(events, func(e eventlog.Entry) bool { return e.Position > through || !behind(e) }))
 }
 
-// sift leaves out the events that an operator has skipped, and returns the version
+// sift sets apart the events that an operator has skipped, and returns the version
 // at which the copy has stopped in each of their streams that has held events.
-func (t *turn) sift(ctx context.Context, events []eventlog.Entry) ([]eventlog.Entry, map[event.StreamID]int64, error) {
-	stopped, skipped := map[event.StreamID]int64{}, map[EventID]bool{}
+func (t *turn) sift(ctx context.Context, events []eventlog.Entry) (kept, skipped []eventlog.Entry, stopped map[event.StreamID]int64, err error) {
+	stopped, skips := map[event.StreamID]int64{}, map[EventID]bool{}
 	if len(events) == 0 || !t.copy.Holds && !t.copy.Skips {
-		return events, stopped, nil
+		return events, nil, stopped, nil
 	}
 	var (
 		id   EventID
@@ -272,19 +284,36 @@ func (t *turn) sift(ctx context.Context, events []eventlog.Entry) ([]eventlog.En
 			(SELECT version, true FROM settle.held_events WHERE copy = $1::integer AND stream = want.stream ORDER BY version LIMIT 1)
 			UNION ALL SELECT version, false FROM settle.skipped_events WHERE name = $2::text AND stream = want.stream) e (version, held)`),
 		t.id, t.model.Name, postgres.Column(events, func(e *eventlog.Entry) string { return e.Stream.String() }))
-	_, err := pgx.ForEachRow(rows, []any{postgres.Stream(&id.Stream), &id.Version, &held}, func() error {
+	_, err = pgx.ForEachRow(rows, []any{postgres.Stream(&id.Stream), &id.Version, &held}, func() error {
 		if held {
 			stopped[id.Stream] = id.Version
 		} else {
-			skipped[id] = true
+			skips[id] = true
 		}
 		return nil
 	})
-	return slices.DeleteFunc(events, func(e eventlog.Entry) bool { return skipped[EventID{e.Stream, e.Version}] }), stopped, err
+	for _, e := range events {
+		if skips[EventID{e.Stream, e.Version}] {
+			skipped = append(skipped, e)
+		} else {
+			kept = append(kept, e)
+		}
+	}
+	return kept, skipped, stopped, err
 }
 
-// save stores the copy's position, which is committed with the writes.
+// save stores the copy's position and what it has left out, which are committed with the writes.
 func (t *turn) save(ctx context.Context) error {
+	if len(t.omitted) > 0 {
+		_, err := t.tx.Exec(ctx, t.Schema.SQL(`
+			INSERT INTO settle.omitted_events (copy, stream, version) SELECT $1::integer, unnest($2::text[]), unnest($3::bigint[])
+			ON CONFLICT DO NOTHING`), t.id,
+			postgres.Column(t.omitted, func(e *EventID) string { return e.Stream.String() }),
+			postgres.Column(t.omitted, func(e *EventID) int64 { return e.Version }))
+		if err != nil {
+			return err
+		}
+	}
 	var waitsAt *string
 	if t.unknown != nil {
 		waitsAt = new(t.unknown.id().String())

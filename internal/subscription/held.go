@@ -28,6 +28,8 @@ type heldEvent struct {
 	Inbox, CommandID string    // the letter's identity in the journal
 }
 
+func (h heldEvent) isLeftOut() bool { return h.Skipped || h.Letter == "discarded" }
+
 // hold records the events that have just failed, and those that wait behind a held one.
 func (t *turn) hold(ctx context.Context, failed []change, behind []eventlog.Entry) error {
 	for i := range failed {
@@ -39,9 +41,11 @@ func (t *turn) hold(ctx context.Context, failed []change, behind []eventlog.Entr
 	t.copy.Holds = true
 	t.copy.RetryHeld = !t.copy.Live // a later event may remove what these have conflicted with
 	b := &pgx.Batch{}
-	b.Queue(t.Schema.SQL(`INSERT INTO settle.held_events (copy, stream, version) SELECT $1::integer, unnest($2::text[]), unnest($3::bigint[])`), t.id,
+	b.Queue(t.Schema.SQL(`
+		INSERT INTO settle.held_events (copy, stream, version, position) SELECT $1::integer, unnest($2::text[]), unnest($3::bigint[]), unnest($4::bigint[])`), t.id,
 		postgres.Column(behind, func(e *eventlog.Entry) string { return e.Stream.String() }),
-		postgres.Column(behind, func(e *eventlog.Entry) int64 { return e.Version }))
+		postgres.Column(behind, func(e *eventlog.Entry) int64 { return e.Version }),
+		postgres.Column(behind, func(e *eventlog.Entry) int64 { return e.Position }))
 	for i := range failed {
 		if err := t.queueFailure(ctx, b, &failed[i], heldEvent{}); err != nil {
 			return err
@@ -129,7 +133,7 @@ func (t *turn) retryStream(ctx context.Context, stream event.StreamID) error {
 	}
 	var logged []eventlog.Entry
 	for i, h := range held {
-		if !h.Skipped && h.Letter != "discarded" {
+		if !h.isLeftOut() {
 			logged = append(logged, eventlog.Entry{Position: int64(i), Record: event.Record{Stream: stream, Version: h.Version}})
 		}
 	}
@@ -203,12 +207,14 @@ func (t *turn) writeNet(ctx context.Context, changes []change) (int, error) {
 
 // lockHeld returns a stream's first held events, and marks the stream as not due.
 // It reads their letters after that, so a letter that an operator closes later makes it due again.
+// A skip of one of them waits for the turn, which may apply it.
 func (t *turn) lockHeld(ctx context.Context, stream event.StreamID) (held []heldEvent, err error) {
 	const firstEvents = `SELECT * FROM settle.held_events WHERE copy = $1::integer AND stream = $2::text ORDER BY version LIMIT $3::integer`
 	b := &pgx.Batch{}
 	b.Queue(t.Schema.SQL(`
 		UPDATE settle.held_events SET due_at = NULL WHERE copy = $1::integer AND stream = $2::text AND (due_at IS NOT NULL OR letter IS NOT NULL)`),
 		t.id, stream.String())
+	b.Queue(t.Schema.SQL(`SELECT count(*) FROM (`+firstEvents+` FOR UPDATE) locked`), t.id, stream.String(), pageEvents)
 	b.Queue(t.Schema.SQL(`
 		SELECT h.version, h.attempts, EXISTS (SELECT FROM settle.skipped_events WHERE (name, stream, version) = ($4::text, h.stream, h.version)),
 		       coalesce(d.status, ''), coalesce(d.redrive, '00000000-0000-0000-0000-000000000000'),
@@ -226,6 +232,11 @@ func (t *turn) lockHeld(ctx context.Context, stream event.StreamID) (held []held
 func (t *turn) queueRelease(ctx context.Context, b *pgx.Batch, stream event.StreamID, held []heldEvent, applied []change) error {
 	t.copy.RetryHeld = !t.copy.Live // what they have changed may be what another stream waits for
 	last := held[len(held)-1].Version
+	for _, h := range held {
+		if h.isLeftOut() {
+			t.omitted = append(t.omitted, EventID{stream, h.Version})
+		}
+	}
 	if t.copy.Live {
 		if err := t.queueClosing(ctx, b, stream, held, applied); err != nil {
 			return err

@@ -59,7 +59,6 @@ func (t *turn) queueLetter(ctx context.Context, b *pgx.Batch, c *change, held he
 }
 
 // queueClosing settles the dead letters of held events that are being released.
-// A discarded letter becomes a skip, so that a rebuild leaves its event out too.
 func (t *turn) queueClosing(ctx context.Context, b *pgx.Batch, stream event.StreamID, held []heldEvent, applied []change) error {
 	var entries []*journal.Entry
 	for i := range applied {
@@ -71,23 +70,19 @@ func (t *turn) queueClosing(ctx context.Context, b *pgx.Batch, stream event.Stre
 			entries = append(entries, e)
 		}
 	}
-	const released = `h.copy = $1::integer AND h.stream = $2::text AND h.version <= $3::bigint`
-	last := held[len(held)-1].Version
-	b.Queue(t.Schema.SQL(`
-		INSERT INTO settle.skipped_events (name, stream, version, actor, note, skipped_at)
-		SELECT $4::text, h.stream, h.version, a.actor, a.note, a.acted_at
-		FROM settle.held_events h JOIN settle.dead_letter_actions a ON a.dead_letter = h.letter AND a.action = 'discard'
-		WHERE `+released+` ON CONFLICT DO NOTHING`), t.id, stream.String(), last, t.model.Name)
 	b.Queue(t.Schema.SQL(`
 		UPDATE settle.dead_letters d SET status = CASE d.status WHEN 'open' THEN 'discarded' ELSE 'resolved' END, redrive = NULL, closed_at = now()
-		FROM settle.held_events h WHERE `+released+` AND d.id = h.letter AND d.status IN ('open', 'redriving')`), t.id, stream.String(), last)
+		FROM settle.held_events h
+		WHERE h.copy = $1::integer AND h.stream = $2::text AND h.version <= $3::bigint AND d.id = h.letter AND d.status IN ('open', 'redriving')`),
+		t.id, stream.String(), held[len(held)-1].Version)
 	return journal.QueueAppend(b, t.Schema, entries)
 }
 
 // queueResolveAll closes the dead letters of a copy that is being replaced, and leaves its held events to be retried.
 func (s Store) queueResolveAll(b *pgx.Batch, c *modelCopy) {
 	b.Queue(s.Schema.SQL(`
-		UPDATE settle.dead_letters d SET status = 'resolved', redrive = NULL, closed_at = now()
-		FROM settle.held_events h WHERE h.copy = $1::integer AND d.id = h.letter AND d.status IN ('open', 'redriving')`), c.ID)
+		UPDATE settle.dead_letters d SET status = CASE WHEN s.name IS NULL THEN 'resolved' ELSE 'discarded' END, redrive = NULL, closed_at = now()
+		FROM settle.held_events h LEFT JOIN settle.skipped_events s ON (s.name, s.stream, s.version) = ($2::text, h.stream, h.version)
+		WHERE h.copy = $1::integer AND d.id = h.letter AND d.status IN ('open', 'redriving')`), c.ID, c.Name)
 	b.Queue(s.Schema.SQL(`UPDATE settle.held_events SET letter = NULL, due_at = now() WHERE copy = $1::integer AND letter IS NOT NULL`), c.ID)
 }

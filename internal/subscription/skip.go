@@ -70,11 +70,12 @@ func (s Store) Skip(ctx context.Context, name string, events []EventID, actor, n
 	return s.forEvents(ctx, name, events, "is not held by", `
 		WITH due AS (
 			UPDATE settle.held_events h SET due_at = '-infinity' FROM settle.model_copies c
-			WHERE c.name = $1::text AND (h.copy, h.stream, h.version) = (c.id, $2::text, $3::bigint) RETURNING 1),
-		stuck AS (SELECT FROM due UNION ALL SELECT FROM settle.model_copies WHERE name = $1::text AND waits_at = $2::text || '@' || $3::bigint),
+			WHERE c.name = $1::text AND (h.copy, h.stream, h.version) = (c.id, $2::text, $3::bigint)
+			RETURNING coalesce(h.position, c.position) AS position),
+		stuck AS (SELECT position FROM due UNION ALL SELECT position + 1 FROM settle.model_copies WHERE name = $1::text AND waits_at = $2::text || '@' || $3::bigint),
 		skipped AS (
-			INSERT INTO settle.skipped_events (name, stream, version, actor, note)
-			SELECT $1::text, $2::text, $3::bigint, $4::text, $5::text FROM stuck LIMIT 1 ON CONFLICT DO NOTHING)
+			INSERT INTO settle.skipped_events (name, stream, version, position, actor, note)
+			SELECT $1::text, $2::text, $3::bigint, position, $4::text, $5::text FROM stuck ORDER BY position LIMIT 1 ON CONFLICT DO NOTHING)
 		SELECT EXISTS (SELECT FROM stuck UNION ALL SELECT FROM settle.skipped_events WHERE (name, stream, version) = ($1::text, $2::text, $3::bigint))`,
 		wire.Printable(actor, wire.MaxIDBytes), wire.Printable(note, maxProblemBytes))
 }
@@ -93,6 +94,9 @@ func (s Store) forEvents(ctx context.Context, name string, events []EventID, oth
 		return err
 	}
 	return s.transact(ctx, "change what "+name+" skips", func(tx pgx.Tx) error {
+		if err := s.lockSkips(ctx, tx); err != nil {
+			return err
+		}
 		for _, id := range events {
 			var found bool
 			if err := tx.QueryRow(ctx, s.Schema.SQL(statement), append([]any{name, id.Stream.String(), id.Version}, args...)...).Scan(&found); err != nil {
@@ -104,6 +108,43 @@ func (s Store) forEvents(ctx context.Context, name string, events []EventID, oth
 		}
 		return nil
 	})
+}
+
+// lockSkips keeps others from skipping an event until tx ends. It is the lock that `dlq discard` takes.
+func (s Store) lockSkips(ctx context.Context, tx pgx.Tx) error {
+	b := &pgx.Batch{}
+	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '10s', true)`)
+	b.Queue(s.Schema.SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
+	return tx.SendBatch(ctx, b).Close()
+}
+
+// hasAppliedSkip reports whether a copy that is not live applied an event before that was skipped.
+func (f *follower) hasAppliedSkip(ctx context.Context, tx pgx.Tx, c *modelCopy) (applied bool, err error) {
+	if c.Live || !c.Skips {
+		return false, nil
+	}
+	err = tx.QueryRow(ctx, f.Schema.SQL(`
+		SELECT EXISTS (
+			SELECT FROM settle.model_copies c JOIN settle.subscriptions m USING (name) JOIN settle.skipped_events s USING (name)
+			WHERE c.id = $1::integer AND s.position > CASE c.kind WHEN 'inline' THEN 0 ELSE m.origin END AND s.position <= c.position
+			  AND NOT EXISTS (SELECT FROM settle.omitted_events WHERE (copy, stream, version) = (c.id, s.stream, s.version))
+			  AND NOT EXISTS (SELECT FROM settle.held_events WHERE (copy, stream, version) = (c.id, s.stream, s.version))
+			  AND (SELECT split_part(stream, '/', 1) || '.' || type FROM settle.events WHERE (stream, version) = (s.stream, s.version)) = ANY ($2::text[]))`),
+		c.ID, f.model.EventNames()).Scan(&applied)
+	return applied, err
+}
+
+// restart takes a copy that is not live back to its first position. It keeps the tables, since
+// a service may have no right to create any, unless only the declaration can give them their first rows.
+func (f *follower) restart(ctx context.Context, tx pgx.Tx) error {
+	f.log().Info("building a read model's new tables again, since they have applied an event that is now skipped", "read_model", f.model.Name)
+	if f.model.Seeds {
+		return f.dropCopy(ctx, tx, f.id)
+	}
+	_, err := tx.Exec(ctx, f.Schema.SQL(`
+		WITH forgotten AS (DELETE FROM settle.omitted_events WHERE copy = $1::integer)
+		SELECT settle.empty_copy($1::integer)`), f.id)
+	return err
 }
 
 // checkNotBlocked fails if held events keep a copy from going live, and names them.

@@ -71,6 +71,14 @@ func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOve
 	if err := s.checkNoRollout(ctx, tx, changes, gated); err != nil {
 		return false, err
 	}
+	for _, r := range changes {
+		if r.new == nil {
+			continue
+		}
+		if stale, err := r.next.hasAppliedSkip(ctx, tx, r.new); stale || err != nil {
+			return stale, err // its next turn restarts it
+		}
+	}
 	var committed int64
 	if gated {
 		if err := s.closeGateFor(ctx, tx, next); err != nil {
@@ -126,9 +134,12 @@ func (s Store) lockSwaps(ctx context.Context, tx pgx.Tx) error {
 	return tx.SendBatch(ctx, b).Close()
 }
 
-// lockForSwap locks the copies that a swap involves, and carries the administrators' additions over.
+// lockForSwap locks the copies that a swap involves and what they skip, and carries the administrators' additions over.
 func (s Store) lockForSwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOver bool) (changes []replacement, gated bool, err error) {
 	if err := s.lockSwaps(ctx, tx); err != nil {
+		return nil, false, err
+	}
+	if err := s.lockSkips(ctx, tx); err != nil {
 		return nil, false, err
 	}
 	var all copies

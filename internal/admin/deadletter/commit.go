@@ -215,6 +215,12 @@ func (s *Service) queueActions(b *pgx.Batch, request Request, changes []change) 
 			INSERT INTO settle.dead_letter_actions (dead_letter, token, action, actor, note, job)
 			SELECT unnest($1::bigint[]), unnest($2::uuid[]), 'discard', $3::text, $4::text, nullif($5::bigint, 0)`),
 			ids, tokens, actor, note, request.Job)
+		// The event of a read model's letter is skipped from now on, whichever copy of the tables comes to it first.
+		b.Queue(s.schema.SQL(`
+			INSERT INTO settle.skipped_events (name, stream, version, position, actor, note)
+			SELECT c.name, h.stream, h.version, coalesce(h.position, c.position), $2::text, $3::text
+			FROM settle.held_events h JOIN settle.model_copies c ON c.id = h.copy WHERE h.letter = ANY ($1::bigint[])
+			ON CONFLICT DO NOTHING`), ids, actor, note)
 		return nil
 	}
 	steps := make([]string, len(changes))

@@ -63,7 +63,7 @@ func TestNotesAndErrorsThatQuoteAPersonAreBlankedEverywhere(t *testing.T) {
 	r.quiet()
 	schedule := timers.Service{Pool: r.Pool, Namespace: r.Namespace}
 	must.Get(schedule.Cancel(t.Context(), must.Get(schedule.Plan(t.Context(), timers.Filter{})), action.By{Actor: "test", Note: ann + " asked"}))
-	r.Exec(`INSERT INTO settle.skipped_events (name, stream, version, actor, note) VALUES ('owed', 'invoice/other', 1, 'test', $1)`, ann+" asked")
+	r.Exec(`INSERT INTO settle.skipped_events (name, stream, version, position, actor, note) VALUES ('owed', 'invoice/other', 1, 1, 'test', $1)`, ann+" asked")
 	r.Exec(`INSERT INTO settle.bulk_jobs (verb, actor, request, problem) VALUES ('redrive', 'test', '{}', $1)`, "no "+ann)
 	for key, quoted := range map[string]string{"customer/a1": strings.ToUpper(ann), "newsletter": ann, "customer/b2": bob} {
 		r.Exec(`
