@@ -18,7 +18,6 @@ import (
 	"github.com/settle/settle"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
-	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/erasure"
 	"github.com/settle/settle/internal/admin/replay"
 	"github.com/settle/settle/internal/devstack"
@@ -41,11 +40,7 @@ func (r *rig) spread(id, name string) {
 		"Content-Type", wire.CEStructuredType)
 
 	cut := testenv.Query[int64](r.Env, `SELECT id FROM settle.dead_letters WHERE command_id = $1`, "cut-"+id)
-	letters := deadletter.New(deadletter.Config{Namespace: r.Namespace, Pool: r.Pool, Registry: r.eraser().Registry, NATS: r.NATS})
-	r.Check(letters.Run(r.t.Context(), &deadletter.Operation{Request: deadletter.Request{
-		Verb: deadletter.Redrive, Filter: deadletter.Filter{IDs: cut}, Actor: "test", Note: "as " + name + " asked",
-		Edit: deadletter.Edit{Body: []byte(registration(name))}, Overtake: true,
-	}}))
+	r.redrive(cut, registration(name), "as "+name+" asked")
 	r.quiet()
 	must.Get(r.JS.Publish(r.t.Context(), r.Namespace.EventSubject("customer", "seen", id), []byte(name)))
 	r.apply("customer.note."+id, `{}`)
@@ -183,6 +178,7 @@ func TestWorkThatReadThePersonBeforeTheErasureLeavesNothing(t *testing.T) {
 		"a handler that is about to snapshot": {"customer.note.a1", `{"times":128,"hold":true}`},
 		"another aggregate's handler":         {"invoice.issue.slow", `{"customer":"a1","cents":1,"hold":true}`},
 		"a command that has the name":         {"invoice.issue.slow", `{"customer":"a1","cents":1,"hold":true,"care_of":"` + ann + `"}`},
+		"a redrive":                           {"invoice.issue.slow", `{"customer":"a1","cents":1,"hold":true,"care_of":"` + ann + `"}`},
 		"a reaction":                          {"invoice.issue.slow", `{"customer":"a1","cents":14}`},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -190,7 +186,12 @@ func TestWorkThatReadThePersonBeforeTheErasureLeavesNothing(t *testing.T) {
 			r := newRig(t)
 			r.serve()
 			r.enrol("a1", ann)
-			r.Send(command[0], command[1])
+			if name == "a redrive" {
+				r.Ask(command[0], `{"customer":"a1","cents":-1}`)
+				r.redrive(r.letters(`"cents":-1`), command[1], "")
+			} else {
+				r.Send(command[0], command[1])
+			}
 			testenv.Receive(t, "the call to start", r.held)
 
 			// The call goes on once the erasure waits for it, or else has finished without it.

@@ -126,6 +126,7 @@ func (x *erasure) blankInMemory(l *letter, found *findings) (changed, suspect bo
 	if !theirs && !concerned {
 		return false, suspect
 	}
+	found.letters = append(found.letters, l.id)
 	for _, a := range attempts {
 		blanked, _ := x.person.Command(a.stream, a.command, a.body, theirs)
 		if confirmed {

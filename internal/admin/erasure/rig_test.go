@@ -18,6 +18,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/handlers"
+	"github.com/settle/settle/internal/admin/deadletter"
 	"github.com/settle/settle/internal/admin/erasure"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/subscription"
@@ -317,4 +318,13 @@ func (r *rig) texts(query string, args ...any) []string {
 // letters returns the ids of the dead letters whose bodies have a text.
 func (r *rig) letters(text string) []int64 {
 	return testenv.Query[int64](r.Env, `SELECT id FROM settle.dead_letters WHERE position($1::bytea IN body) > 0 ORDER BY id`, []byte(text))
+}
+
+func (r *rig) redrive(letters []int64, body, note string) {
+	r.t.Helper()
+	service := deadletter.New(deadletter.Config{Namespace: r.Namespace, Pool: r.Pool, Registry: r.eraser().Registry, NATS: r.NATS})
+	r.Check(service.Run(r.t.Context(), &deadletter.Operation{Request: deadletter.Request{
+		Verb: deadletter.Redrive, Filter: deadletter.Filter{IDs: letters}, Actor: "test", Note: note,
+		Edit: deadletter.Edit{Body: []byte(body)}, Overtake: true,
+	}}))
 }

@@ -25,6 +25,7 @@ type findings struct {
 	commands map[journal.Key]bool       // true if all of a command's bodies are the person's, whatever each shows
 	messages []string                   // the ids of what those commands have sent
 	raw      []int64                    // the obligations that are raw messages about the person
+	letters  []int64                    // the dead letters that have or had their data, once a sweep has looked
 	shared   map[event.StreamID]bool    // the streams that also have events of other people, as a ledger does
 	scopes   map[string]bool            // of the keys that the decisions about the person have claimed
 	untagged map[string]bool            // the strings that stay in the events of the person's own aggregate

@@ -26,6 +26,12 @@ func (x *erasure) awaitUnderWay(ctx context.Context, found *findings) error {
 			return err
 		}
 	}
+	// A consumer reads a redrive's body once, and keeps it through every wait.
+	err := x.awaitQuery(ctx, "the verdicts of redrives",
+		`SELECT NOT EXISTS (SELECT FROM settle.dead_letters WHERE id = ANY ($1::bigint[]) AND status = 'redriving')`, found.letters)
+	if err != nil {
+		return err
+	}
 	return x.awaitQuery(ctx, "the verdicts of a source's messages", `SELECT NOT EXISTS (SELECT FROM settle.obligations WHERE id = ANY ($1::bigint[]))`, found.raw)
 }
 
