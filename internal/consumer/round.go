@@ -136,7 +136,7 @@ func (r *round) advance(c *cursor) {
 		}
 		r.take(c, s)
 		// After a command that has passed others, their turns must be read again.
-		if !s.acks() || s.queued.Passed && s.obligation != nil || s.kind == stepDecide && !r.mayGoOn(c, s) {
+		if !s.acks() || s.queued.Passed && s.obligation != nil || !r.mayGoOn(c, s) {
 			return
 		}
 	}
@@ -340,13 +340,16 @@ func (r *round) take(c *cursor, s *step) {
 	}
 }
 
-// mayGoOn notes what a verdict means for the commands behind it in the lane, and
+// mayGoOn notes what a step that acks means for the commands behind it in the lane, and
 // reports whether this round can decide them.
 func (r *round) mayGoOn(c *cursor, s *step) bool {
 	key := s.command.key
 	stops := r.batch.Registry.StopsAtDeadLetter(key.Stream.Aggregate)
 	if s.command.redrive != nil && (c.added[key] != nil || stops) {
 		return false // its history, or what still stops the aggregate, must be read again
+	}
+	if s.kind != stepDecide {
+		return true
 	}
 	if c.at < c.to {
 		if c.added == nil {

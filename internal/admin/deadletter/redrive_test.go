@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/store/journal"
+	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/test/must"
 	"github.com/settle/settle/internal/test/start"
 	"github.com/settle/settle/internal/test/testenv"
@@ -87,6 +88,25 @@ func TestStoppedAggregateTakesNoLetterOutOfTurn(t *testing.T) {
 	equal(t, "out of turn", r.wait(r.redrive(overtaking(byID(second)))), []Outcome{DeadLettered})
 	r.discard(byID(first))
 	equal(t, "in turn", r.wait(r.redrive(byID(second))), []Outcome{Applied})
+}
+
+func TestARedriveThatIsADuplicateEndsItsAggregatesStop(t *testing.T) {
+	r := newRig(t)
+	first, second := r.kill("strict.note.s", `{`, "k"), r.kill("strict.note.s", `{"text":"a"}`, "k")
+	edited := byID(first)
+	edited.Edit.Body = Bytes(`{"text":"a"}`)
+	equal(t, "the first", r.wait(r.redrive(edited)), []Outcome{Applied})
+	r.settle()
+
+	// A pause puts the redrive and the next command in one batch. The second heartbeat after it shows that it has been heard.
+	r.env.Exec(`UPDATE settle.service SET paused_at = now()`)
+	r.env.AwaitRows(1, `settle.members, settle.service WHERE role = 'consumer' AND expires_at > paused_at + $1::interval`, lease.DefaultTTL+600*time.Millisecond)
+	r.redrive(byID(second))
+	testenv.Eventually(t, "the redrive to be sent", func() bool { return r.env.Backlog() == 1 })
+	r.send("strict.note.s", `{"text":"b"}`)
+	r.env.Exec(`UPDATE settle.service SET paused_at = NULL`)
+	r.settle()
+	equal(t, "notes", r.texts("strict", "s"), []string{"a", "b"})
 }
 
 func TestRedriveWhileNATSIsDownShowsAsRedriving(t *testing.T) {
