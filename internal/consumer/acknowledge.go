@@ -46,11 +46,6 @@ func (b *batch) acknowledge(ctx context.Context, r *round, w *writes) {
 func (b *batch) nak(s *step) {
 	s.lane.Result.Wait, s.lane.Result.FreeWait = new(waitAfter(&s.entry)), !s.recorded()
 	s.lane.Session.source.Nak(s.queued.Seq, s.queued.Delivery, s.ruling.Delay)
-	if !s.recorded() { // no commit has checked what it read, and it may be waiting for that to change
-		for _, read := range s.decision.Reads {
-			b.states.cache.Invalidate(read.Before.Stream)
-		}
-	}
 }
 
 // wakeRelay tells the relay about a commit.

@@ -70,9 +70,6 @@ type claimChanges map[engine.ClaimKey]engine.Claim
 func claimChangesOf(steps []*step) claimChanges {
 	changes := claimChanges{}
 	for _, s := range steps {
-		if !s.recorded() {
-			continue
-		}
 		for _, c := range s.decision.Claims {
 			if earlier, seen := changes[c.Key]; seen {
 				c.Before = earlier.Before

@@ -349,11 +349,11 @@ func TestTransfersOnTwoReplicasConserveMoney(t *testing.T) {
 		SELECT stream FROM settle.streams s WHERE version <> (SELECT count(*) FROM settle.events e WHERE e.stream = s.stream)`))
 }
 
-func TestWaitingHandlerSeesWhatItWaitsFor(t *testing.T) {
+func TestNoHandlerWaitsForWhatHasHappenedBehindTheCache(t *testing.T) {
 	w := newWorld(t)
 	w.start(patient(lists(func(ctx *handlers.Context, _ list, item string) error {
 		if b, err := handlers.Load[list](ctx, "list", "b"); item == "waits" && (err != nil || b.State.Count < 2) {
-			return errors.Unavailable("b is not ready")
+			return errors.RetryAfter(time.Hour, "b is not ready")
 		}
 		return nil
 	})))

@@ -80,13 +80,11 @@ func (b *batch) collect(r *round) *writes {
 	return w
 }
 
+// changesOf includes what a decision to wait has read, although that leaves no row: the wait may be long.
 func changesOf(steps []*step, streams int) []engine.Read {
 	changes := make([]engine.Read, 0, streams)
 	index := make(map[event.StreamID]int, streams)
 	for _, s := range steps {
-		if !s.recorded() {
-			continue
-		}
 		for _, read := range s.decision.Reads {
 			i, seen := index[read.Before.Stream]
 			switch {
