@@ -41,10 +41,11 @@ type streamCheck struct {
 	logEnd int64
 
 	skimmed []uint64 // what skim has found, which spares strayAt its round trips
+	trusted int64    // the sequence up to which a gap is taken for the event that belongs there
 }
 
 func newStreamCheck(ctx context.Context, db postgres.Querier, js jetstream.JetStream, namespace wire.Namespace, info *jetstream.StreamInfo) (*streamCheck, error) {
-	c := &streamCheck{db: db, js: js, namespace: namespace, info: info}
+	c := &streamCheck{db: db, js: js, namespace: namespace, info: info, trusted: int64(info.State.LastSeq)}
 	b := &pgx.Batch{}
 	b.Queue(c.schema().SQL(selectOffset), c.last(), info.Created).QueryRow(scanInto(&c.offset.sequence, &c.offset.position))
 	b.Queue(c.schema().SQL(eventlog.SelectEnd)).QueryRow(scanInto(&c.logEnd))
@@ -109,6 +110,29 @@ func (c *streamCheck) skim(ctx context.Context, after, through int64) (inPlace [
 	return inPlace, nil
 }
 
+// doubtLastGaps has the gaps that follow the last skimmed event, above after and up to through, taken for
+// deleted strays, unless an erasure explains them. If they were events, only those are published twice.
+// An earlier gap stays trusted, since every event behind it would have to go again.
+func (c *streamCheck) doubtLastGaps(ctx context.Context, after, through int64) error {
+	if len(c.skimmed) > 0 {
+		after = int64(c.skimmed[len(c.skimmed)-1])
+	}
+	if after >= through || c.info.Config.Retention != jetstream.LimitsPolicy { // other streams remove what is acked
+		return nil
+	}
+	var position int64
+	b := postgres.NewPinnedBatch()
+	b.Queue(c.schema().SQL(`
+		SELECT coalesce(max(position), $1::bigint) FROM (`+string(eventlog.Logged)+`) gap
+		WHERE EXISTS (SELECT FROM settle.erased_streams e WHERE e.stream = gap.stream AND e.version >= gap.version)`),
+		c.offset.positionAt(after), c.offset.positionAt(through)).QueryRow(scanInto(&position))
+	if err := send(ctx, c.db, "look for erased events", b); err != nil {
+		return err
+	}
+	c.trusted = c.offset.sequence + position - c.offset.position
+	return nil
+}
+
 func (c *streamCheck) get(ctx context.Context, sequence int64) (broker.Stored, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
@@ -117,7 +141,7 @@ func (c *streamCheck) get(ctx context.Context, sequence int64) (broker.Stored, e
 }
 
 // strayAt returns the message at a sequence if it is not the event that belongs there.
-// The message is empty if someone has deleted it and no event belongs there yet.
+// The message is empty if someone has deleted it and it cannot be taken for that event.
 func (c *streamCheck) strayAt(ctx context.Context, sequence int64) (*broker.Stored, error) {
 	if _, inPlace := slices.BinarySearch(c.skimmed, uint64(sequence)); inPlace {
 		return nil, nil
@@ -125,7 +149,7 @@ func (c *streamCheck) strayAt(ctx context.Context, sequence int64) (*broker.Stor
 	position := c.offset.positionAt(sequence)
 	got, err := c.get(ctx, sequence)
 	switch deleted := errors.Is(err, jetstream.ErrMsgNotFound); {
-	case deleted && position > c.logEnd:
+	case deleted && (position > c.logEnd || sequence > c.trusted):
 		return &broker.Stored{}, nil
 	case deleted:
 		return nil, nil

@@ -132,6 +132,9 @@ func (d *deadLetterPublisher) sync(ctx context.Context) (progress, error) {
 	if err != nil || len(changes) == 0 {
 		return idle, err
 	}
+	if err := d.confirm(ctx); err != nil {
+		return idle, err
+	}
 	var (
 		ids       []int64
 		messages  []Message

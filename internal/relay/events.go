@@ -180,6 +180,9 @@ func (e *eventPublisher) locate(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := check.doubtLastGaps(ctx, checked, inPlace); err != nil {
+		return err
+	}
 	next, err := e.passStrays(ctx, check, checked)
 	if err != nil {
 		return err
@@ -209,6 +212,9 @@ func (e *eventPublisher) withoutStream(ctx context.Context, missing error) error
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	end, err := eventlog.End(ctx, e.pool, e.schema)
+	if err == nil && end > e.logEnd.Load() {
+		err = e.confirm(ctx)
+	}
 	if err != nil {
 		return err
 	}

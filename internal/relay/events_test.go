@@ -381,6 +381,28 @@ func TestStrayInsideABatchDisplacesNoEvent(t *testing.T) {
 	r.wantEventsAmongStrays(records, r.append(2))
 }
 
+func TestDeletedStraySwallowsNoEvent(t *testing.T) {
+	r := newRig(t)
+	relay, stream := r.start(), r.handle(r.Namespace.EventStream())
+	first := r.append(3)
+	r.wantEvents(first)
+	relay.stop()
+
+	// The gaps at 1, which has an event behind it, and at 3, which an erasure explains, are events. That at 4 is not.
+	r.exec(`
+		WITH erasure AS (INSERT INTO settle.erasures (subject, actor, finished_at) VALUES ('account/carol', 'test', now()) RETURNING id)
+		INSERT INTO settle.erased_streams (erasure, stream, version, events) SELECT id, 'account/carol', 1, '{}' FROM erasure`)
+	second := r.append(2)
+	r.exec(`WITH claimed AS (DELETE FROM settle.event_outbox RETURNING *)
+		INSERT INTO settle.event_log (last_position, streams, versions) SELECT 5, streams, versions FROM claimed`)
+	r.must(r.publishStray(nil))
+	for _, sequence := range []uint64{1, 3, 4} {
+		r.must(stream.DeleteMsg(t.Context(), sequence))
+	}
+	r.start()
+	r.wantEventsAmongStrays(first[1:2], second)
+}
+
 func TestRestoredDatabaseIsNoticedBehindAStray(t *testing.T) {
 	r := newRig(t)
 	relay := r.start()

@@ -165,11 +165,16 @@ type batchResult struct {
 }
 
 // deliver publishes a batch. It returns an error if there is nothing to
-// record because NATS is away, which is no key's fault.
+// record because a server is away, which is no key's fault.
 func (m *outboxPublisher) deliver(ctx context.Context, deliveries []*delivery) (batchResult, error) {
 	var d batchResult
 	if err := m.connected(); err != nil {
 		return d, err
+	}
+	if slices.ContainsFunc(deliveries, func(p *delivery) bool { return p.publish != nil }) {
+		if err := m.confirm(ctx); err != nil {
+			return d, err
+		}
 	}
 	dispatch(ctx, slices.DeleteFunc(slices.Clone(deliveries), func(p *delivery) bool { return p.waits }))
 	outage := m.connected()

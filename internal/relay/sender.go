@@ -108,6 +108,11 @@ func (s *sender) sendNext(ctx context.Context) (progress, error) {
 	if err != nil || len(batch) == 0 {
 		return idle, err
 	}
+	if batch[len(batch)-1].ID > s.lastObligation.Load() {
+		if err := s.confirm(ctx); err != nil {
+			return idle, err
+		}
+	}
 	for _, u := range batch {
 		if s.refused[u.lane] == 0 && u.refusal == nil {
 			u.answer, u.refusal = s.async.PublishMsgAsync(&u.message, jetstream.WithRetryAttempts(0))

@@ -13,6 +13,7 @@ import (
 
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/internal/consumer/pull"
+	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/source"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -40,6 +41,7 @@ func (r *sourceReader) open(ctx context.Context) (err error) {
 	err = r.writeInTurn(ctx, "read the place of "+r.Name, "obligations", func(b *pgx.Batch) {
 		asked = time.Now()
 		source.QueueFind(b, r.schema, r.Name, &place, &age)
+		lease.Confirm(b, r.schema, r.lease) // the stream may drop the messages before the place
 	})
 	r.admitting.Unlock()
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
 )
@@ -43,6 +44,7 @@ func (e *eventPublisher) passStrays(ctx context.Context, check *streamCheck, aft
 					SELECT stored_at, sequence FROM settle.stray_events ORDER BY stored_at DESC, sequence DESC OFFSET $1::integer LIMIT 1)`), keptRecords)
 			b.Queue(e.schema.SQL(`INSERT INTO settle.event_offsets VALUES ($1::bigint, $2::bigint, $3::timestamptz)`), next.sequence, next.position, check.info.TimeStamp)
 		}
+		lease.Confirm(b, e.schema, e.lease) // the events are published by the offset and the log's end that check has read
 	})
 	if err != nil || first == 0 {
 		return next, err

@@ -46,7 +46,7 @@ type term struct {
 	sequenced chan sequenced // from the sequencer to the event publisher, which need not get them all
 
 	admitting      sync.Mutex   // held while obligations are being added
-	lastObligation atomic.Int64 // the highest id that this term has added
+	lastObligation atomic.Int64 // the highest id that this term has added, in a commit that succeeded
 	hasReactions   atomic.Bool  // the feeder wants to hear of each new position
 	doubt          atomic.Bool  // there has been a sign of loss since the sweep's last urgent pass began
 
@@ -137,6 +137,12 @@ func (t *term) read(ctx context.Context, op string, queue func(*pgx.Batch)) erro
 // that commits only under this term's epoch.
 func (t *term) write(ctx context.Context, op string, queue func(*pgx.Batch)) error {
 	return t.commit(ctx, op, lease.Fence(&postgres.Calls{}, t.lease), queue)
+}
+
+// confirm returns once a synchronous standby has all that has been read so far. Any commit
+// that timed out is visible without it, so a worker confirms what it has read before it changes NATS.
+func (t *term) confirm(ctx context.Context) error {
+	return t.write(ctx, "confirm earlier commits", func(b *pgx.Batch) { lease.Confirm(b, t.schema, t.lease) })
 }
 
 // writeInTurn is write that starts with [term.takeTurn].
