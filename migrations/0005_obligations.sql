@@ -63,3 +63,16 @@ DELETE FROM settle.outbox_holds h USING settle.outbox o WHERE o.held AND o.id = 
 INSERT INTO settle.outbox_holds (key, outbox_id, attempts, error, retry_at)
 SELECT hold, min(id), 0, '', now() FROM settle.outbox WHERE held GROUP BY hold
 ON CONFLICT (key) DO NOTHING;
+
+-- The events that each subscription handles, by the catalogs of the replicas that were
+-- running in the last five minutes. Only time tells a restart in mid-rollout from a rollback.
+--
+-- A subscription is left out as soon as later replicas have replaced all that declare it.
+-- That skips nothing, since a reaction that is not listed keeps its position.
+CREATE OR REPLACE VIEW settle.subscribers AS
+SELECT split_part(entry, ' ', 2) AS name, array_agg(DISTINCT split_part(entry, ' ', 3)) AS events
+FROM settle.members m, jsonb_object_keys(CASE jsonb_typeof(m.catalog) WHEN 'object' THEN m.catalog END) AS entry
+WHERE entry LIKE 'subscriber % %' AND m.expires_at > now() - interval '5 minutes'
+GROUP BY 1
+HAVING bool_or(m.expires_at > now() OR NOT EXISTS (
+    SELECT FROM settle.members later WHERE later.role = m.role AND later.started_at > m.started_at AND later.expires_at > now()));

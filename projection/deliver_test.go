@@ -123,6 +123,67 @@ func TestAReactionIsRetriedInOrderUnderOneKey(t *testing.T) {
 	r.expect(`SELECT DISTINCT handled FROM settle.journal WHERE stream LIKE 'flaky%'`, "(f)")
 }
 
+func TestAnEventWaitsForTheBuildThatReactsToIt(t *testing.T) {
+	t.Parallel()
+	type (
+		charged  struct{}
+		refunded struct{}
+	)
+	till := handlers.NewAggregate[struct{}]("till")
+	handlers.On[struct{}, charged](till, "charged", nil)
+	handlers.On[struct{}, refunded](till, "refunded", nil)
+	handlers.CreateOrHandle(till, "cycle", func(*handlers.Context, struct{}, struct{}) (handlers.Events, error) {
+		return handlers.Events{refunded{}, charged{}}, nil
+	})
+	var seen diary
+	old, canary := handlers.NewReaction("cashier"), handlers.NewReaction("cashier")
+	for _, cashier := range []*handlers.Reaction{old, canary} {
+		handlers.React(cashier, func(*handlers.ReactionContext, event.Of[charged]) error { seen.note("charged"); return nil })
+	}
+	handlers.React(canary, func(*handlers.ReactionContext, event.Of[refunded]) error { seen.note("refunded"); return nil })
+	handlers.React(canary, func(*handlers.ReactionContext, event.Of[counted]) error { seen.note("counted"); return nil })
+
+	r := newRig(t)
+	expectCalls := func(want string) {
+		t.Helper()
+		r.Wait()
+		r.expect(selectLetters, "")
+		if got := fmt.Sprint(slices.Sorted(slices.Values(seen.read()))); got != want {
+			t.Fatalf("the calls were %s, want %s", got, want)
+		}
+	}
+	withoutCanary := func() (stop func()) {
+		stop = r.Serve(app(till, old))
+		r.Send("till", "cycle", "a", `{}`)
+		r.Send("counter", "count", "a", count{N: 1})
+		r.await(`SELECT position FROM settle.subscriptions`, r.rows(`SELECT count(*) FROM settle.events`))
+		r.await(`SELECT lane FROM settle.obligations GROUP BY lane HAVING count(reason) = 0`, "")
+		return stop
+	}
+
+	// The canary restarts, and a replica of the old build has started after it.
+	r.Serve(app(till, canary))()
+	withoutCanary()()
+	stop := r.Serve(app(till, canary))
+	expectCalls("[charged counted refunded]")
+	stop()
+
+	// The canary is rolled back, and five minutes pass.
+	stop = withoutCanary()
+	r.exec(`UPDATE settle.members SET expires_at = expires_at - interval '5 minutes' WHERE expires_at <= now()`)
+	expectCalls("[charged charged counted refunded]")
+	stop()
+
+	// A release that drops the reaction stops its feed at once.
+	stop = r.Serve(app(till))
+	r.Send("till", "cycle", "a", `{}`)
+	r.Wait()
+	r.expect(`SELECT position FROM settle.subscriptions`, "(6)")
+	stop()
+	r.Serve(app(till, old))
+	expectCalls("[charged charged charged counted refunded]")
+}
+
 func TestOnlySettleDeliversEvents(t *testing.T) {
 	t.Parallel()
 	var seen diary

@@ -21,6 +21,20 @@ type EventEnv interface {
 	Event(ctx context.Context, in Input) (*event.Record, error)
 }
 
+// addSpareInboxes gives each reaction an inbox for the aggregates whose events it does not handle,
+// unless the name is taken. A delivery that was made for another build then waits for that build
+// or is passed over, where it would be dead-lettered as a command to an unknown aggregate.
+func (r *Registry) addSpareInboxes() {
+	for _, s := range r.subscribers {
+		for source := range r.aggregates {
+			name := InboxName(s.Name, source)
+			if s.Kind == Reaction && !r.IsEventHandler(name) && r.aggregates[name] == nil && r.Source(name) == nil {
+				r.inboxes[name] = inbox{s, source}
+			}
+		}
+	}
+}
+
 // deliver is [Registry.Decide] for a command to an inbox.
 func (r *Registry) deliver(ctx context.Context, s *Subscriber, in Input, env Env) Decision {
 	events, ok := env.(EventEnv)

@@ -37,6 +37,7 @@ func NewRegistry(parts ...Part) (*Registry, error) {
 	for _, def := range w.sources {
 		w.addSource(def)
 	}
+	w.registry.addSpareInboxes()
 	if len(w.mistakes) > 0 {
 		return nil, errors.Join(w.mistakes...)
 	}

@@ -34,7 +34,7 @@ type Feed struct {
 	Name       string
 	Generation int64
 	Position   int64
-	Events     []engine.EventName // those that any current replica handles
+	Events     []engine.EventName // those that any replica of the last five minutes handles; none if the reaction is not deployed
 	LogEnd     int64
 
 	secret string
@@ -169,10 +169,10 @@ func (d *Deliveries) Get(ctx context.Context, db postgres.Querier, key journal.K
 		return nil, Refusal(s.Name)
 	case name.Type == "":
 		return nil, eventlog.Missing(&c.event)
-	case !s.Handles(&c.event) && slices.Contains(f.Events, name):
+	case !s.Handles(&c.event) && (slices.Contains(f.Events, name) || len(f.Events) == 0): // with none, this replica has lapsed and cannot tell
 		return nil, errors.Unavailable("waiting for the build in which %s handles %s", s.Name, name)
 	case !s.Handles(&c.event):
-		return nil, nil // no build handles it any more
+		return nil, nil // no build has handled it for five minutes
 	}
 	e, err := eventlog.Whole(ctx, db, d.schema, c.event)
 	if err != nil {
