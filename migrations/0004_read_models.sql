@@ -12,6 +12,7 @@ CREATE TABLE settle.model_copies (
     tables      json,                           -- their names and primary keys; NULL until they exist
     declared    jsonb   NOT NULL DEFAULT '{}',  -- the definition of each part as the declaration made it: see table_parts
     additions   jsonb   NOT NULL DEFAULT '{}',  -- the declaration's indexes and comments that are in place
+    seeded      boolean NOT NULL DEFAULT true,  -- the declaration may have given the tables rows, or moved a sequence
     position    bigint  NOT NULL,               -- events up to here are applied, held or skipped; unused while live and inline
     pace        real    NOT NULL DEFAULT 0,     -- positions a second while it was last behind
     retry_held  boolean NOT NULL DEFAULT false, -- its held events are to be tried again at the end of the log
@@ -30,6 +31,7 @@ CREATE TABLE settle.held_events (
     copy      integer NOT NULL REFERENCES settle.model_copies ON DELETE CASCADE,
     stream    text COLLATE "C" NOT NULL,
     version   bigint  NOT NULL,
+    position  bigint,                     -- in the log; NULL if schema version 1 held it
     held_at   timestamptz NOT NULL DEFAULT now(),
     due_at    timestamptz,                -- when to look at its stream again; NULL if it waits for something else
     attempts  integer NOT NULL DEFAULT 0,
@@ -56,10 +58,19 @@ CREATE TABLE settle.skipped_events (
     name       text   NOT NULL REFERENCES settle.subscriptions (name) ON DELETE CASCADE,
     stream     text COLLATE "C" NOT NULL,
     version    bigint NOT NULL,
+    position   bigint NOT NULL, -- in the log; a later one if the held event had none
     actor      text   NOT NULL,
     note       text   NOT NULL,
     skipped_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (name, stream, version)
+);
+
+-- The skipped events that a copy has left out. It has applied any other that it has passed and does not hold.
+CREATE TABLE settle.omitted_events (
+    copy    integer NOT NULL REFERENCES settle.model_copies ON DELETE CASCADE,
+    stream  text COLLATE "C" NOT NULL,
+    version bigint  NOT NULL,
+    PRIMARY KEY (copy, stream, version)
 );
 
 ---- The gate
@@ -336,35 +347,56 @@ BEGIN
     WHERE id = copy;
 END $$;
 
--- Takes a copy that is not live back to the start of its model. Its tables stay, with no rows.
-CREATE FUNCTION settle.empty_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    tables text;
-BEGIN
-    PERFORM settle.check_caller();
-    UPDATE settle.model_copies c
-    SET position = CASE c.kind WHEN 'inline' THEN 0 ELSE s.origin END, retry_held = false, problem = NULL, waits_at = NULL
-    FROM settle.subscriptions s WHERE c.id = copy AND NOT c.live AND s.name = c.name;
-    IF NOT FOUND THEN
-        RETURN;
-    END IF;
-    DELETE FROM settle.held_events h WHERE h.copy = empty_copy.copy;
-    tables := (SELECT string_agg(id::text, ', ') FROM settle.copy_tables(copy));
-    IF tables IS NOT NULL THEN
-        EXECUTE 'TRUNCATE ' || tables || ' RESTART IDENTITY';
-    END IF;
-END $$;
-
--- Drops a copy, unless something else depends on its tables.
-CREATE FUNCTION settle.drop_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- Drops a copy's tables and its own schema, unless something else depends on them.
+CREATE FUNCTION settle.drop_copy_tables(copy integer) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     tables CONSTANT text := (SELECT string_agg(id::text, ', ') FROM settle.copy_tables(copy));
 BEGIN
-    PERFORM settle.check_caller();
     IF tables IS NOT NULL THEN
         EXECUTE 'DROP TABLE ' || tables;
     END IF;
     EXECUTE format('DROP SCHEMA IF EXISTS %I', settle.copy_schema(copy, false));
+END $$;
+
+-- Takes a copy that is not live back to the start of its model. Its tables stay if they can, since a
+-- service may have no right to create any. Otherwise they are dropped, and the copy's next turn creates them.
+CREATE FUNCTION settle.empty_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    ids  regclass[];
+    keep boolean;
+BEGIN
+    PERFORM settle.check_caller();
+    IF current_setting('transaction_isolation') <> 'read committed' THEN -- an older snapshot could hide a trigger
+        RAISE 'a copy can be emptied only at READ COMMITTED' USING ERRCODE = 'invalid_transaction_state';
+    END IF;
+    UPDATE settle.model_copies c
+    SET position = CASE c.kind WHEN 'inline' THEN 0 ELSE s.origin END, retry_held = false, problem = NULL, waits_at = NULL
+    FROM settle.subscriptions s WHERE c.id = copy AND NOT c.live AND s.name = c.name RETURNING NOT c.seeded INTO keep;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    DELETE FROM settle.held_events h WHERE h.copy = empty_copy.copy;
+    DELETE FROM settle.omitted_events o WHERE o.copy = empty_copy.copy;
+
+    ids := ARRAY(SELECT id FROM settle.copy_tables(copy));
+    IF keep AND ids <> '{}' THEN
+        EXECUTE 'LOCK TABLE ' || array_to_string(ids, ', ');
+        -- TRUNCATE would run a TRUNCATE trigger with the owner's rights, and reach partitions that are not the copy's.
+        IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (ids::oid[]) AND tgtype & 32 <> 0)
+           AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhparent = ANY (ids::oid[]) AND inhrelid <> ALL (ids::oid[])) THEN
+            EXECUTE 'TRUNCATE ' || array_to_string(ids, ', ') || ' RESTART IDENTITY';
+            RETURN;
+        END IF;
+    END IF;
+    PERFORM settle.drop_copy_tables(copy);
+    UPDATE settle.model_copies SET tables = NULL, retired_at = NULL WHERE id = copy;
+END $$;
+
+-- Drops a copy, unless something else depends on its tables.
+CREATE FUNCTION settle.drop_copy(copy integer) RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM settle.check_caller();
+    PERFORM settle.drop_copy_tables(copy);
     DELETE FROM settle.model_copies WHERE id = copy;
 END $$;
 

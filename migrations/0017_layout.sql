@@ -41,17 +41,3 @@ BEGIN
     END IF;
     RETURN true;
 END $$;
-
----- Skips, in every copy of a read model
-
--- Where the event is in the log. One that schema version 1 held has none, and its skip has a later one.
-ALTER TABLE settle.held_events ADD position bigint;
-ALTER TABLE settle.skipped_events ADD position bigint NOT NULL;
-
--- The skipped events that a copy has left out. It has applied any other that it has passed and does not hold.
-CREATE TABLE settle.omitted_events (
-    copy    integer NOT NULL REFERENCES settle.model_copies ON DELETE CASCADE,
-    stream  text COLLATE "C" NOT NULL,
-    version bigint  NOT NULL,
-    PRIMARY KEY (copy, stream, version)
-);

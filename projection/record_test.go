@@ -151,10 +151,12 @@ func TestTablesThatStartAgainHaveTheirDeclaredRows(t *testing.T) {
 	seeded := projection.Async("totals", totalsTable+`; INSERT INTO totals VALUES ('b', 10, 0)`)
 	projection.On(seeded, addToTotals)
 	store := r.store(seeded)
-	r.must(store.BuildAhead(t.Context(), nil))
-	r.must(skipEvent(r, store, 1))
-	r.Serve(app(seeded))
-	r.await(`SELECT * FROM totals`, "(a,1,2) (b,11,1)")
+	r.must(store.Rebuild(t.Context(), "totals", subscription.RebuildOptions{Progress: func(p subscription.Progress) {
+		if p.Done > 0 {
+			r.must(skipEvent(r, store, 1))
+		}
+	}}))
+	r.expect(`SELECT * FROM totals`, "(a,1,2) (b,11,1)")
 }
 
 func TestARebuildLeavesOutWhatWasOmittedDuringAPause(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
 
 	"github.com/settle/settle"
@@ -154,7 +155,7 @@ func TestANameThatIsTakenIsRefusedBeforeTheSwap(t *testing.T) {
 func TestAnErasureEmptiesTheKeptTablesAndARollbackFillsThem(t *testing.T) {
 	eachKind(t, func(t *testing.T, kind declare) {
 		r := newRig(t)
-		first, second := app(users(kind, uniqueUsers), totals(projection.Inline)), users(kind, widerUsers)
+		first, second := app(users(kind, uniqueUsers+`; GRANT SELECT ON users TO PUBLIC; CREATE POLICY everyone ON users FOR SELECT USING (true)`), totals(projection.Inline)), users(kind, widerUsers)
 		stop := r.Serve(first)
 		r.must(r.claim("ann", "secret"))
 		r.Wait()
@@ -169,11 +170,12 @@ func TestAnErasureEmptiesTheKeptTablesAndARollbackFillsThem(t *testing.T) {
 		stop()
 
 		r.exec(`UPDATE settle.events SET data = '{"n":0,"note":"blank"}';
-			INSERT INTO settle.held_events (copy, stream, version, reason) VALUES (1, 'counter/ann', 1, 'secret')`)
+			INSERT INTO settle.held_events (copy, stream, version, reason) VALUES (1, 'counter/ann', 1, 'secret');
+			INSERT INTO settle.omitted_events VALUES (1, 'counter/ann', 1)`)
 		r.must(r.store(second).Renew(t.Context(), []string{"counter.counted"}, nil))
 		require.Equal(t, "(1,f) (2,f) (4,t)", r.rows(selectCopies))
 		r.expect(`SELECT query_to_xml('TABLE ' || t.id, false, true, '')::text FROM settle.model_copies c, settle.copy_tables(c.id) t WHERE NOT live`, `("") ("")`)
-		r.expect(`SELECT FROM settle.held_events`, "")
+		r.expect(`SELECT copy FROM settle.held_events UNION ALL SELECT copy FROM settle.omitted_events`, "")
 
 		r.Serve(first, func(o *settle.Options) {
 			o.DatabaseURL, o.SkipMigrate = o.DatabaseURL+"&role="+r.Namespace+"_service", true
@@ -182,4 +184,66 @@ func TestAnErasureEmptiesTheKeptTablesAndARollbackFillsThem(t *testing.T) {
 		r.expect(`SELECT *, to_regclass('by_hand') IS NOT NULL FROM users`, "(ann,blank,t)")
 		r.expectExact()
 	})
+}
+
+// keep returns a rig whose copy 1 has ann's row, and is kept for a rollback.
+func keep(t *testing.T, tables string) rig {
+	r := newRig(t)
+	stop := r.Serve(app(users(projection.Inline, tables)))
+	r.must(r.claim("ann", "secret"))
+	r.Wait()
+	stop()
+	r.deploy(users(projection.Inline, widerUsers))
+	return r
+}
+
+func TestARollbackAfterAnErasureHasTheDeclaredRows(t *testing.T) {
+	t.Parallel()
+	for name, seed := range map[string]string{
+		"insert":  `CREATE TABLE plans (id integer); INSERT INTO plans VALUES (7)`,
+		"as":      `CREATE TABLE plans (id) AS VALUES (7)`,
+		"restart": `CREATE TABLE plans (id serial); ALTER SEQUENCE plans_id_seq RESTART 7`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			tables := uniqueUsers + ";" + seed
+			r := keep(t, tables)
+			r.exec(`UPDATE settle.events SET data = '{"n":0,"note":"blank"}'`)
+			rollback, err := r.store(users(projection.Inline, tables)).Survey(t.Context()) // it has begun before the erasure
+			r.must(err)
+			r.must(r.store(users(projection.Inline, widerUsers)).Renew(t.Context(), []string{"counter.counted"}, nil))
+			r.must(rollback.TakeOver(t.Context()))
+			if name == "restart" {
+				r.exec(`INSERT INTO plans DEFAULT VALUES`)
+			}
+			r.expect(`SELECT * FROM users, plans`, "(ann,blank,7)")
+		})
+	}
+}
+
+func TestEmptyingACopyRunsNoTriggerAsTheOwner(t *testing.T) {
+	t.Parallel()
+	const parted = `CREATE TABLE users (id text PRIMARY KEY, email text) PARTITION BY LIST (id); CREATE TABLE others PARTITION OF users DEFAULT`
+	for name, table := range map[string]string{"declared": `"@ copy 1".others`, "attached": `@_read.attached`} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := keep(t, parted)
+			if name == "attached" {
+				r.administer(`CREATE TABLE ` + table + ` PARTITION OF "@ copy 1".users FOR VALUES IN ('bob')`)
+			}
+			r.administer(`CREATE ROLE @_service; GRANT USAGE ON SCHEMA @ TO @_service; GRANT UPDATE ON settle.model_copies TO @_service;
+				CREATE FUNCTION settle.tell() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'the trigger ran as %', current_user; END $$;
+				CREATE TRIGGER tell BEFORE TRUNCATE ON ` + table + ` EXECUTE FUNCTION settle.tell()`)
+			empty := func(level pgx.TxIsoLevel) error {
+				return pgx.BeginTxFunc(t.Context(), r.Pool, pgx.TxOptions{IsoLevel: level}, func(tx pgx.Tx) error {
+					_, err := tx.Exec(t.Context(), r.sql(`SET LOCAL ROLE `+r.Namespace+`_service; SELECT settle.empty_copy(1)`))
+					return err
+				})
+			}
+			expectError(t, empty(pgx.RepeatableRead), "READ COMMITTED")
+			r.must(empty(pgx.ReadCommitted))
+			r.deploy(users(projection.Inline, parted))
+			r.expect(`SELECT * FROM users`, "(ann,secret)")
+		})
+	}
 }

@@ -31,10 +31,38 @@ func (s *Subscriber) fingerprint() {
 			s.Additions = append(s.Additions, Addition{SQL: text})
 		default:
 			essence = append(essence, text)
-			s.Seeds = s.Seeds || words[0] != "create" && words[0] != "alter" || slices.Contains(words, "select")
+			s.Seeds = s.Seeds || seeds(words)
 		}
 	}
 	s.Fingerprint = digest("%s %d %q %q", s.Kind, s.Version, essence, s.EventNames())
+}
+
+// seeds reports whether a statement may put rows in a table or move a sequence.
+func seeds(words []string) bool {
+	switch words[0] {
+	case "grant", "revoke":
+		return false
+	case "alter":
+		return slices.Contains(words, "restart")
+	case "create": // only CREATE TABLE AS does, whose AS is outside any parentheses
+		depth, table := 0, false
+		for _, word := range words {
+			switch word {
+			case "(":
+				depth++
+			case ")":
+				depth--
+			case "table":
+				table = true
+			case "as":
+				if table && depth == 0 {
+					return true
+				}
+			}
+		}
+		return false
+	}
+	return true
 }
 
 // FirstFingerprint returns the fingerprint that schema version 1 stored for this declaration.

@@ -64,7 +64,7 @@ type Subscriber struct {
 	// that it handles, and not with its Additions. A read model then needs new tables.
 	Fingerprint string
 	Additions   []Addition
-	Seeds       bool // the SQL may put rows in its tables
+	Seeds       bool // the SQL may put rows in its tables, or move a sequence
 
 	registry *Registry
 	handlers map[EventName]*HandlerDef // under aliases too

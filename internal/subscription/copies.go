@@ -197,8 +197,8 @@ func (s Store) createCopy(ctx context.Context, tx pgx.Tx, m *engine.Subscriber, 
 		return err
 	}
 	b := &pgx.Batch{}
-	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET tables = $2::text::json, additions = $3::text::jsonb WHERE id = $1::integer`),
-		c.ID, encodeTables(c.Tables), encodeAdditions(m))
+	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET tables = $2::text::json, additions = $3::text::jsonb, seeded = $4::boolean WHERE id = $1::integer`),
+		c.ID, encodeTables(c.Tables), encodeAdditions(m), m.Seeds)
 	b.Queue(s.Schema.SQL(`UPDATE settle.model_copies SET declared = settle.declared_parts(id) WHERE id = $1::integer`), c.ID)
 	if err := tx.SendBatch(ctx, b).Close(); err != nil {
 		return err
@@ -246,6 +246,13 @@ func (s Store) checkNamesFree(ctx context.Context, tx pgx.Tx, m *engine.Subscrib
 		return newerr.InvalidState("read model %s needs the name %q, which already exists in another model or in the schema %s: rename one of the two",
 			m.Name, *taken, ReadSchema(s.Schema))
 	}
+	return err
+}
+
+// emptyCopy takes a copy that tx has locked, and that is not live, back to its first position.
+// The copy loses its tables if settle.empty_copy cannot keep them, and its next turn then creates them.
+func (s Store) emptyCopy(ctx context.Context, tx pgx.Tx, id int) error {
+	_, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.empty_copy($1::integer)`), id)
 	return err
 }
 

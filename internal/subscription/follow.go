@@ -163,7 +163,8 @@ func (f *follower) takeTurn(ctx context.Context, tx pgx.Tx, limit int64, progres
 	case err != nil:
 		return false, nil, err
 	case stale:
-		return true, nil, f.restart(asking, tx)
+		f.log().Info("building a read model's new tables again, since they have applied an event that is now skipped", "read_model", f.model.Name)
+		return true, nil, f.emptyCopy(asking, tx, f.id)
 	}
 	end, err := eventlog.End(asking, tx, f.Schema)
 	if err != nil {

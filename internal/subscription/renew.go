@@ -65,8 +65,7 @@ func (s Store) Renew(ctx context.Context, events []string, report func(Progress)
 	return errors.Join(failures...)
 }
 
-// emptyUnlessLive keeps a copy's tables, since a rollback may have no right to create them, and
-// they may be the only ones with an administrator's additions. It drops those of a rebuild or a verify.
+// emptyUnlessLive empties a copy, unless it has gone live by the time that tx has its lock. It drops that of a rebuild or a verify.
 func (s Store) emptyUnlessLive(ctx context.Context, tx pgx.Tx, id int) error {
 	switch c, err := s.lock(ctx, tx, id, true); {
 	case err != nil || c.Live:
@@ -74,6 +73,5 @@ func (s Store) emptyUnlessLive(ctx context.Context, tx pgx.Tx, id int) error {
 	case c.RebuiltBy != nil:
 		return s.dropCopy(ctx, tx, id)
 	}
-	_, err := tx.Exec(ctx, s.Schema.SQL(`SELECT settle.empty_copy($1::integer)`), id)
-	return err
+	return s.emptyCopy(ctx, tx, id)
 }

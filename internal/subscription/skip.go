@@ -134,19 +134,6 @@ func (f *follower) hasAppliedSkip(ctx context.Context, tx pgx.Tx, c *modelCopy) 
 	return applied, err
 }
 
-// restart takes a copy that is not live back to its first position. It keeps the tables, since
-// a service may have no right to create any, unless only the declaration can give them their first rows.
-func (f *follower) restart(ctx context.Context, tx pgx.Tx) error {
-	f.log().Info("building a read model's new tables again, since they have applied an event that is now skipped", "read_model", f.model.Name)
-	if f.model.Seeds {
-		return f.dropCopy(ctx, tx, f.id)
-	}
-	_, err := tx.Exec(ctx, f.Schema.SQL(`
-		WITH forgotten AS (DELETE FROM settle.omitted_events WHERE copy = $1::integer)
-		SELECT settle.empty_copy($1::integer)`), f.id)
-	return err
-}
-
 // checkNotBlocked fails if held events keep a copy from going live, and names them.
 // If tolerant, a stream does not count that the live copy holds too.
 func (s Store) checkNotBlocked(ctx context.Context, db postgres.Querier, name string, id int, tolerant bool) error {

@@ -75,8 +75,11 @@ func (s Store) trySwap(ctx context.Context, tx pgx.Tx, next []*follower, takeOve
 		if r.new == nil {
 			continue
 		}
+		if r.new.Tables == nil {
+			return true, nil // emptyCopy has dropped them, and its next turn creates them
+		}
 		if stale, err := r.next.hasAppliedSkip(ctx, tx, r.new); stale || err != nil {
-			return stale, err // its next turn restarts it
+			return stale, err // its next turn empties it
 		}
 	}
 	var committed int64

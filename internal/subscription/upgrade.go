@@ -46,11 +46,12 @@ func (s Store) inherit(ctx context.Context) error {
 
 func (s Store) inheritModel(ctx context.Context, tx pgx.Tx, m *engine.Subscriber) error {
 	rows, _ := tx.Query(ctx, s.Schema.SQL(`
-		UPDATE settle.model_copies c SET inherited = false, fingerprint = $3::text, kind = $4::text, events = $5::text[], additions = $6::text::jsonb
+		UPDATE settle.model_copies c
+		SET inherited = false, fingerprint = $3::text, kind = $4::text, events = $5::text[], additions = $6::text::jsonb, seeded = $7::boolean
 		WHERE inherited AND name = $1::text AND fingerprint = $2::text AND coalesce(events @> $5::text[], true)
 		  AND NOT EXISTS (SELECT FROM settle.model_copies WHERE (name, fingerprint, live) = (c.name, $3::text, c.live))
 		RETURNING CASE WHEN live AND kind = 'async' THEN id ELSE 0 END, position`),
-		m.Name, m.FirstFingerprint(), m.Fingerprint, string(m.Kind), m.EventNames(), encodeAdditions(m))
+		m.Name, m.FirstFingerprint(), m.Fingerprint, string(m.Kind), m.EventNames(), encodeAdditions(m), m.Seeds)
 	inherited, err := pgx.CollectRows(rows, pgx.RowToStructByPos[sentCopy])
 	for _, c := range inherited {
 		if c.ID != 0 {
