@@ -52,9 +52,9 @@ func Fence(calls *postgres.Calls, leases ...Lease) *postgres.Calls {
 
 // Confirm queues a write that changes nothing. A commit whose answer was lost
 // may be visible and yet not have reached a synchronous standby. Once a later
-// transaction that wrote something has committed, it has.
+// transaction that wrote something has committed, it has. A row lock is such a write, and leaves no dead row.
 func Confirm(b *pgx.Batch, schema postgres.Schema, l Lease) {
-	b.Queue(schema.SQL(`UPDATE settle.leases SET epoch = epoch WHERE id = $1::integer`), l.id)
+	b.Queue(schema.SQL(`SELECT FROM settle.leases WHERE id = $1::integer FOR NO KEY UPDATE`), l.id)
 }
 
 // vacant holds for the lease l if it is still at the epoch $2 and has no live owner.
