@@ -279,7 +279,7 @@ func TestAReplicaThatCannotTakeALeaseSaysSo(t *testing.T) {
 	w.Ask("list.add.a", itemBody("1"))
 	w.Check(first.Stop())
 	tx := must.Get(w.Pool.Begin(t.Context()))
-	defer tx.Rollback(t.Context())
+	defer tx.Rollback(t.Context()) //nolint:errcheck // It is rolled back below.
 	must.Get(tx.Exec(t.Context(), w.Schema.SQL(`SELECT FROM settle.leases FOR UPDATE`)))
 
 	second := w.start(s)
