@@ -38,6 +38,14 @@ type env struct {
 	held      atomic.Int64 // bytes of the states and the event that the handler has been given
 	inStorage atomic.Bool  // the handler is waiting for PostgreSQL
 	storage   atomic.Int64 // time that it has spent waiting
+
+	latestOther atomic.Pointer[otherStream]
+}
+
+// An otherStream is a link in the list of the streams that a handler has loaded besides its own.
+type otherStream struct {
+	stream   event.StreamID
+	previous *otherStream
 }
 
 func (r *replica) newHandlerCall(ctx context.Context, in engine.Input, attempt int, e *env) *call {
@@ -76,8 +84,19 @@ func (e *env) otherwise(reason error) *result {
 		r.decision.Aborted = true // a shutdown or slow storage is not the command's fault
 	default:
 		r.decision.Err = newerr.Handler(errors.CodeTimeout, fmt.Errorf("the handler did not return within %s", timeout))
+		e.evictStates()
 	}
 	return r
+}
+
+// evictStates makes the next attempt of a handler that hangs read its states afresh. No commit checks
+// those of this attempt: after a conflict it would run again with their heads locked, and hang there.
+func (e *env) evictStates() {
+	cache := e.replica.states.cache
+	cache.Invalidate(e.input.Stream)
+	for other := e.latestOther.Load(); other != nil; other = other.previous {
+		cache.Invalidate(other.stream)
+	}
 }
 
 func (e *env) ended(r *result) { e.span.End(&r.decision) }
@@ -101,6 +120,7 @@ func (e *env) State(_ context.Context, stream event.StreamID) (*engine.State, er
 	if known {
 		e.own = source{}
 	} else {
+		e.latestOther.Store(&otherStream{stream, e.latestOther.Load()})
 		from, known = e.owner.requestLoad(stream)
 	}
 	if !known {

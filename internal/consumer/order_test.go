@@ -363,6 +363,30 @@ func TestNoHandlerWaitsForWhatHasHappenedBehindTheCache(t *testing.T) {
 	w.awaitItems("a", "waits")
 }
 
+func TestHandlerThatHangsOnStaleStateIsRetriedOnCurrentState(t *testing.T) {
+	for name, addressed := range map[string]string{"its own": "b", "one that it loads": "a"} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			s := patient(lists(func(ctx *handlers.Context, _ list, item string) error {
+				if item != "hangs" {
+					return nil
+				}
+				b, err := handlers.Load[list](ctx, "list", "b")
+				if b.State.Count < 2 {
+					<-ctx.Done()
+				}
+				return err
+			}))
+			s.HandlerTimeout = time.Second
+			w.start(s)
+			w.Ask("list.add.b", itemBody("1"))
+			w.addElsewhere("b")
+			w.add(addressed, "hangs")
+			w.AwaitRows(1, `settle.events WHERE data::text LIKE '%hangs%'`)
+		})
+	}
+}
+
 func TestNeighboursConflictRestartsNoRunningHandler(t *testing.T) {
 	w := newWorld(t)
 	const hanging = 16
