@@ -60,8 +60,8 @@ func schedulerLimits(maxPayload int) scheduler.Limits {
 	const batch = 1024
 	return scheduler.Limits{
 		BatchCommands: batch, BatchBytes: 4 << 20, BatchFetches: 512, OverlapAfter: 15 * time.Millisecond,
-		ReadAheadCommands: 12 * batch, ReadAheadBytes: 16 << 20,
-		DeepPull: scheduler.PullSize{Commands: 8 * batch, Bytes: max(2<<20, maxPayload+subjectsRoom)}, DeepPullsBytes: 16 << 20,
+		ReadAheadCommands: 6 * batch, ReadAheadBytes: 16 << 20,
+		DeepPull: scheduler.PullSize{Commands: 4 * batch, Bytes: max(2<<20, maxPayload+subjectsRoom)}, DeepPullsBytes: 16 << 20,
 		StandingPull:   standingPull(1, maxPayload),
 		ParkAboveBytes: 32 << 20,
 		DetachedCalls:  10_000, DetachedBytes: 256 << 20,
