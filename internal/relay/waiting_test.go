@@ -19,7 +19,8 @@ func TestAReactionThatWaitsSaysSo(t *testing.T) {
 	}
 	s.tick(3, ten...)
 	s.await(`settle.events WHERE type = 'noted'`, 60)
-	s.Exec(`UPDATE settle.obligations SET created_at = now() - interval '1 hour' WHERE id = (SELECT min(id) FROM settle.obligations)`)
+	s.await(`settle.obligations WHERE reaction = 'counter'`, 30)
+	s.Exec(`UPDATE settle.obligations SET created_at = now() - interval '1 hour' WHERE id = (SELECT min(id) FROM settle.obligations WHERE reaction = 'counter')`)
 	s.awaitMetrics(
 		`settle_subscription_behind_events{name="counter"} 30`, `settle_subscription_held_events{name="counter"} 30`,
 		`settle_subscription_held_oldest_seconds{name="counter"} 3\d\d\d.*`,
