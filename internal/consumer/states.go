@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/bits"
+	"runtime"
 	"sync"
 	"time"
 
@@ -57,7 +58,7 @@ type poison struct {
 }
 
 func newStates(ctx context.Context, loader eventsql.Loader, cacheBytes int64, log *slog.Logger) *states {
-	loader.Turns = make(chan struct{}, longLoadConns)
+	loader.Turns, loader.Folds = make(chan struct{}, longLoadConns), make(chan struct{}, runtime.GOMAXPROCS(0))
 	return &states{
 		ctx: ctx, loader: loader, log: log,
 		cache: otter.Must(&otter.Options[event.StreamID, *engine.State]{

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/settle/settle/errors"
@@ -15,6 +16,9 @@ import (
 
 // pageTimeout bounds the reading of one page of a [Load].
 const pageTimeout = 10 * time.Second
+
+// foldTurn is how long a fold keeps its place in [Loader.Folds], so that one which hangs stops no other.
+const foldTurn = 50 * time.Millisecond
 
 // ErrLarge ends a [Load] whose state, or a piece of whose history, is over its MaxBytes.
 var ErrLarge = newerr.Storage(errors.Retryable, "", errors.New("the aggregate needs more memory than is set aside for it"))
@@ -28,6 +32,10 @@ type Loader struct {
 	// Turns, if set, holds a value while a load reads any page but its first. Its capacity thus bounds
 	// the connections that long histories take, as when a new build folds them all again.
 	Turns chan struct{}
+
+	// Folds, if set, holds a value while a load with MaxBytes folds a page. A small event can make a
+	// large state, which shows only afterwards, so its capacity bounds how many of those exist at once.
+	Folds chan struct{}
 }
 
 // A Load asks for the state of a stream at a version.
@@ -81,20 +89,31 @@ func (l Loader) Run(ctx context.Context, load Load) (_ *engine.State, folded int
 			}
 			state = restored
 		}
-		state, err = l.Registry.Fold(state, page.Events)
+		state, err = l.fold(state, page.Events, load.MaxBytes)
 		if err != nil {
 			return nil, 0, err
 		}
 		folded, more, rest.After = folded+len(page.Events), page.More, state.Version
-		if load.MaxBytes > 0 && state.Weight() > load.MaxBytes {
-			return nil, 0, ErrLarge
-		}
 	}
 	if load.Through != Latest && state.Version != load.Through {
 		return nil, 0, newerr.Repository(errors.CodeUnreadableHistory, "",
 			fmt.Errorf("stream %q is at version %d, but its events end at %d", state.Stream, load.Through, state.Version))
 	}
 	return state, folded, nil
+}
+
+func (l Loader) fold(state *engine.State, events []event.Record, maxBytes int) (*engine.State, error) {
+	if maxBytes > 0 && len(events) > 0 && l.Folds != nil {
+		l.Folds <- struct{}{}
+		leave := sync.OnceFunc(func() { <-l.Folds })
+		defer leave()
+		defer time.AfterFunc(foldTurn, leave).Stop()
+	}
+	state, err := l.Registry.Fold(state, events)
+	if err == nil && maxBytes > 0 && state.Weight() > maxBytes {
+		return nil, ErrLarge
+	}
+	return state, err
 }
 
 // lastErasure returns the version of the last [event.Erased] among events, or 0.
