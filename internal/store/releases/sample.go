@@ -22,19 +22,23 @@ const sampledPages = 8192
 // selectSample keeps up to 200 events of each type and version. It prefers those that differ in
 // size, as they are likelier to differ in shape, and keeps few large ones. A stream that no
 // command has touched, of an aggregate outside $2, belongs to a user of package eventstore.
+// Sorting is the main cost, so a size that many events share is first thinned to about 400 of them.
 const selectSample = `
 	WITH size AS (SELECT greatest(pg_relation_size('settle.events') / current_setting('block_size')::integer, 1) AS pages),
 	seen AS (
-		SELECT ctid, stream, type, schema_version, pg_column_size(data) AS bytes
+		SELECT ctid, split_part(stream, '/', 1) AS aggregate, type COLLATE "C", schema_version, pg_column_size(data) AS bytes
 		FROM settle.events TABLESAMPLE SYSTEM ((SELECT least(100, 100.0 * $1::integer / pages)::real FROM size)) REPEATABLE (0)
 		UNION ALL
-		SELECT ctid, stream, type, schema_version, pg_column_size(data) FROM settle.events
+		SELECT ctid, split_part(stream, '/', 1), type, schema_version, pg_column_size(data) FROM settle.events
 		WHERE ctid >= (SELECT format('(%s,0)', CASE WHEN pages > $1::integer THEN pages - $1::integer / 8 ELSE pages END)::tid FROM size)
 		  AND ctid < (SELECT format('(%s,0)', pages)::tid FROM size)),
+	crowds AS (SELECT aggregate, type, schema_version, bytes, 400.0::float8 / count(*) AS share FROM seen GROUP BY 1, 2, 3, 4 HAVING count(*) > 400),
 	by_size AS (
-		SELECT *, row_number() OVER (PARTITION BY split_part(stream, '/', 1), type COLLATE "C", schema_version, bytes ORDER BY hashtid(ctid)) AS turn FROM seen),
+		SELECT seen.*, row_number() OVER (PARTITION BY aggregate, type, schema_version, bytes ORDER BY hashtid(ctid)) AS turn
+		FROM seen LEFT JOIN crowds USING (aggregate, type, schema_version, bytes)
+		WHERE share IS NULL OR hashtid(ctid) / 2^32 + 0.5 < share),
 	ranked AS (
-		SELECT ctid, bytes, row_number() OVER (PARTITION BY split_part(stream, '/', 1), type COLLATE "C", schema_version ORDER BY turn, hashtid(ctid)) AS place
+		SELECT ctid, bytes, row_number() OVER (PARTITION BY aggregate, type, schema_version ORDER BY turn, hashtid(ctid)) AS place
 		FROM by_size WHERE turn <= 200 AND type <> '` + event.ErasedType + `')
 	SELECT stream, version, type, schema_version, data::text FROM settle.events e
 	WHERE ctid = ANY (ARRAY(SELECT ctid FROM ranked WHERE place <= CASE WHEN bytes < 8192 THEN 200 ELSE 5 END))
