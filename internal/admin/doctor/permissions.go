@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/settle/settle/internal/store/outgoing"
@@ -22,29 +23,47 @@ const (
 // rules are a user's permissions to publish, or to subscribe.
 type rules struct{ Allow, Deny []string }
 
-// permissions asks the server for this user's permissions, since trying each
-// operation would have side effects.
-func (e *exam) permissions(ctx context.Context) (string, error) {
+type grants struct{ Publish, Subscribe rules }
+
+// askGrants asks the connected server what conn's user may do. A leaf node passes
+// the question on, and its hub answers too, about the link between them.
+func askGrants(ctx context.Context, conn *nats.Conn) (grants, error) {
 	ctx, cancel := context.WithTimeout(ctx, userInfoTimeout)
 	defer cancel()
-	reply, err := e.js.Conn().RequestWithContext(ctx, userInfoSubject, nil)
+	replies, err := conn.SubscribeSync(conn.NewInbox())
+	if err != nil {
+		return grants{}, err
+	}
+	defer func() { _ = replies.Unsubscribe() }()
+	if err := conn.PublishRequest(userInfoSubject, replies.Subject, nil); err != nil {
+		return grants{}, err
+	}
+	for {
+		reply, err := replies.NextMsgWithContext(ctx)
+		if err != nil {
+			return grants{}, err
+		}
+		var info struct {
+			Server struct{ ID string }
+			Data   struct{ Permissions grants }
+		}
+		if err := json.Unmarshal(reply.Data, &info); err != nil || info.Server.ID == conn.ConnectedServerId() {
+			return info.Data.Permissions, err
+		}
+	}
+}
+
+// permissions reads this user's permissions, since trying each operation would have side effects.
+func (e *exam) permissions(ctx context.Context) (string, error) {
+	granted, err := askGrants(ctx, e.js.Conn())
 	if err != nil {
 		e.found(Warning, "Let this user publish to "+userInfoSubject+".", "NATS did not say what this user may do: %v", err)
 		return "", nil
-	}
-	var info struct {
-		Data struct {
-			Permissions struct{ Publish, Subscribe rules }
-		}
-	}
-	if err := json.Unmarshal(reply.Data, &info); err != nil {
-		return "", err
 	}
 	fix := "Give it SETTLE_SERVICE from deploy/nats-permissions.conf."
 	if prefix := e.API.On(e.js.Conn()).Subject(""); prefix != jetstream.DefaultAPIPrefix {
 		fix += " Write " + prefix + " there in place of " + jetstream.DefaultAPIPrefix
 	}
-	granted := info.Data.Permissions
 	api := e.API.On(e.js.Conn())
 	toRecover, toWatch, toForget := publishedToRecover(api, e.Namespace), publishedToWatch(api, e.Namespace), publishedToForget(api, e.Namespace)
 	remote := slices.ContainsFunc(e.streams, func(info *jetstream.StreamInfo) bool { return broker.IsRemote(e.js.Conn(), info) })
