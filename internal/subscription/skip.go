@@ -13,6 +13,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 )
@@ -110,11 +111,11 @@ func (s Store) forEvents(ctx context.Context, name string, events []EventID, oth
 	})
 }
 
-// lockSkips keeps others from skipping an event until tx ends. It is the lock that `dlq discard` takes.
+// lockSkips keeps others from skipping an event until tx ends.
 func (s Store) lockSkips(ctx context.Context, tx pgx.Tx) error {
 	b := &pgx.Batch{}
 	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '10s', true)`)
-	b.Queue(s.Schema.SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
+	journal.QueueLockActions(b, s.Schema)
 	return tx.SendBatch(ctx, b).Close()
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/admin/repair"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
@@ -129,7 +130,7 @@ func (s *Service) lock(ctx context.Context, tx pgx.Tx, changes []change) (map[in
 	locked := map[int64]bool{}
 	b := postgres.NewPinnedBatch()
 	b.Queue(`SELECT set_config('idle_in_transaction_session_timeout', '30s', true)`) // an operator may press Ctrl-Z
-	b.Queue(s.schema.SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
+	journal.QueueLockActions(b, s.schema)
 	b.Queue(s.schema.SQL(`
 		SELECT id FROM settle.dead_letters WHERE id = ANY ($1::bigint[]) AND status = 'open' ORDER BY id FOR NO KEY UPDATE`), ids,
 	).Query(func(rows pgx.Rows) error {

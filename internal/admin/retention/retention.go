@@ -16,6 +16,7 @@ import (
 
 	"github.com/settle/settle/internal/base/timespec"
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/store/journal"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/wire"
 	"github.com/settle/settle/internal/wire/broker"
@@ -169,7 +170,7 @@ func (p Pruner) batch(ctx context.Context, op, statement string, args []any, int
 	if !p.DryRun {
 		// Pruners take turns, and so cannot deadlock. Redrives take the same
 		// lock, so that none adds a row to a command whose earlier rows are going.
-		b.Queue(p.schema().SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
+		journal.QueueLockActions(b, p.schema())
 	}
 	b.Queue(p.schema().SQL(statement), args...).QueryRow(func(row pgx.Row) error { return row.Scan(into...) })
 	limited, cancel := context.WithTimeout(ctx, batchTimeout)

@@ -30,6 +30,11 @@ type DeadLetter struct {
 	CloudEvent []byte
 }
 
+// QueueLockActions makes redrives, discards, skips, swaps of read models and pruning take turns, until the transaction ends.
+func QueueLockActions(b *pgx.Batch, schema postgres.Schema) {
+	b.Queue(schema.SQL(`SELECT pg_advisory_xact_lock('settle.dead_letter_actions'::regclass::oid::integer, 0)`))
+}
+
 // QueueDeadLetters opens new dead letters. Their ids follow the order given.
 func QueueDeadLetters(b *pgx.Batch, schema postgres.Schema, letters []DeadLetter) {
 	if len(letters) == 0 {
