@@ -42,13 +42,7 @@ func TestAnAsyncModelHoldsOneAggregateAtADeadLetter(t *testing.T) {
 		t.Run(cure, func(t *testing.T) {
 			t.Parallel()
 			var mended atomic.Bool
-			m := projection.Async("totals", totalsTable)
-			projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
-				if e.Data.N == 100 && !mended.Load() {
-					w.Exec(`SELECT 1 / 0`)
-				}
-				addToTotals(w, e)
-			})
+			m := totalsFailingAt100(&mended)
 			r := newRig(t)
 			r.Serve(app(m))
 			r.Send("counter", "count", "a", count{N: 100})

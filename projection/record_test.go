@@ -162,13 +162,7 @@ func TestTablesThatStartAgainHaveTheirDeclaredRows(t *testing.T) {
 func TestARebuildLeavesOutWhatWasOmittedDuringAPause(t *testing.T) {
 	eachOmission(t, func(t *testing.T, r rig, omit func() error) {
 		var mended atomic.Bool
-		m := projection.Async("totals", totalsTable)
-		projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
-			if e.Data.N == 100 && !mended.Load() {
-				w.Exec(`SELECT 1 / 0`)
-			}
-			addToTotals(w, e)
-		})
+		m := totalsFailingAt100(&mended)
 		r.holdFirst(m)() // a model that no replica runs takes no turn, like a paused one
 		mended.Store(true)
 		r.must(omit())

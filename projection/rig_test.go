@@ -74,6 +74,18 @@ func addToTotals(w *projection.Writer, e event.Of[counted]) {
 	w.Row("totals", e.AggregateID).Add("sum", e.Data.N).Set("last", e.Version)
 }
 
+// totalsFailingAt100 is an async model whose write of a count of 100 fails until it is mended.
+func totalsFailingAt100(mended *atomic.Bool) *projection.Model {
+	m := projection.Async("totals", totalsTable)
+	projection.On(m, func(w *projection.Writer, e event.Of[counted]) {
+		if e.Data.N == 100 && !mended.Load() {
+			w.Exec(`SELECT 1 / 0`)
+		}
+		addToTotals(w, e)
+	})
+	return m
+}
+
 type rig struct {
 	*settletest.Stack
 	t *testing.T

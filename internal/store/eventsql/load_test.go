@@ -12,14 +12,19 @@ import (
 	"github.com/settle/settle/internal/test/testenv"
 )
 
-func TestOnlyLongHistoriesTakeTurns(t *testing.T) {
-	l := deposits(t, 6000, 6000)
-	l.Turns = make(chan struct{}) // so that the test hands out each turn
+func startSmallLoad(t *testing.T, l eventsql.Loader) <-chan *engine.State {
 	loaded := make(chan *engine.State, 1)
 	go func() {
 		state, _, _ := l.Run(t.Context(), eventsql.Load{From: l.Registry.Empty(stream), Through: eventsql.Latest, MaxBytes: 8000})
 		loaded <- state
 	}()
+	return loaded
+}
+
+func TestOnlyLongHistoriesTakeTurns(t *testing.T) {
+	l := deposits(t, 6000, 6000)
+	l.Turns = make(chan struct{}) // so that the test hands out each turn
+	loaded := startSmallLoad(t, l)
 	testenv.Receive(t, "the second page to take a turn", l.Turns)
 	require.EqualValues(t, 2, must.Get(l.State(t.Context(), stream, eventsql.Latest)).Version, "a load of one page waits for no turn")
 	l.Turns <- struct{}{}
@@ -33,11 +38,7 @@ func TestAFoldOfUnknownSizeTakesAPlaceAndGivesItUpIfItHangs(t *testing.T) {
 	handlers.On(account, "deposited", func(*int, deposited) { <-resume })
 	l.Registry = must.Get(engine.NewRegistry(account))
 	l.Folds = make(chan struct{}) // so that the test hands out each place
-	loaded := make(chan *engine.State, 1)
-	go func() {
-		state, _, _ := l.Run(t.Context(), eventsql.Load{From: l.Registry.Empty(stream), Through: eventsql.Latest, MaxBytes: 8000})
-		loaded <- state
-	}()
+	loaded := startSmallLoad(t, l)
 	testenv.Receive(t, "the fold to take a place", l.Folds)
 	go func() {
 		l.Folds <- struct{}{} // taken when the fold leaves, which it does before it can end
