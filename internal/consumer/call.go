@@ -17,8 +17,8 @@ import (
 // function that chooses about a retry. It may outlast its round, and its result
 // then joins a later batch. A worker sets the result, or await does at the deadline.
 type call struct {
-	ctx     context.Context
-	cancel  context.CancelFunc
+	limit   callContext
+	ctx     context.Context // limit, or one made from it
 	attempt int
 	refused bool // the command did not reach its handler; see round.obstacle
 	result  atomic.Pointer[result]
@@ -81,6 +81,8 @@ func (c *call) end(r *result) {
 	c.cancel()
 }
 
+func (c *call) cancel() { c.limit.cancel() }
+
 // withdraw ends a call that no worker has begun.
 func (c *call) withdraw() { c.end(&result{decision: engine.Decision{Aborted: true}}) }
 
@@ -105,7 +107,8 @@ type consultation struct {
 
 func (r *replica) newConsultation(ctx context.Context, failed *result, attempt int, proposed time.Duration) *call {
 	c := &call{attempt: attempt, refused: failed.refused, task: &consultation{replica: r, failed: failed, attempt: attempt, proposed: proposed, began: time.Now()}}
-	c.ctx, c.cancel = context.WithTimeout(ctx, r.HandlerTimeout)
+	c.limit.begin(ctx, r.HandlerTimeout)
+	c.ctx = &c.limit
 	return c
 }
 

@@ -50,10 +50,10 @@ type otherStream struct {
 
 func (r *replica) newHandlerCall(ctx context.Context, in engine.Input, attempt int, e *env) *call {
 	c := &call{attempt: attempt, task: e}
-	ctx, c.cancel = context.WithTimeout(ctx, r.HandlerTimeout)
+	c.limit.begin(ctx, r.HandlerTimeout)
 	in.Time = r.clock.At(in.Time)
 	e.input = in
-	c.ctx, e.span = r.tracer.Handle(ctx, r.Registry, &e.input)
+	c.ctx, e.span = r.tracer.Handle(&c.limit, r.Registry, &e.input)
 	return c
 }
 

@@ -203,8 +203,8 @@ func (r *round) rule(c *cursor, s *step) bool {
 			return false
 		}
 	}
-	s.decision, s.ruling = result.decision, b.policy.Rule(attempt)
-	s.entry = journal.NewEntry(&result.input, &s.decision)
+	s.decision, s.ruling = &result.decision, b.policy.Rule(attempt)
+	s.entry = journal.NewEntry(&result.input, s.decision)
 	s.entry.N, s.entry.Attempt, s.entry.Outcome = s.lastN+1, attempt.Number, s.ruling.Outcome
 	s.entry.Build, s.entry.Redrive = b.Build, command.redriveToken()
 	if s.ruling.Action == policy.Retry {
@@ -321,7 +321,7 @@ func (r *round) take(c *cursor, s *step) {
 		r.bytes += read.AddedWeight()
 		r.latest[read.Before.Stream] = read.After
 	}
-	r.takeClaims(&s.decision)
+	r.takeClaims(s.decision)
 	for i := range s.decision.Events {
 		r.bytes += len(s.decision.Events[i].Data)
 	}

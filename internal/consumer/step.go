@@ -40,9 +40,11 @@ type step struct {
 	// entry is the new decision, the verdict of a duplicate, or the latest
 	// attempt of a command that is early.
 	entry    journal.Entry
-	decision engine.Decision // empty unless kind is stepDecide
+	decision *engine.Decision // undecided unless kind is stepDecide; not to be changed
 	ruling   policy.Ruling
 }
+
+var undecided engine.Decision
 
 // acks reports whether the step ends with an ack.
 func (s *step) acks() bool {
@@ -55,7 +57,7 @@ func (s *step) recorded() bool { return s.kind == stepDecide && s.ruling.Outcome
 // recall says what the journal makes of a command. For a command that is to be
 // decided, the step's entry is its previous attempt, if it has had one.
 func recall(registry *engine.Registry, c *command, history []journal.Entry) *step {
-	s := &step{command: c}
+	s := &step{command: c, decision: &undecided}
 	if len(history) == 0 {
 		return s
 	}
