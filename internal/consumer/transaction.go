@@ -235,7 +235,7 @@ func queueModels(b *pgx.Batch, models *subscription.Gate, w *writes) (ownSQL boo
 			err = newerr.Repository(errors.CodeModel, "write read models", err)
 		}
 	}()
-	return models.QueueWritesAhead(b, w.events)
+	return models.QueueWritesAhead(b, w.events, w.twins)
 }
 
 // end rolls back whatever was not committed, and returns the connection. It may be called again.

@@ -26,6 +26,7 @@ type writes struct {
 	claims  claimChanges
 
 	events    []event.Record
+	twins     []engine.Twin // one for each event
 	snapshots []eventsql.Snapshot
 	entries   []*journal.Entry
 	letters   []journal.DeadLetter
@@ -50,7 +51,8 @@ func (w *writes) empty() bool {
 func (b *batch) collect(r *round) *writes {
 	w := &writes{
 		changes: changesOf(r.steps, len(r.latest)), claims: claimChangesOf(r.steps),
-		events: make([]event.Record, 0, len(r.steps)), entries: make([]*journal.Entry, 0, len(r.steps)),
+		events: make([]event.Record, 0, len(r.steps)), twins: make([]engine.Twin, 0, len(r.steps)),
+		entries: make([]*journal.Entry, 0, len(r.steps)),
 	}
 	for _, s := range r.steps {
 		c := s.command
@@ -102,7 +104,7 @@ func changesOf(steps []*step, streams int) []engine.Read {
 func (b *batch) collectDecision(w *writes, s *step) {
 	c := s.command
 	w.entries = append(w.entries, &s.entry)
-	w.events = append(w.events, s.decision.Events...)
+	w.events, w.twins = append(w.events, s.decision.Events...), append(w.twins, s.decision.Twins...)
 	for _, m := range s.decision.Messages {
 		w.messages = append(w.messages, toOutbox(b.Namespace, c.key.Stream, m))
 	}

@@ -93,6 +93,26 @@ func (r *Registry) Check(aggregate, command string, data []byte) (err error) {
 	return err
 }
 
+// A Twin points to what decoding an event would give, which spares doing so. It is nil
+// unless the event is new and of a plain type, which no applier or read model can change.
+type Twin any
+
+// read is decode for an event that may have a twin.
+func (a *aggregate) read(record *event.Record, twin Twin) (*eventType, any, error) {
+	if twin == nil {
+		return a.decode(record)
+	}
+	return a.event(record.Type), twin, nil
+}
+
+// TwinAt returns the twin of the ith of some events. Those that have none at all need no list.
+func TwinAt(twins []Twin, i int) Twin {
+	if twins == nil {
+		return nil
+	}
+	return twins[i]
+}
+
 // decode returns a pointer to a stored event, in its current version.
 func (a *aggregate) decode(record *event.Record) (*eventType, any, error) {
 	e, version := a.event(record.Type), max(record.SchemaVersion, 1)
@@ -134,23 +154,34 @@ func (r *Registry) DecodeEvent(record event.Record) (name string, value any, err
 // EncodeEvent returns the Stream, Type, SchemaVersion and Data that an event has
 // when stored.
 func (r *Registry) EncodeEvent(id event.StreamID, value any) (event.Record, error) {
+	record, _, err := r.encodeEvent(id, value)
+	return record, err
+}
+
+func (r *Registry) encodeEvent(id event.StreamID, value any) (none event.Record, twin Twin, _ error) {
 	a := r.aggregates[id.Aggregate]
 	if a == nil {
-		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", unknownAggregate(id.Aggregate))
+		return none, nil, newerr.Repository(errors.CodeEncoding, "", unknownAggregate(id.Aggregate))
 	}
 	e := a.eventOf[reflect.TypeOf(value)]
 	if e == nil || isNilPointer(value) {
 		cause := fmt.Errorf("%T is nil or not an event of %s; declare events with handlers.On", value, a.Name)
-		return event.Record{}, newerr.Repository(errors.CodeEncoding, "", cause)
+		return none, nil, newerr.Repository(errors.CodeEncoding, "", cause)
+	}
+	if len(e.Downcasts) == 0 {
+		twin = e.plan.Twin(value)
+	}
+	if twin != nil {
+		value = twin
 	}
 	data, err := a.encode(e, value)
 	if err != nil {
-		return event.Record{}, newerr.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
+		return none, nil, newerr.Repository(errors.CodeEncoding, "encode the event "+e.Name, readable(err))
 	}
 	if len(data) > r.MaxEventBytes {
-		return event.Record{}, tooLarge("the event %s is %d bytes, and the limit is %d", e.Name, len(data), r.MaxEventBytes)
+		return none, nil, tooLarge("the event %s is %d bytes, and the limit is %d", e.Name, len(data), r.MaxEventBytes)
 	}
-	return event.Record{Stream: id, Type: e.Name, SchemaVersion: e.writes, Data: data}, nil
+	return event.Record{Stream: id, Type: e.Name, SchemaVersion: e.writes, Data: data}, twin, nil
 }
 
 // encode returns an event's data in the version that this build writes. It refuses a

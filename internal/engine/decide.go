@@ -43,7 +43,7 @@ func (r *Registry) Decide(ctx context.Context, in Input, env Env) Decision {
 	case err != nil:
 		d.Fail(readable(err))
 	default:
-		d.Events, d.Messages = events, run.out.messages
+		d.Events, d.Twins, d.Messages = events, run.twins, run.out.messages
 	}
 	return d
 }
@@ -139,19 +139,20 @@ func (run *Run) record() ([]event.Record, error) {
 		return nil, tooLarge("the handler emitted %d events, and the limit is %d", count, MaxEvents)
 	}
 	records := make([]event.Record, 0, count)
+	run.twins = make([]Twin, 0, count)
 	for i := range run.reads {
 		read, first := &run.reads[i], len(records)
 		for _, value := range run.out.eventsOf(i) {
-			record, err := run.newRecord(read.Before.Stream, read.Before.Version+int64(len(records)-first)+1, value)
+			record, twin, err := run.newRecord(read.Before.Stream, read.Before.Version+int64(len(records)-first)+1, value)
 			if err != nil {
 				return nil, err
 			}
-			records = append(records, record)
+			records, run.twins = append(records, record), append(run.twins, twin)
 		}
 		if len(records) == first {
 			continue
 		}
-		after, err := read.Before.next(records[first:], run.registry.ReuseStates)
+		after, err := read.Before.next(records[first:], run.twins[first:], run.registry.ReuseStates)
 		if err != nil {
 			code := errors.CodeEncoding
 			if _, ok := errors.AsType[*panicError](err); ok {
@@ -165,10 +166,10 @@ func (run *Run) record() ([]event.Record, error) {
 	return records, nil
 }
 
-func (run *Run) newRecord(id event.StreamID, version int64, value any) (event.Record, error) {
-	record, err := run.registry.EncodeEvent(id, value)
+func (run *Run) newRecord(id event.StreamID, version int64, value any) (event.Record, Twin, error) {
+	record, twin, err := run.registry.encodeEvent(id, value)
 	if err != nil {
-		return record, err
+		return record, nil, err
 	}
 	in := &run.in
 	record.Version, record.Time = version, in.Time
@@ -180,7 +181,7 @@ func (run *Run) newRecord(id event.StreamID, version int64, value any) (event.Re
 		Traceparent:   in.Headers[wire.HeaderTraceparent],
 		Headers:       run.carried,
 	}
-	return record, run.spend(len(record.Data))
+	return record, twin, run.spend(len(record.Data))
 }
 
 // spend counts bytes of output against MaxOutputBytes.

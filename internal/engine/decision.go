@@ -50,6 +50,7 @@ type Decision struct {
 	// Events are complete and ready to store, grouped by stream in the order
 	// of Reads. Events and Messages are empty if Err is set.
 	Events   []event.Record
+	Twins    []Twin // one for each event
 	Messages []Message
 
 	// Err is why the command failed. Its Error and Unwrap methods are safe to
@@ -67,7 +68,7 @@ type Decision struct {
 
 // Fail makes d a failure, which depends on all that d did and changes nothing.
 func (d *Decision) Fail(err error) {
-	d.Events, d.Messages, d.Err = nil, nil, err
+	d.Events, d.Twins, d.Messages, d.Err = nil, nil, nil, err
 	for i := range d.Reads {
 		d.Reads[i].After = d.Reads[i].Before
 	}

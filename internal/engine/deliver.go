@@ -63,7 +63,7 @@ func (r *Registry) IsReadModel(aggregate string) bool {
 func (s *Subscriber) Handles(e *event.Record) bool { return s.handlers[NameOf(e)] != nil }
 
 // Project adds to w what a read model writes for an event, if anything.
-func (s *Subscriber) Project(w *Writes, e *event.Record) (err error) {
+func (s *Subscriber) Project(w *Writes, e *event.Record, twin Twin) (err error) {
 	h := s.handlers[NameOf(e)]
 	if h == nil {
 		return nil
@@ -74,7 +74,7 @@ func (s *Subscriber) Project(w *Writes, e *event.Record) (err error) {
 		}
 	}()
 	defer catch(&err, errors.CodePanic)
-	_, data, err := s.registry.aggregates[e.Stream.Aggregate].decode(e)
+	_, data, err := s.registry.aggregates[e.Stream.Aggregate].read(e, twin)
 	if err != nil {
 		return err
 	}

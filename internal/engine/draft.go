@@ -22,7 +22,7 @@ type draft struct {
 }
 
 // next returns the state after a decision's events.
-func (s *State) next(events []event.Record, reuse bool) (*State, error) {
+func (s *State) next(events []event.Record, twins []Twin, reuse bool) (*State, error) {
 	reusing := false
 	next, err := s.after(func() any {
 		if value := s.handOn(); value != nil {
@@ -30,7 +30,7 @@ func (s *State) next(events []event.Record, reuse bool) (*State, error) {
 			return value
 		}
 		return s.copyOfValue()
-	}, events, true)
+	}, events, twins, true)
 	if err != nil {
 		return nil, err
 	}
@@ -99,7 +99,7 @@ func (s *State) refold() any {
 		from, runs = earlier, append(runs, events)
 	}
 	slices.Reverse(runs)
-	again, err := from.after(from.copyOfValue, slices.Concat(runs...), false)
+	again, err := from.after(from.copyOfValue, slices.Concat(runs...), nil, false)
 	if err != nil {
 		panic(fmt.Errorf("an applier of %s has failed on events that it applied a moment ago: %w", s.Stream.Aggregate, err))
 	}

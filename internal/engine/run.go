@@ -31,6 +31,7 @@ type Run struct {
 	claims  []Claim
 	envErr  error // the Env's first error, which stands whatever the handler makes of it
 	out     output
+	twins   []Twin // of the events, once they are recorded
 }
 
 // output is what one call of the handler has produced.

@@ -85,7 +85,7 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 	if len(events) == 0 {
 		return from, nil
 	}
-	to, err := from.after(from.copyOfValue, events, false)
+	to, err := from.after(from.copyOfValue, events, nil, false)
 	if err != nil {
 		return nil, newerr.Repository(errors.CodeUnreadableHistory, "read the history of "+label(from.Stream), err)
 	}
@@ -97,7 +97,7 @@ func (r *Registry) Fold(from *State, events []event.Record) (*State, error) {
 //
 // The events are applied to the result of value. It fails if parts of the new state share memory (see
 // checkOverlap). With fresh, it checks that after each event, since a later fold may stop at any of them.
-func (s *State) after(value func() any, events []event.Record, fresh bool) (_ *State, err error) {
+func (s *State) after(value func() any, events []event.Record, twins []Twin, fresh bool) (_ *State, err error) {
 	a := s.aggregate
 	if a == nil {
 		return nil, unknownAggregate(s.Stream.Aggregate)
@@ -116,7 +116,7 @@ func (s *State) after(value func() any, events []event.Record, fresh bool) (_ *S
 		if next.Version++; record.Version != next.Version {
 			return nil, fmt.Errorf("expected version %d", next.Version)
 		}
-		e, data, err := a.decode(record)
+		e, data, err := a.read(record, TwinAt(twins, i))
 		if err != nil {
 			return nil, err
 		}

@@ -126,7 +126,7 @@ func (t *turn) run(ctx context.Context, events []eventlog.Entry, results chan<- 
 	}()
 	for i := range events {
 		current = &events[i]
-		err := t.model.Project(&w, &current.Record)
+		err := t.model.Project(&w, &current.Record, nil)
 		results <- change{Entry: *current, writes: w.Take(), err: err}
 		current = nil
 		inside := i+1 < len(events) && t.together(&events[i], &events[i+1])

@@ -57,13 +57,13 @@ func (g *Gate) Hold(calls *postgres.Calls) {
 
 // QueueWrites queues what the inline models make of new events.
 func (g *Gate) QueueWrites(b *pgx.Batch, events []event.Record) error {
-	_, err := g.QueueWritesAhead(b, events)
+	_, err := g.QueueWritesAhead(b, events, nil)
 	return err
 }
 
 // QueueWritesAhead is [Gate.QueueWrites] for a transaction that may not have begun. It reports whether a
 // model has written SQL of its own, which cannot share a round trip with [Gate.Hold].
-func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record) (ownSQL bool, _ error) {
+func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record, twins []engine.Twin) (ownSQL bool, _ error) {
 	if g.tables == nil {
 		return false, newerr.InvalidState("read models were about to be written before the gate had answered")
 	}
@@ -73,7 +73,7 @@ func (g *Gate) QueueWritesAhead(b *pgx.Batch, events []event.Record) (ownSQL boo
 		}
 		w := engine.Writes{List: make([]engine.Write, 0, len(events))}
 		for i := range events {
-			if err := s.Project(&w, &events[i]); err != nil {
+			if err := s.Project(&w, &events[i], engine.TwinAt(twins, i)); err != nil {
 				return false, err
 			}
 		}

@@ -33,6 +33,7 @@ func (u Use) reads() bool  { return u == Receive || u == Store }
 type Plan struct {
 	root      *node
 	walkEvery bool // a value can lose something that leaves no trace in its JSON
+	plain     bool // see [Plan.Twin]
 	err       error
 }
 
@@ -78,7 +79,7 @@ func planFor(key planKey) *Plan {
 			probe()
 		}
 	}
-	p := &Plan{root: root, walkEvery: b.walkEvery, err: errors.Join(b.mistakes...)}
+	p := &Plan{root: root, walkEvery: b.walkEvery, plain: isPlain(key.t), err: errors.Join(b.mistakes...)}
 	plans.Store(key, p)
 	return p
 }
@@ -164,10 +165,10 @@ func (b *builder) addMembers(n *node, t reflect.Type, where string, addressable 
 func (b *builder) checkKey(n *node, key reflect.Type, where string) {
 	zero := reflect.Zero(key)
 	isString := key.Kind() == reflect.String
-	isPlain := isString || zero.CanInt() || zero.CanUint()
+	isSimple := isString || zero.CanInt() || zero.CanUint()
 	writesText, readsText := key.Implements(textMarshaler) && !isString, has(key, textUnmarshaler)
 	switch {
-	case !isPlain && (b.use.writes() && !writesText || b.use.reads() && !readsText):
+	case !isSimple && (b.use.writes() && !writesText || b.use.reads() && !readsText):
 		b.mistake(where, "JSON cannot hold a map key of type %s; use a string, an integer, or a type with MarshalText and UnmarshalText", key)
 	case writesText && !readsText && b.use.reads():
 		b.mistake(where, "the map key %s has MarshalText but no UnmarshalText", key)
