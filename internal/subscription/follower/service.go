@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/cenkalti/backoff/v4"
-	"github.com/nats-io/nats.go"
 	"golang.org/x/time/rate"
 
 	"github.com/settle/settle/errors"
@@ -19,7 +18,6 @@ import (
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/server"
 	"github.com/settle/settle/internal/store/lease"
-	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/subscription"
 )
 
@@ -109,10 +107,8 @@ func (s *Service) Run(ctx context.Context) error {
 	defer s.work.Wait()
 	s.work.Go(func() { s.metrics.watch(ctx, s.store, s.host.Logger) })
 	s.work.Go(func() { s.tidy(ctx) })
-	woken := make(chan struct{}, 1)
-	if wakeUps, err := s.host.NATS.Subscribe(outgoing.WakeSubject(s.host.Namespace), func(*nats.Msg) { signal(woken) }); err == nil {
-		defer func() { _ = wakeUps.Unsubscribe() }() // without them, polling finds the events a little later
-	}
+	wakeUps := newWakeUps(s.host)
+	defer wakeUps.want(false)
 	var (
 		polls     = wait.Backoff(minPollGap, maxPollWait)
 		sometimes = rate.Sometimes{Interval: logEvery}
@@ -129,12 +125,9 @@ func (s *Service) Run(ctx context.Context) error {
 		case err == nil: // after an outage every member has expired, and the old replicas may be about to come back
 			s.dispatch(ctx, v, false)
 		}
-		delay, wake := polls.NextBackOff(), woken
+		delay, wake := polls.NextBackOff(), wakeUps.want(err == nil && s.follows(v))
 		if s.Standby() {
 			delay = min(delay, standbyPollGap)
-		}
-		if err != nil || !s.follows(v) {
-			wake = nil
 		}
 		select {
 		case result := <-s.results:
