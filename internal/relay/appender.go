@@ -42,8 +42,8 @@ type appender struct {
 	values []string
 }
 
-// publish appends count messages to the named stream. It has sent each before it
-// asks for the next, so they may share a map of headers. It moves a.last past
+// publish appends count messages to the named stream. The function
+// that makes one may give it further headers with [appender.set]. It moves a.last past
 // those that are known to be stored. After an error, any of the others may be stored too.
 func (a *appender) publish(ctx context.Context, stream string, count int, message func(i int) Message) error {
 	if count == 0 {
@@ -83,9 +83,9 @@ func (a *appender) send(count int, message func(i int) Message) (sent int, err e
 	}
 	out := nats.Msg{Reply: a.sub.Subject, Header: a.header}
 	for i := range count {
-		m := message(i)
 		clear(a.header)
 		a.values = a.values[:0]
+		m := message(i)
 		for name, value := range m.Headers {
 			a.set(name, value)
 		}

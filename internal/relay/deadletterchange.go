@@ -75,13 +75,13 @@ func (l *deadLetter) toMessage(namespace wire.Namespace, room int) Message {
 	h[wire.HeaderAttempts] = strconv.Itoa(l.attempts)
 	h[wire.HeaderSubject] = wire.Printable(string(l.subject), min(maxSubjectHeader, room/4))
 	h[wire.HeaderError] = wire.Printable(l.reason, min(maxErrorBytes, room/4))
-	setText(h, wire.HeaderCommandID, l.commandID)
-	setText(h, wire.HeaderErrorCode, l.code)
-	setText(h, wire.HeaderErrorClass, l.class)
-	setText(h, wire.HeaderErrorStage, l.stage)
+	into(h).text(wire.HeaderCommandID, l.commandID)
+	into(h).text(wire.HeaderErrorCode, l.code)
+	into(h).text(wire.HeaderErrorClass, l.class)
+	into(h).text(wire.HeaderErrorStage, l.stage)
 	carried := wire.ReadEnvelope(wire.DecodeHeaders(l.headers), nil).Carried
 	for _, name := range []string{wire.HeaderCorrelationID, wire.HeaderCausationID, wire.HeaderTraceparent} {
-		setText(h, name, carried[name])
+		into(h).text(name, carried[name])
 	}
 
 	room -= appenderHeaderRoom

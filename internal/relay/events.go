@@ -123,12 +123,12 @@ func (e *eventPublisher) publish(ctx context.Context, batch []event.Record) erro
 	if e.duplicateAt == e.appender.last+1 {
 		suffix = "#" + strconv.FormatInt(time.Now().UnixNano(), 36)
 	}
-	namespace, source, headers := e.config.Namespace, e.config.Namespace.Source(), map[string]string{}
+	namespace, source, set := e.config.Namespace, e.config.Namespace.Source(), headerSetter(e.appender.set)
 	message := func(i int) Message {
 		record := &batch[i]
-		m := eventMessage(record, source, namespace.EventSubject(record.Stream.Aggregate, record.Type, record.Stream.ID), headers)
-		e.tracer.Publish(record, headers)
-		headers[wire.HeaderMsgID] = m.ID + suffix
+		m := eventMessage(record, source, namespace.EventSubject(record.Stream.Aggregate, record.Type, record.Stream.ID), set)
+		set.text(wire.HeaderTraceparent, e.tracer.Publish(record))
+		set(wire.HeaderMsgID, m.ID+suffix)
 		return m
 	}
 	// The first event goes alone, so that a stray which came since the last batch

@@ -59,8 +59,9 @@ func (f *forwarder) take(ctx context.Context) error {
 		if topic == "" {
 			continue
 		}
-		m := eventMessage(&e, f.config.Namespace.Source(), topic, map[string]string{})
-		m.Key = e.Stream.String()
+		headers := map[string]string{}
+		m := eventMessage(&e, f.config.Namespace.Source(), topic, into(headers))
+		m.Key, m.Headers = e.Stream.String(), headers
 		f.unsent = append(f.unsent, &delivery{Message: m, order: f.taken, publish: f.external})
 	}
 	return err

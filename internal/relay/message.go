@@ -2,7 +2,6 @@ package relay
 
 import (
 	"context"
-	"maps"
 	"strconv"
 	"strings"
 	"time"
@@ -22,40 +21,48 @@ type Message = outgoing.Message
 // safe. It must not change the message's headers.
 type Publisher func(context.Context, Message) error
 
-// eventMessage returns an event with the headers that it has at every
-// destination. It clears h, and reuses it for them.
-func eventMessage(e *event.Record, source, topic string, h map[string]string) Message {
-	m := Message{ID: e.ID.String(), Topic: topic, Headers: h, Body: e.Data}
-	clear(h)
-	maps.Copy(h, e.Headers.Map())
-	h[wire.HeaderCESpecVersion] = wire.CESpecVersion
-	h[wire.HeaderCEID] = m.ID
-	h[wire.HeaderCESource] = source
-	h[wire.HeaderCEType] = e.Stream.Aggregate + "." + e.Type
-	h[wire.HeaderCESubject] = wire.EscapeAttribute(e.Stream.ID)
-	h["ce-time"] = e.Time.UTC().Format(time.RFC3339Nano)
-	h["ce-datacontenttype"] = "application/json"
-	h["content-type"] = "application/json"
-	h[wire.HeaderAggregateVersion] = strconv.FormatInt(e.Version, 10)
+// A headerSetter gives a message a header, in place of any earlier one of that name.
+type headerSetter func(name, value string)
+
+// eventMessage returns an event without its headers, and sets those that it has at every destination.
+func eventMessage(e *event.Record, source, topic string, set headerSetter) Message {
+	m := Message{ID: e.ID.String(), Topic: topic, Body: e.Data}
+	for name, value := range e.Headers.Map() {
+		set(name, value)
+	}
+	set(wire.HeaderCESpecVersion, wire.CESpecVersion)
+	set(wire.HeaderCEID, m.ID)
+	set(wire.HeaderCESource, source)
+	set(wire.HeaderCEType, e.Stream.Aggregate+"."+e.Type)
+	set(wire.HeaderCESubject, wire.EscapeAttribute(e.Stream.ID))
+	set("ce-time", e.Time.UTC().Format(time.RFC3339Nano))
+	set("ce-datacontenttype", "application/json")
+	set("content-type", "application/json")
+	set(wire.HeaderAggregateVersion, strconv.FormatInt(e.Version, 10))
 	if e.SchemaVersion > 1 {
-		h[wire.HeaderEventVersion] = strconv.Itoa(e.SchemaVersion)
+		set(wire.HeaderEventVersion, strconv.Itoa(e.SchemaVersion))
 	}
 	if e.Imported {
-		h[wire.HeaderImported] = "true"
+		set(wire.HeaderImported, "true")
 	}
-	setText(h, wire.HeaderCommandID, e.CommandID)
-	setText(h, wire.HeaderCorrelationID, e.CorrelationID)
-	setText(h, wire.HeaderCausationID, e.CausationID)
-	setText(h, wire.HeaderTraceparent, e.Traceparent)
+	set.text(wire.HeaderCommandID, e.CommandID)
+	set.text(wire.HeaderCorrelationID, e.CorrelationID)
+	set.text(wire.HeaderCausationID, e.CausationID)
+	set.text(wire.HeaderTraceparent, e.Traceparent)
 	return m
 }
 
-// setText sets a header to a producer's text, unless that is empty.
-func setText(h map[string]string, name, text string) {
+// text sets a header to a producer's text, unless that is empty.
+func (set headerSetter) text(name, text string) {
 	if len(text) > maxHeaderValue || strings.ContainsFunc(text, func(r rune) bool { return r < ' ' || r > '~' }) {
 		text = wire.Printable(text, maxHeaderValue)
 	}
 	if text != "" {
-		h[name] = text
+		set(name, text)
 	}
+}
+
+// into returns the setter of a map's headers.
+func into(headers map[string]string) headerSetter {
+	return func(name, value string) { headers[name] = value }
 }

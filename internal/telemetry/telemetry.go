@@ -87,21 +87,22 @@ func (s Span) End(decision *engine.Decision) {
 }
 
 // Publish records an event's time in the outbox, from its decision until now,
-// and makes that span the traceparent in its headers. It starts no trace.
-func (t *Tracer) Publish(e *event.Record, headers map[string]string) {
+// and returns that span as a traceparent, or "" if there is none. It starts no trace.
+func (t *Tracer) Publish(e *event.Record) (parent string) {
 	if t == nil || e.Traceparent == "" || time.Since(e.Time) > maxOutboxSpan {
-		return
+		return ""
 	}
 	ctx := extract(context.Background(), e.Traceparent)
 	if !trace.SpanContextFromContext(ctx).IsSampled() {
-		return
+		return ""
 	}
 	_, span := t.tracer.Start(ctx, "publish "+e.Stream.Aggregate+"."+e.Type, trace.WithSpanKind(trace.SpanKindProducer),
 		trace.WithTimestamp(e.Time), trace.WithAttributes(describe("send", e.Stream, e.ID.String())...))
 	if span.SpanContext().IsSampled() {
-		headers[wire.HeaderTraceparent] = traceparent(span)
+		parent = traceparent(span)
 	}
 	span.End()
+	return parent
 }
 
 // TraceID returns the trace that a command's headers name, or "".

@@ -41,7 +41,7 @@ func TestTracingThatIsOffAllocatesNothing(t *testing.T) {
 	allocations := testing.AllocsPerRun(100, func() {
 		_, span := withoutProvider.Handle(ctx, nil, in)
 		span.End(decision)
-		withoutProvider.Publish(record, nil)
+		withoutProvider.Publish(record)
 	})
 	if withoutProvider != nil || allocations != 0 {
 		t.Errorf("tracer %v, %v allocations", withoutProvider, allocations)
