@@ -29,6 +29,9 @@ const (
 	maxOpenDeliveries = 1_000_000
 
 	ceilingInterval = 5 * time.Second // between two counts for a reaction that has reached either
+
+	// laneInterval spaces out the counts that look at each lane, which cost ten times as much as a plain one.
+	laneInterval = slowestPace / 2
 )
 
 // A feeder turns the log's events into obligations to the reactions that handle them.
@@ -49,7 +52,8 @@ type window struct {
 
 	// Since the last page, left deliveries have ceased to count, failed of them because their lane is failing.
 	left, failed int64
-	countedAt    time.Time // by PostgreSQL's clock
+	countedAt    time.Time // lane by lane, by PostgreSQL's clock
+	lanesDueAt   time.Time // when to count in that way again
 
 	headroom int64 // no more than the deliveries that would take it to maxOpenLanes or maxOpenDeliveries
 }
@@ -159,6 +163,10 @@ func (f *feeder) windowHasRoom(ctx context.Context, name string, w *window) (boo
 	if w.waiting() {
 		return false, nil
 	}
+	if !w.overdue() && time.Now().Before(w.lanesDueAt) {
+		return f.roomIfNoneFails(ctx, name, w)
+	}
+	w.lanesDueAt = time.Now().Add(laneInterval)
 	var lanes, open, failed int64
 	err := f.read(ctx, "count the deliveries to "+name, func(b *pgx.Batch) {
 		b.Queue(f.schema.SQL(`
@@ -181,6 +189,22 @@ func (f *feeder) windowHasRoom(ctx context.Context, name string, w *window) (boo
 	}
 	w.holdBack(f.feeder)
 	return false, nil
+}
+
+// roomIfNoneFails is windowHasRoom that counts the deliveries of failing lanes too, and so may miss room that there is.
+func (f *feeder) roomIfNoneFails(ctx context.Context, name string, w *window) (bool, error) {
+	var open int64
+	err := f.read(ctx, "count the deliveries to "+name, func(b *pgx.Batch) {
+		b.Queue(f.schema.SQL(`SELECT count(*) FROM settle.obligations WHERE id >= $2::bigint AND reaction = $1::text`), name, w.from).QueryRow(scanInto(&open))
+	})
+	if err != nil {
+		return false, err
+	}
+	w.open, w.left = min(w.open, open), w.left+max(w.open-open, 0)
+	if w.open >= feedWindow {
+		w.holdBack(f.feeder)
+	}
+	return w.open < feedWindow, nil
 }
 
 // A pace times a source of obligations that waits for the consumers to catch up.
