@@ -22,6 +22,7 @@ const (
 const deadLetterRevision = `concat(l.id, '-', to_hex(hashtextextended(
 	concat_ws(' ', l.code, l.class, l.stage, l.attempts, extract(epoch FROM l.failed_at), l.message), 0)))`
 
+// selectChanges finds a letter by its id alone, which leaves the planner no index but the primary key.
 const selectChanges = `
 	SELECT change, letter, old_code, id IS NOT NULL, through >= $3::bigint,
 	       coalesce(code, ''), coalesce(class, ''), coalesce(stage, ''), coalesce(message, ''), coalesce(attempts, 0), coalesce(command_id, ''),
@@ -31,7 +32,7 @@ const selectChanges = `
 		FROM (SELECT * FROM settle.dead_letter_outbox WHERE id >= $1::bigint ORDER BY id LIMIT $2::integer) c
 		LEFT JOIN LATERAL (
 			SELECT *, octet_length(body) + octet_length(headers) + octet_length(message) AS size
-			FROM settle.dead_letters WHERE id = c.letter AND ` + unresolved + ` LIMIT 1
+			FROM (SELECT * FROM settle.dead_letters WHERE id = c.letter LIMIT 1) found WHERE ` + unresolved + `
 		) d ON true
 	) l WHERE through - coalesce(size, 0) < $3::bigint ORDER BY change`
 

@@ -111,12 +111,12 @@ func (d *deadLetterPublisher) check(ctx context.Context) (err error) {
 	return nil
 }
 
-// count returns the number of unresolved dead letters, and whether changes were queued at that instant.
+// count returns the number of unresolved dead letters, unless changes were queued at that instant.
 func (d *deadLetterPublisher) count(ctx context.Context) (count int64, queued bool, err error) {
 	err = d.read(ctx, "count dead letters", func(b *pgx.Batch) {
 		b.Queue(d.schema.SQL(`
-			SELECT count(*), (SELECT min(id) FROM settle.dead_letter_outbox WHERE id >= $1::bigint) IS NOT NULL
-			FROM settle.dead_letters WHERE `+unresolved), d.deadLetterWatermark.get(),
+			SELECT (SELECT count(*) FROM settle.dead_letters WHERE `+unresolved+` AND NOT queued), queued
+			FROM (SELECT (SELECT id FROM settle.dead_letter_outbox WHERE id >= $1::bigint ORDER BY 1 LIMIT 1) IS NOT NULL) q (queued)`), d.deadLetterWatermark.get(),
 		).QueryRow(scanInto(&count, &queued))
 	})
 	return count, queued, err

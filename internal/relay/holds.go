@@ -125,7 +125,7 @@ func (m *outboxPublisher) queueHold(b *pgx.Batch, rows []*delivery) {
 	b.Queue(m.schema.SQL(`
 		WITH moved AS (
 			UPDATE settle.outbox SET held = true, hold = ($2::text[])[array_position($1::bigint[], id)]
-			WHERE NOT held AND id = ANY ($1::bigint[]) RETURNING hold, id)
+			WHERE NOT held AND `+amongIDs("$1")+` RETURNING hold, id)
 		INSERT INTO settle.outbox_holds AS h (key, outbox_id, attempts, error, retry_at)
 		SELECT hold, min(id), 0, '', now() FROM moved GROUP BY hold
 		ON CONFLICT (key) DO UPDATE SET (outbox_id, attempts, error, retry_at) = (excluded.outbox_id, 0, '', now())

@@ -203,9 +203,16 @@ func (m *outboxPublisher) deliver(ctx context.Context, deliveries []*delivery) (
 	return d, nil
 }
 
+// amongIDs is the condition that an outbox row's id is in an array. The id is second in the primary
+// key, so without the bounds a plan that was made for an empty table would walk the whole outbox.
+func amongIDs(array string) string {
+	return fmt.Sprintf(`id = ANY (%[1]s::bigint[])
+		AND id BETWEEN (SELECT min(i) FROM unnest(%[1]s::bigint[]) i) AND (SELECT max(i) FROM unnest(%[1]s::bigint[]) i)`, array)
+}
+
 func (m *outboxPublisher) queueDelete(b *pgx.Batch, held bool, ids []int64) {
 	if len(ids) > 0 {
-		b.Queue(m.schema.SQL(`DELETE FROM settle.outbox WHERE held = $1::boolean AND id = ANY ($2::bigint[])`), held, ids)
+		b.Queue(m.schema.SQL(`DELETE FROM settle.outbox WHERE held = $1::boolean AND `+amongIDs("$2")), held, ids)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/store/eventlog"
 )
 
 const (
@@ -32,14 +33,15 @@ func (p *poller) step(ctx context.Context) (progress, error) {
 	}
 	workers := [...]*worker{p.sequencer, p.deadLetters, p.messages, p.schedule, p.holds, p.feeder}
 	var has [len(workers)]bool
-	// min() takes one step into an index. EXISTS may get a bitmap of all of it.
+	// ORDER BY with LIMIT takes one step into an index. EXISTS and min may be planned to read all of it.
 	err := p.read(ctx, "poll the outbox", func(b *pgx.Batch) {
 		b.Queue(p.schema.SQL(`
-			SELECT (SELECT min(id) FROM settle.event_outbox WHERE id >= $1::bigint) IS NOT NULL,
-			       (SELECT min(id) FROM settle.dead_letter_outbox WHERE id >= $2::bigint) IS NOT NULL,
-			       (SELECT min(id) FROM settle.outbox WHERE NOT held AND id >= $3::bigint) IS NOT NULL,
-			       (SELECT min(due_at) FROM settle.outbox_schedule WHERE due_at BETWEEN to_timestamp($4::bigint) AND now()) IS NOT NULL,
-			       (SELECT min(retry_at) FROM settle.outbox_holds WHERE retry_at <= now()) IS NOT NULL,
+			SELECT (SELECT id FROM settle.event_outbox WHERE id >= $1::bigint ORDER BY 1 LIMIT 1) IS NOT NULL
+			           OR (`+eventlog.SelectEnd+`) > $5::bigint,
+			       (SELECT id FROM settle.dead_letter_outbox WHERE id >= $2::bigint ORDER BY 1 LIMIT 1) IS NOT NULL,
+			       (SELECT id FROM settle.outbox WHERE NOT held AND id >= $3::bigint ORDER BY 1 LIMIT 1) IS NOT NULL,
+			       (SELECT due_at FROM settle.outbox_schedule WHERE due_at BETWEEN to_timestamp($4::bigint) AND now() ORDER BY 1 LIMIT 1) IS NOT NULL,
+			       (SELECT retry_at FROM settle.outbox_holds WHERE retry_at <= now() ORDER BY 1 LIMIT 1) IS NOT NULL,
 			       EXISTS (SELECT FROM settle.subscriptions WHERE kind = 'reaction' AND position < $5::bigint)`),
 			p.eventWatermark.get(), p.deadLetterWatermark.get(), p.messageWatermark.get(), p.scheduleWatermark.get(), p.logEnd.Load(),
 		).QueryRow(scanInto(&has[0], &has[1], &has[2], &has[3], &has[4], &has[5]))

@@ -126,9 +126,15 @@ func (t *term) run(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
+// scanInOrder makes a statement that wants the start of a queue stop there. A plan that was made while
+// the queue was empty would gather all of its rows and sort them, for each batch of a backlog.
+const scanInOrder = `set_config('enable_bitmapscan', 'off', true)`
+
 // read runs, in one round trip, the statements that queue adds.
 func (t *term) read(ctx context.Context, op string, queue func(*pgx.Batch)) error {
-	b := postgres.NewPinnedBatch()
+	b, first := &pgx.Batch{}, &postgres.Calls{}
+	first.Add(scanInOrder)
+	first.Queue(b, t.schema)
 	queue(b)
 	return send(ctx, t.pool, op, b)
 }
@@ -162,6 +168,7 @@ func turnCall(table string) string { return `settle.relay_turn('settle.` + table
 
 func (t *term) commit(ctx context.Context, op string, first *postgres.Calls, queue func(*pgx.Batch)) error {
 	b := &pgx.Batch{}
+	first.Add(scanInOrder)
 	first.Begin(b, t.schema)
 	queue(b)
 	postgres.QueueCommit(b)

@@ -47,12 +47,12 @@ type watermark struct {
 }
 
 func newIDWatermark(table, condition string) *watermark {
-	return &watermark{table: table, lowest: fmt.Sprintf(`SELECT min(id) FROM settle.%s WHERE %s AND id >= $1::bigint`, table, condition)}
+	return &watermark{table: table, lowest: fmt.Sprintf(`SELECT (SELECT id FROM settle.%s WHERE %s AND id >= $1::bigint ORDER BY id LIMIT 1)`, table, condition)}
 }
 
 func newScheduleWatermark() *watermark {
 	return &watermark{table: "outbox_schedule", byClock: true, lowest: `
-		SELECT floor(extract(epoch FROM min(due_at)))::bigint FROM settle.outbox_schedule WHERE due_at >= to_timestamp($1::bigint)`}
+		SELECT floor(extract(epoch FROM (SELECT due_at FROM settle.outbox_schedule WHERE due_at >= to_timestamp($1::bigint) ORDER BY due_at LIMIT 1)))::bigint`}
 }
 
 func (w *watermark) get() int64 { return w.value.Load() }

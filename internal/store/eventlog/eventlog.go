@@ -17,8 +17,9 @@ import (
 	"github.com/settle/settle/internal/store/postgres"
 )
 
-// SelectEnd is the SQL for the last position that the relay has given out.
-const SelectEnd = `SELECT coalesce(max(last_position), 0) FROM settle.event_log`
+// SelectEnd is the SQL for the last position that has been given out. It takes one step into
+// the index, whereas a max or a min that was planned for an empty table may read all of it.
+const SelectEnd = `SELECT coalesce((SELECT last_position FROM settle.event_log ORDER BY last_position DESC LIMIT 1), 0)`
 
 // SelectCommitted is the SQL for the number of events, with those that await the relay.
 const SelectCommitted = `SELECT (` + SelectEnd + `) + (SELECT coalesce(sum(cardinality(versions)), 0) FROM settle.event_outbox)`
@@ -36,7 +37,7 @@ const (
 	CROSS JOIN LATERAL (SELECT greatest($1::bigint - base, 0)::integer, (least($2::bigint, last_position) - base)::integer OFFSET 0) s (skipped, through)
 	CROSS JOIN LATERAL unnest(streams[skipped + 1:through], versions[skipped + 1:through]) WITH ORDINALITY AS e (stream, version, i)
 	WHERE last_position > $1::bigint
-	  AND last_position <= coalesce((SELECT min(last_position) FROM settle.event_log WHERE last_position >= $2::bigint), $2::bigint)`
+	  AND last_position <= coalesce((SELECT last_position FROM settle.event_log WHERE last_position >= $2::bigint ORDER BY 1 LIMIT 1), $2::bigint)`
 
 	// LoggedAndQueued goes on with the events that await the relay. It is one
 	// statement, so it sees each event once while the relay moves them. Their

@@ -114,5 +114,5 @@ func queueReasons(b *pgx.Batch, schema postgres.Schema, from string, failures []
 func Unlocked(array, name string) string {
 	return `unnest($1::bigint[], ` + array + `) AS f (id, ` + name + `)
 		CROSS JOIN LATERAL (SELECT id FROM settle.obligations WHERE id = f.id FOR UPDATE SKIP LOCKED) free
-		WHERE o.id = free.id`
+		WHERE o.id = ANY (ARRAY[free.id])` // a plain = would let a plan that was made for an empty table hash all of it
 }
