@@ -25,7 +25,7 @@ var files embed.FS
 // oldestCompatible is the oldest schema version whose builds can still work
 // once every migration here is applied. Migrations that only add leave it alone,
 // so that the previous release keeps running during a rollout.
-const oldestCompatible = 4
+const oldestCompatible = 18
 
 // A history is what one build knows of the schema.
 type history struct {

@@ -17,6 +17,7 @@ import (
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/internal/base/testclock"
 	"github.com/settle/settle/internal/base/wait"
+	"github.com/settle/settle/internal/relay"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/subscription"
 	"github.com/settle/settle/internal/wire"
@@ -183,11 +184,23 @@ func (s *Stack) busy(ctx context.Context, js jetstream.JetStream) (string, error
 	if n := stream.CachedInfo().State.Msgs; n > undeployed {
 		return fmt.Sprintf("%d commands or deliveries of events have no verdict", n-undeployed), nil
 	}
+	if reason, err := s.unpublished(ctx, js); err != nil || reason != "" {
+		return reason, err
+	}
 	after, reason, err := s.busyInDatabase(ctx)
 	if reason == "" && after != before {
 		reason = "commands keep coming"
 	}
 	return reason, err
+}
+
+// unpublished describes the events that have their positions, and have not reached the stream.
+func (s *Stack) unpublished(ctx context.Context, js jetstream.JetStream) (string, error) {
+	backlog, err := relay.ReadBacklog(ctx, s.Pool, js, wire.Namespace(s.Namespace))
+	if err != nil || backlog.Events.Count == 0 {
+		return "", err
+	}
+	return fmt.Sprintf("%d events are not published", backlog.Events.Count), nil
 }
 
 func (s *Stack) busyInDatabase(ctx context.Context) (decisions int64, reason string, err error) {

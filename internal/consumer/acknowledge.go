@@ -50,15 +50,18 @@ func (b *batch) nak(s *step) {
 
 // wakeRelay tells the relay about a commit.
 func (b *batch) wakeRelay(w *writes) {
-	subject := outgoing.WakeSubject(b.Namespace)
+	wakeUp := outgoing.WakeUp{Placed: w.placed}
 	switch {
 	case w.outOfTurn:
-		b.publish(subject, []byte(outgoing.WakeForLoss))
+		wakeUp.Reason = outgoing.WakeForLoss
 	case len(w.messages)+len(w.letters)+len(w.reopened)+len(w.resolved) > 0:
-		b.publish(subject, nil)
+		wakeUp.Reason = outgoing.WakeForAll
 	case len(w.entries) > 0:
-		b.publish(subject, []byte(outgoing.WakeForEvents))
+		wakeUp.Reason = outgoing.WakeForEvents
+	default:
+		return
 	}
+	b.publish(outgoing.WakeSubject(b.Namespace), wakeUp.Body())
 }
 
 // publish sends something whose loss does no harm: a lost verdict means a

@@ -207,6 +207,7 @@ func (b *batch) probe(ctx context.Context, l lease.Lease) error {
 	if err := w.queue(statements, schema); err != nil {
 		return err
 	}
+	eventsql.QueuePlacedEvents(statements, schema, w.events, &w.placed)
 	statements.Queue("ROLLBACK TO probe")
 	lease.Confirm(statements, schema, l)
 	postgres.QueueCommit(statements)

@@ -199,6 +199,7 @@ func (tx *transaction) finish(ctx context.Context, b *pgx.Batch, w *writes) erro
 		lease.Confirm(b, tx.db.schema, tx.leases[0])
 	}
 	recorded := tx.db.shapes.Queue(b, tx.db.schema, w.events)
+	eventsql.QueuePlacedEvents(b, tx.db.schema, w.events, &w.placed)
 	postgres.QueueCommit(b)
 	if err := tx.send(ctx, "commit", b); err != nil {
 		return err

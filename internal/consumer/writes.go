@@ -41,6 +41,8 @@ type writes struct {
 
 	// repeats means that commands will be acked for what the journal already says.
 	repeats bool
+
+	placed int64 // the position of the last event, if the commit has given the events theirs
 }
 
 func (w *writes) empty() bool {
@@ -138,11 +140,11 @@ func toOutbox(namespace wire.Namespace, from event.StreamID, m engine.Message) o
 	return out
 }
 
+// queue adds the statements for all but the events and the claims.
 func (w *writes) queue(b *pgx.Batch, schema postgres.Schema) error {
 	if err := journal.QueueAppend(b, schema, w.entries); err != nil {
 		return err
 	}
-	eventsql.QueueEvents(b, schema, w.events)
 	eventsql.QueueSnapshots(b, schema, w.snapshots)
 	journal.QueueDeadLetters(b, schema, w.letters)
 	journal.QueueReopen(b, schema, w.reopened)

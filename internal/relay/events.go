@@ -103,7 +103,7 @@ func (e *eventPublisher) publishNext(ctx context.Context, end int64) (err error)
 	return err
 }
 
-// takeSequenced returns the next events up to end if the sequencer has just read them, and
+// takeSequenced returns the next events up to end if they have just been read with their positions, and
 // otherwise nil. It takes none that have waited, since a person may have been forgotten meanwhile.
 func (e *eventPublisher) takeSequenced(end int64) []event.Record {
 	for len(e.sequenced) > 0 {
@@ -230,6 +230,7 @@ func (e *eventPublisher) markReconciled(end int64) {
 	e.logReached(end)
 	if !e.reconciled.Swap(true) {
 		e.sequencer.wake()
+		e.placed.wake()
 		e.deadLetters.wake()
 	}
 }

@@ -18,7 +18,6 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/store/eventlog"
-	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
 	"github.com/settle/settle/internal/test/testenv"
@@ -432,22 +431,10 @@ func TestTheCheckOfTheStreamAsksItsLeader(t *testing.T) {
 
 func TestWakeUpSendsAnEventWithoutPolling(t *testing.T) {
 	r := newRig(t)
-	relay, err := New(r.Pool, r.NATS, Config{Namespace: r.Namespace, Logger: r.Logger})
-	r.must(err)
-	ctx, cancel := context.WithCancel(t.Context())
-	var wg sync.WaitGroup
-	defer wg.Wait()
-	defer cancel()
-	wg.Go(func() {
-		relay.keeper.Run(ctx, func(ctx context.Context, l lease.Lease) {
-			term := newTerm(relay, l)
-			term.poller.step = func(context.Context) (progress, error) { return idle, nil }
-			_ = term.run(ctx)
-		})
-	})
+	r.startWithoutPolling()
 	records := r.append(1)
 	r.wantEvents(records)
-	for _, body := range []string{"", outgoing.WakeForEvents, ""} {
+	for _, body := range []string{"", "events", "events -1", "anything else"} {
 		records = append(records, r.append(1)...)
 		r.must(r.NATS.Publish(outgoing.WakeSubject(r.Namespace), []byte(body)))
 		r.wantEvents(records)

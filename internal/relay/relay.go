@@ -4,7 +4,8 @@
 // a relay holds it. During a term the relay runs one worker for each job, so that
 // a failure with one kind of message never holds up another:
 //
-//	sequencer      gives events their positions
+//	sequencer      gives the events in the outbox their positions
+//	placed         takes up the positions that commits have given their own events
 //	events         publishes events at those positions
 //	forwarder      copies events to another destination
 //	dead letters   keeps their stream equal to the unresolved ones

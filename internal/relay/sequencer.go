@@ -25,6 +25,9 @@ var errLogRewound = errors.New("the event log has become shorter")
 // a claim in flight may pass over a row that the swap sees, and the swap would count on the wrong positions.
 const holdGate = `CASE WHEN NOT pg_try_advisory_xact_lock_shared('settle.subscriptions'::regclass::oid::integer, 0) THEN settle.hold_gate(NULL) END`
 
+// lockLog keeps a claim apart from the commits that place their own events.
+const lockLog = `CASE WHEN NOT pg_try_advisory_xact_lock('settle.event_log'::regclass::oid::integer, 1) THEN settle.await_log() END`
+
 const claimEvents = `
 	WITH log (last) AS (` + eventlog.SelectEnd + `),
 	claimed AS (
@@ -40,7 +43,7 @@ const claimEvents = `
 		SELECT (SELECT last FROM log) + sum(size) OVER (ORDER BY id), streams, versions FROM claimed WHERE size > 0)
 	SELECT (SELECT last FROM log), count(*), coalesce(sum(size), 0)::bigint, coalesce(max(id), 0) FROM claimed`
 
-// sequenced are events that were read in the round trip that gave them their positions.
+// sequenced are events that were read in the round trip that brought word of their positions.
 type sequenced struct {
 	after  int64 // the position before the first
 	events []event.Record
@@ -62,17 +65,17 @@ func (t *term) sequence(ctx context.Context) (progress, error) {
 	first := lease.Fence(&postgres.Calls{}, t.lease)
 	first.Add(turnCall("event_log")) // before the gate, since it ends an abandoned claim that a swap may be waiting for
 	first.Add(holdGate)
+	first.Add(lockLog)
 	err := t.commit(ctx, "give events their positions", first, func(b *pgx.Batch) {
-		if t.claimFailed { // the failed claim may have committed without reaching a synchronous standby
-			lease.Confirm(b, t.schema, t.lease)
-		}
 		b.Queue(t.schema.SQL(claimEvents), t.eventWatermark.get(), known, maxAppendsPerClaim, maxEventsPerClaim).
 			QueryRow(scanInto(&before, &appends, &events, &lastID))
 		if t.events != nil {
 			eventlog.QueueReadFew(b, t.schema, known, &few)
 		}
 	})
-	t.claimFailed = err != nil
+	if err == nil && appends == 0 && before > known {
+		err = t.confirm(ctx) // the commit that gave those positions may not have reached a synchronous standby
+	}
 	if err != nil {
 		return idle, err
 	}
@@ -82,14 +85,20 @@ func (t *term) sequence(ctx context.Context) (progress, error) {
 	if appends > 0 {
 		t.eventWatermark.saw(lastID)
 	}
-	if len(few) > 0 {
-		select {
-		case t.sequenced <- sequenced{after: known, events: few, readAt: time.Now()}:
-		default:
-		}
-	}
+	t.handOver(known, few)
 	t.logReached(before + events)
 	return progressAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), nil
+}
+
+// handOver spares the event publisher a read of the events after a position, if it has room for them.
+func (t *term) handOver(after int64, events []event.Record) {
+	if len(events) == 0 {
+		return
+	}
+	select {
+	case t.sequenced <- sequenced{after: after, events: events, readAt: time.Now()}:
+	default:
+	}
 }
 
 // logReached tells the workers that read the log about a committed position.

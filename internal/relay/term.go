@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/nats-io/nats.go"
 
 	"github.com/settle/settle/internal/store/lease"
 	"github.com/settle/settle/internal/store/outgoing"
@@ -32,18 +31,19 @@ type term struct {
 	health *health
 
 	// Workers that the configuration has no use for are nil.
-	sequencer, events, forwarder, deadLetters, messages, holds, schedule, feeder, sender, poller *worker
-	workers                                                                                      []*worker
-	closers                                                                                      []func(context.Context)
+	sequencer, placed, events, forwarder, deadLetters, messages, holds, schedule, feeder, sender, poller *worker
+	workers                                                                                              []*worker
+	closers                                                                                              []func(context.Context)
 
 	eventWatermark, deadLetterWatermark, messageWatermark, scheduleWatermark *watermark
 
 	// reconciled is set once the event stream is known not to be ahead of the
 	// log. Positions given out before then could hide a stream that is ahead.
 	reconciled atomic.Bool
-	logEnd     atomic.Int64 // the last position known to be given out
+	logEnd     atomic.Int64 // the last position known to be given out, and to be safe from a failover
+	announced  atomic.Int64 // the highest position that wake-ups have named since followPlaced last looked
 
-	sequenced chan sequenced // from the sequencer to the event publisher, which need not get them all
+	sequenced chan sequenced // to the event publisher, which need not get them all
 
 	admitting      sync.Mutex   // held while obligations are being added
 	lastObligation atomic.Int64 // the highest id that this term has added, in a commit that succeeded
@@ -51,8 +51,6 @@ type term struct {
 	doubt          atomic.Bool  // there has been a sign of loss since the sweep's last urgent pass began
 
 	seen map[string]*seenStream // by name; each belongs to the worker of its stream
-
-	claimFailed bool // the sequencer's last write failed; no other worker uses this
 }
 
 func newTerm(r *Relay, l lease.Lease) *term {
@@ -70,6 +68,7 @@ func newTerm(r *Relay, l lease.Lease) *term {
 		t.reconciled.Store(true)
 	} else {
 		events, deadLetters, sender := newEventPublisher(t), newDeadLetterPublisher(t), newSender(t)
+		t.placed = t.addWorker("placed", untilWoken, t.followPlaced)
 		t.events = t.addWorker("events", r.config.CheckInterval, events.step)
 		t.deadLetters = t.addWorker("dead letters", r.config.CheckInterval, deadLetters.step)
 		t.feeder = t.addWorker("feeder", untilWoken, newFeeder(t).step)
@@ -97,16 +96,7 @@ func (t *term) run(ctx context.Context) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	if t.conn != nil {
-		wakeUps, err := t.conn.Subscribe(outgoing.WakeSubject(t.config.Namespace), func(m *nats.Msg) {
-			t.sequencer.notify()
-			if string(m.Data) != outgoing.WakeForEvents {
-				t.poller.wake()
-			}
-			if string(m.Data) == outgoing.WakeForLoss {
-				t.doubt.Store(true)
-				t.sender.notify()
-			}
-		})
+		wakeUps, err := t.conn.Subscribe(outgoing.WakeSubject(t.config.Namespace), t.hear)
 		if err != nil {
 			return broker.Classify("listen for wake-ups", err)
 		}

@@ -15,6 +15,9 @@ const (
 	// MaxBatch is the most events that one [Reader.Read] returns.
 	MaxBatch = 1000
 
+	// Few is the most events that [QueueReadFew] reads.
+	Few = 32
+
 	firstBatch    = 64      // before anything is known about the events' sizes
 	maxBatchBytes = 4 << 20 // of data, not counting a batch's last event
 )
@@ -57,11 +60,10 @@ func (r *Reader) Read(ctx context.Context, after, through int64, buffer []event.
 // QueueReadFew reads the events after a position at which a commit ends, as far as whole commits of a few
 // events go. Its statement is cheaper to start than a [Reader]'s, and finds nothing if the next commit is large.
 func QueueReadFew(b *pgx.Batch, schema postgres.Schema, after int64, into *[]event.Record) {
-	const few = 32
 	next := batch{after: after}
 	b.Queue(schema.SQL(selectColumns+`e.data FROM (
 		SELECT last_position - cardinality(versions) + generate_subscripts(versions, 1), unnest(streams), unnest(versions)
-		FROM settle.event_log WHERE last_position > $1::bigint AND last_position <= $2::bigint)`+joinEvents), after, after+few,
+		FROM settle.event_log WHERE last_position > $1::bigint AND last_position <= $2::bigint)`+joinEvents), after, after+Few,
 	).Query(func(rows pgx.Rows) error {
 		defer func() { *into = next.events }()
 		return scanEvents(next.add)(rows)

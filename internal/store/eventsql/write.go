@@ -73,20 +73,38 @@ func QueueExactMoves(b *pgx.Batch, schema postgres.Schema, moves []Move) {
 	)
 }
 
+const insertEvents = `
+	INSERT INTO settle.events (stream, version, id, type, schema_version, data, recorded_at,
+	                           command_id, correlation_id, causation_id, traceparent, imported_at, headers)
+	SELECT unnest($1::text[]), unnest($2::bigint[]), unnest($3::uuid[]), unnest($4::text[]), unnest($5::integer[]),
+	       unnest($6::text[])::json, unnest($7::timestamptz[]),
+	       nullif(unnest($8::text[]), ''), nullif(unnest($9::text[]), ''), nullif(unnest($10::text[]), ''), nullif(unnest($11::text[]), ''),
+	       nullif(unnest($12::text[]), '')::timestamptz, nullif(unnest($13::text[]), '')::json`
+
 // QueueEvents stores events and puts them in the outbox, in the order given.
 // The transaction must already have moved their streams' heads.
 func QueueEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record) {
-	if len(events) == 0 {
-		return
+	if len(events) > 0 {
+		b.Queue(schema.SQL(`
+			WITH queued AS (INSERT INTO settle.event_outbox (streams, versions) VALUES ($1::text[], $2::bigint[]))`+insertEvents), columns(events)...)
 	}
-	b.Queue(schema.SQL(`
-		WITH queued AS (INSERT INTO settle.event_outbox (streams, versions) VALUES ($1::text[], $2::bigint[]))
-		INSERT INTO settle.events (stream, version, id, type, schema_version, data, recorded_at,
-		                           command_id, correlation_id, causation_id, traceparent, imported_at, headers)
-		SELECT unnest($1::text[]), unnest($2::bigint[]), unnest($3::uuid[]), unnest($4::text[]), unnest($5::integer[]),
-		       unnest($6::text[])::json, unnest($7::timestamptz[]),
-		       nullif(unnest($8::text[]), ''), nullif(unnest($9::text[]), ''), nullif(unnest($10::text[]), ''), nullif(unnest($11::text[]), ''),
-		       nullif(unnest($12::text[]), '')::timestamptz, nullif(unnest($13::text[]), '')::json`),
+}
+
+// QueuePlacedEvents is [QueueEvents] that gives the events their positions if it can do so at once, and then
+// sets placed to the last. The transaction must be READ COMMITTED and hold the gate. It locks
+// the log, so it must commit or roll back next, in the same round trip.
+func QueuePlacedEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record, placed *int64) {
+	if len(events) > 0 {
+		b.Queue(schema.SQL(`
+			WITH stored AS (`+insertEvents+` RETURNING true)
+			SELECT settle.place_events($1::text[], $2::bigint[]) FROM stored HAVING count(*) > 0`), columns(events)...,
+		).QueryRow(func(row pgx.Row) error { return row.Scan(placed) })
+	}
+}
+
+// columns returns the arguments of insertEvents.
+func columns(events []event.Record) []any {
+	return []any{
 		postgres.Column(events, func(e *event.Record) string { return e.Stream.String() }),
 		postgres.Column(events, func(e *event.Record) int64 { return e.Version }),
 		postgres.UUIDColumn(events, func(e *event.Record) [16]byte { return e.ID }),
@@ -100,7 +118,7 @@ func QueueEvents(b *pgx.Batch, schema postgres.Schema, events []event.Record) {
 		optional(events, func(e *event.Record) string { return e.Traceparent }),
 		optional(events, importedAt),
 		optional(events, func(e *event.Record) string { return e.Headers.String() }),
-	)
+	}
 }
 
 // optional returns a column that is often empty. If it is empty for every event it is nil, which unnest pads with NULL.

@@ -50,6 +50,13 @@ func Fence(calls *postgres.Calls, leases ...Lease) *postgres.Calls {
 	return calls
 }
 
+// SameServer adds a call that fails with lock_expired if PostgreSQL has restarted or failed
+// over since it granted the lease, and returns calls. It is all the fence that a read needs.
+func SameServer(calls *postgres.Calls, l Lease) *postgres.Calls {
+	calls.Add(`CASE WHEN pg_postmaster_start_time() <> ?::timestamptz THEN settle.fence(ARRAY[?::integer], NULL) END`, l.server, l.id)
+	return calls
+}
+
 // Confirm queues a write that changes nothing. A commit whose answer was lost
 // may be visible and yet not have reached a synchronous standby. Once a later
 // transaction that wrote something has committed, it has. A row lock is such a write, and leaves no dead row.

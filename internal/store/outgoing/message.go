@@ -138,15 +138,3 @@ func measureHeaders(headers map[string]string) (int, error) {
 const tokenMarks = "!#$%&'*+-.^_`|~" //nolint:gosec // Punctuation, not a credential.
 
 func isControl(r rune) bool { return r < ' ' || r == 0x7f }
-
-// WakeSubject is where an empty core NATS message tells the relay that there is
-// work. It is only a hint: the relay also polls.
-func WakeSubject(namespace wire.Namespace) string { return string(namespace) + ".wake" }
-
-// WakeForEvents is the body of a wake-up after a commit that queued nothing but
-// events. It spares the relay a look at its other queues.
-const WakeForEvents = "events"
-
-// WakeForLoss is the body of a wake-up after an obligation has arrived out of turn,
-// which is a sign that NATS has lost an earlier one.
-const WakeForLoss = "loss"
