@@ -95,7 +95,7 @@ func (b *batch) try(ctx context.Context, spans []span) error {
 		if err != nil {
 			return err
 		}
-		if view.assumesNew && !round.checkedByCommit() {
+		if !round.checkedByCommit() {
 			return errNeedsJournal
 		}
 		writes := b.collect(round)

@@ -63,6 +63,8 @@ type command struct {
 	renamed bool             // its id was taken, so key has one of its own
 	seen    bool             // it has been in a batch or has been parked, so the journal may well have it
 
+	assumedNew bool // the current try has not looked for it in the journal
+
 	call *call // the latest; its decision stands for as long as the states that it read are current
 }
 

@@ -34,7 +34,6 @@ type view struct {
 	deliveries  *reaction.Deliveries
 	obligations map[obligation.Ref]*obligation.Open
 	peers       *peers
-	assumesNew  bool // the journal was not read
 
 	sources map[event.StreamID]source
 	unread  []event.StreamID // whose first pages queueReads will read
@@ -49,9 +48,9 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 		return nil, err
 	}
 	v := &view{states: b.states, peers: &peers{keeper: b.keeper}, sources: make(map[event.StreamID]source, len(spans)), holders: claim.Holders{}}
-	v.assumesNew = b.optimistic
 	keys := make([]journal.Key, 0, countCommands(spans))
 	var (
+		doubtful []journal.Key // of keys, those to look for in the journal
 		stopping []event.StreamID
 		owed     []int64
 		passed   []int64 // of owed
@@ -65,14 +64,16 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 			if c.ref.ID != 0 && s.Commands[s.from+i].Passed {
 				passed = append(passed, c.ref.ID)
 			}
-			v.assumesNew = v.assumesNew && !c.seen && c.redrive == nil && c.needsDecision()
+			c.assumedNew = b.mayAssumeNew(c)
 			c.seen = true
 			if !c.needsDecision() {
 				continue
 			}
 			stream := c.key.Stream
-			v.assumesNew = v.assumesNew && !b.caution.hasCrashed(stream)
 			keys = append(keys, c.key)
+			if !c.assumedNew {
+				doubtful = append(doubtful, c.key)
+			}
 			if c.redrive != nil {
 				b.states.poisoned.Invalidate(stream)
 				redriven[stream] = max(redriven[stream], c.redrive.DeadLetter)
@@ -88,8 +89,8 @@ func (b *batch) load(ctx context.Context, spans []span) (*view, error) {
 
 	schema, statements := b.db.schema, postgres.NewPinnedBatch()
 	v.obligations = obligation.QueueFind(statements, schema, owed, passed) // first, so that one which is gone has its verdict in the journal
-	if !v.assumesNew {
-		v.journal = journal.QueueFind(statements, schema, keys)
+	if len(doubtful) > 0 {
+		v.journal = journal.QueueFind(statements, schema, doubtful)
 	}
 	v.stops = journal.QueueFindStops(statements, schema, stopping)
 	v.open = journal.QueueFindOpenBefore(statements, schema, redriven)

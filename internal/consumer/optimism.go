@@ -54,6 +54,11 @@ func (c *caution) raise() { c.left.Store(carefulBatches) }
 // allowsOptimism is asked once for each batch.
 func (c *caution) allowsOptimism() bool { return c.left.Add(-1) < 0 }
 
+// mayAssumeNew reports whether the try can leave it to the commit to find a command in the journal.
+func (b *batch) mayAssumeNew(c *command) bool {
+	return b.optimistic && !c.seen && c.redrive == nil && c.needsDecision() && !b.caution.hasCrashed(c.key.Stream)
+}
+
 // needsCare reports whether an optimistic try's failure says nothing about its commands or
 // the servers. That goes for any permanent one, since it may come from a resend or a stale state.
 func needsCare(err error) bool {
@@ -74,9 +79,9 @@ func (c *cursor) dropCallsBehindResend() {
 	}
 }
 
-// checkedByCommit reports whether each step adds a journal row, which collides with any earlier one of its command.
+// checkedByCommit reports whether each command that was assumed to be new gets a journal row, which collides with any earlier one.
 func (r *round) checkedByCommit() bool {
-	return !slices.ContainsFunc(r.steps, func(s *step) bool { return !s.recorded() })
+	return !slices.ContainsFunc(r.steps, func(s *step) bool { return s.command.assumedNew && !s.recorded() })
 }
 
 // discouragesOptimism reports whether the round has met a resend, or a lookup, before which a command must be looked for anyway.

@@ -284,7 +284,7 @@ func (r *round) callHandler(c *cursor, command *command, attempt int) {
 	c.redone = command.call != nil
 	r.start(c, r.batch.newHandlerCall(c.Session.ctx, command.input(), attempt, &env{
 		replica: r.batch.replica, owner: r.workers.link, peers: r.view.peers, deliveries: r.view.deliveries,
-		own: r.source(command.key.Stream), reserved: c.Reserved, assumedNew: r.view.assumesNew,
+		own: r.source(command.key.Stream), reserved: c.Reserved, assumedNew: command.assumedNew,
 	}))
 }
 
