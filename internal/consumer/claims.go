@@ -18,7 +18,7 @@ const claimBytes = 512
 
 // Holder implements [engine.ClaimEnv].
 func (e *env) Holder(ctx context.Context, key engine.ClaimKey) (event.StreamID, error) {
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	holder, _ := ask(e.owner, func(r *round) *event.StreamID { return r.holder(key) })
 	if holder != nil {
 		return *holder, nil

@@ -9,6 +9,7 @@ import (
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/base/newerr"
+	"github.com/settle/settle/internal/consumer/scheduler"
 	"github.com/settle/settle/internal/engine"
 	"github.com/settle/settle/internal/store/eventsql"
 	"github.com/settle/settle/internal/store/journal"
@@ -62,7 +63,7 @@ func (e *env) do(ctx context.Context) *result {
 	if !registry.IsEventHandler(e.input.Stream.Aggregate) {
 		e.deliveries = nil
 	}
-	began := time.Now()
+	began := clock()
 	r := &result{input: e.input, decision: registry.Decide(ctx, e.input, e)}
 	if r.decision.Err == nil {
 		e.checkMessages(&r.decision)
@@ -71,7 +72,7 @@ func (e *env) do(ctx context.Context) *result {
 	} else if undecodable, ok := errors.AsType[*engine.Undecodable](r.decision.Err); ok && !r.decision.Aborted {
 		e.waitForWriter(undecodable, &r.decision)
 	}
-	r.slow, r.needs = time.Since(began) > timeSlice/2, e.needs
+	r.slow, r.needs = clock()-began > timeSlice/2, e.needs
 	return r
 }
 
@@ -103,18 +104,20 @@ func (e *env) ended(r *result) { e.span.End(&r.decision) }
 
 func (e *env) bytes() int { return len(e.input.Body) + int(e.held.Load()) }
 
-func (e *env) waitForStorage() (done func()) {
-	began := time.Now()
+// enterStorage begins a wait for PostgreSQL, and returns the argument of leaveStorage.
+func (e *env) enterStorage() scheduler.Time {
 	e.inStorage.Store(true)
-	return func() {
-		e.storage.Add(int64(time.Since(began)))
-		e.inStorage.Store(false)
-	}
+	return clock()
+}
+
+func (e *env) leaveStorage(entered scheduler.Time) {
+	e.storage.Add(int64(clock() - entered))
+	e.inStorage.Store(false)
 }
 
 // State implements [engine.Env].
 func (e *env) State(_ context.Context, stream event.StreamID) (*engine.State, error) {
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	states := e.replica.states
 	from, known := e.own, stream == e.input.Stream
 	if known {
@@ -151,7 +154,7 @@ func (e *env) Lookup(ctx context.Context, _, _ string, fetch func(context.Contex
 
 // Event implements [engine.EventEnv].
 func (e *env) Event(ctx context.Context, in engine.Input) (*event.Record, error) {
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	ctx, cancel := context.WithTimeout(ctx, statementTimeout)
 	defer cancel()
 	delivery, err := e.deliveries.Get(ctx, e.replica.Pool, journal.Key{Stream: in.Stream, CommandID: in.CommandID})
@@ -165,7 +168,7 @@ func (e *env) Event(ctx context.Context, in engine.Input) (*event.Record, error)
 // Stored implements [engine.StoredEnv]. A command that a newer replica may
 // understand in full is left for that replica: see [env.waitForPeer].
 func (e *env) Stored(_ context.Context, in engine.Input) (bool, error) {
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	ctx, cancel := context.WithTimeout(e.replica.states.ctx, statementTimeout)
 	defer cancel()
 	if known, err := e.peers.know(e.replica.states.ctx, engine.CommandKey(in.Stream.Aggregate, in.Command)); known || err != nil {
@@ -177,7 +180,7 @@ func (e *env) Stored(_ context.Context, in engine.Input) (bool, error) {
 // waitForPeer makes a command wait if it failed on a name that another replica knows, which in
 // a rollout is about to take the partition, or on an event that another build has stored.
 func (e *env) waitForPeer(name string, d *engine.Decision) {
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	switch known, err := e.peers.know(e.replica.states.ctx, name); {
 	case err != nil:
 		*d = engine.Decision{Err: err, Aborted: true}
@@ -188,7 +191,7 @@ func (e *env) waitForPeer(name string, d *engine.Decision) {
 
 // waitForWriter makes a command wait if it failed on an event whose fields a newer build has given new types.
 func (e *env) waitForWriter(failure *engine.Undecodable, d *engine.Decision) {
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	ctx, cancel := context.WithTimeout(e.replica.states.ctx, statementTimeout)
 	defer cancel()
 	store := releases.Store{DB: e.replica.Pool, Schema: postgres.Schema(e.replica.Namespace), Registry: e.replica.Registry}

@@ -94,7 +94,7 @@ func (e *env) confirmNew(ctx context.Context) error {
 	if !e.assumedNew {
 		return nil
 	}
-	defer e.waitForStorage()()
+	defer e.leaveStorage(e.enterStorage())
 	b := postgres.NewPinnedBatch()
 	found := journal.QueueFind(b, e.replica.db.schema, []journal.Key{{Stream: e.input.Stream, CommandID: e.input.CommandID}})
 	// Cancelling a query costs its connection, so the read outlasts a handler that times out on it.

@@ -79,7 +79,10 @@ func (f *fold) absorb(s *step, table *traits) bool {
 	if table.Computed || compareShapes(&f.step, s) != 0 {
 		return false
 	}
-	net := slices.Clone(s.cells)
+	net := s.cells
+	if slices.ContainsFunc(net, isAdd) {
+		net = slices.Clone(net)
+	}
 	for i, cell := range s.cells {
 		column, ok := table.Columns[cell.Column]
 		if ok && cell.Add {
@@ -97,12 +100,14 @@ func (f *fold) absorb(s *step, table *traits) bool {
 	return true
 }
 
+func isAdd(cell engine.Cell) bool { return cell.Add }
+
 // queueSkipped checks the versions of rows that folds of one shape have skipped,
 // against the columns' types, NOT NULL and every CHECK. It works back from the
 // rows as they were just written, which the transaction has locked.
 func (t target) queueSkipped(b *pgx.Batch, folds []*fold, known *catalog) {
 	shape := &folds[0].step
-	adds := slices.ContainsFunc(shape.cells, func(cell engine.Cell) bool { return cell.Add })
+	adds := slices.ContainsFunc(shape.cells, isAdd)
 	var skipped []*step
 	for _, f := range folds {
 		parts := f.parts
