@@ -2,16 +2,18 @@
 --
 -- Whoever adds to event_log holds the log's lock, the advisory lock (event_log, 1), until it commits.
 
--- The relay's watermark, below which event_outbox has no row and never will have. A look at the outbox starts
--- there, and so passes no deleted rows. It holds for one file of that table, since a TRUNCATE can bring ids back.
-CREATE TABLE settle.event_watermark (
-    file oid,
-    id   bigint,
-    PRIMARY KEY (file, id)
+-- A relay that is at work lets commits place their events, for a few seconds at a time. Without one, the log must not
+-- grow: the next relay takes a gap in the event stream for a published event if the log has one for it.
+CREATE TABLE settle.placing_permits (
+    expires_at timestamptz PRIMARY KEY,
+    watermark  bigint NOT NULL -- event_outbox has no row below this id, so a look at it need pass no deleted rows
 );
 
--- Puts events in the log, and returns the last one's position. If that would mean waiting, or
--- passing events that await the relay, it puts them in the outbox and returns 0.
+-- An earlier relay would not take the log's lock. If one outlives this migration, its claims now fail.
+ALTER FUNCTION settle.relay_turn RENAME TO take_turn;
+
+-- Puts events in the log, and returns the last one's position. If there is no permit, or if that would
+-- mean waiting or passing events that await the relay, it puts them in the outbox and returns 0.
 CREATE FUNCTION settle.place_events(streams text[], versions bigint[]) RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     placed bigint;
@@ -19,9 +21,8 @@ BEGIN
     IF pg_try_advisory_xact_lock('settle.event_log'::regclass::oid::integer, 1) THEN
         INSERT INTO settle.event_log (last_position, streams, versions)
         SELECT coalesce((SELECT last_position FROM settle.event_log ORDER BY 1 DESC LIMIT 1), 0) + cardinality(versions), streams, versions
-        WHERE (SELECT id FROM settle.event_outbox WHERE id >= coalesce((
-            SELECT w.id FROM settle.event_watermark w WHERE w.file = pg_relation_filenode('settle.event_outbox') ORDER BY 1 DESC LIMIT 1), 0)
-            ORDER BY 1 LIMIT 1) IS NULL
+        FROM (SELECT * FROM settle.placing_permits ORDER BY expires_at DESC LIMIT 1) permit
+        WHERE expires_at > clock_timestamp() AND (SELECT id FROM settle.event_outbox WHERE id >= watermark ORDER BY 1 LIMIT 1) IS NULL
         RETURNING last_position INTO placed;
         IF FOUND THEN
             RETURN placed;

@@ -63,7 +63,7 @@ func TestALateSubscriberStartsWhereItChooses(t *testing.T) {
 	r.Wait()
 	stop()
 	r.must(r.stream("EVENTS").Purge(t.Context()))
-	stop = r.serveWithoutRelay(app())
+	stop = r.Serve(app(), func(o *settle.Options) { o.Relay = false })
 	r.Send("counter", "count", "a", count{N: 10}) // it is in the past, though it has no position yet
 	stop()
 

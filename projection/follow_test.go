@@ -22,7 +22,7 @@ import (
 func TestAnAsyncModelKeepsTheOrderAcrossAggregates(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	stop := r.serveWithoutRelay(app(users(projection.Async, uniqueUsers)))
+	stop := r.Serve(app(users(projection.Async, uniqueUsers)), func(o *settle.Options) { o.Relay = false })
 	for i := range 30 {
 		r.must(r.claim(fmt.Sprint(i), "prize"))
 		r.must(r.claim(fmt.Sprint(i), fmt.Sprint("own", i)))
@@ -34,14 +34,6 @@ func TestAnAsyncModelKeepsTheOrderAcrossAggregates(t *testing.T) {
 	r.Wait()
 	r.expect(`SELECT count(*) FROM users WHERE email = 'own' || id`, "(30)")
 	r.expect(selectLetters, "")
-}
-
-func TestAnAsyncModelNeedsNoRelayForEventsThatHaveTheirPositions(t *testing.T) {
-	t.Parallel()
-	r := newRig(t)
-	r.Serve(app(totals(projection.Async)), func(o *settle.Options) { o.Relay = false })
-	r.Send("counter", "count", "a", count{N: 2, Times: 3})
-	r.await(`SELECT * FROM totals`, "(a,6,3)")
 }
 
 func TestAnAsyncModelHoldsOneAggregateAtADeadLetter(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/require"
 
+	"github.com/settle/settle"
 	"github.com/settle/settle/client"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
@@ -47,7 +48,7 @@ func TestWaitTellsWhatHasNotBeenApplied(t *testing.T) {
 	logged := r.Send("counter", "count", "a", count{N: 1})
 	r.await(`SELECT count(*) FROM settle.event_outbox`, "(0)")
 	stop()
-	r.serveWithoutRelay(app(totals(projection.Async)))
+	r.Serve(app(totals(projection.Async)), func(o *settle.Options) { o.Relay = false })
 	queued := r.Send("counter", "count", "c", count{N: 1})
 	r.must(waiter.Wait(t.Context(), "totals", applied))
 	for _, verdict := range []client.Verdict{logged, queued} {

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/settle/settle"
 	"github.com/settle/settle/errors"
 	"github.com/settle/settle/event"
 	"github.com/settle/settle/internal/subscription"
@@ -86,7 +87,7 @@ func TestAnInlineRebuildCoversEventsThatAwaitTheRelay(t *testing.T) {
 	r.Send("counter", "count", "a", count{N: 1, Times: 3})
 	r.Wait()
 	stop()
-	r.serveWithoutRelay(app(totals(projection.Inline)))
+	r.Serve(app(totals(projection.Inline)), func(o *settle.Options) { o.Relay = false })
 	r.Send("counter", "count", "a", count{N: 10, Times: 2})
 	r.exec(`DELETE FROM totals`)
 	r.must(r.rebuild(totals(projection.Inline)))

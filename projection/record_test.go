@@ -32,7 +32,7 @@ func (r rig) stall(event string) (reached, release func()) {
 func TestASwapWaitsForTheRelaysClaim(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
-	stop := r.serveWithoutRelay(app(totals(projection.Inline)))
+	stop := r.Serve(app(totals(projection.Inline)), func(o *settle.Options) { o.Relay = false })
 	r.Send("counter", "count", "a", count{N: 1, Times: 1500})
 	r.Send("counter", "count", "b", count{N: 1, Times: 1500})
 	stop()

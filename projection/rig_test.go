@@ -99,13 +99,6 @@ func (r rig) Serve(app *settle.App, adjust ...func(*settle.Options)) (stop func(
 	return r.Stack.Serve(app, append(adjust, func(o *settle.Options) { o.Partitions = 3 })...)
 }
 
-// serveWithoutRelay runs a replica whose events stay in the outbox.
-func (r rig) serveWithoutRelay(app *settle.App) (stop func()) {
-	stop = r.Serve(app, func(o *settle.Options) { o.Relay = false })
-	r.exec(testenv.QueueAllEvents)
-	return stop
-}
-
 func (r rig) sql(statement string) string {
 	return postgres.Schema(r.Namespace).SQL(statement)
 }

@@ -251,7 +251,7 @@ func TestARemovedInlineModelComesBackWhereItStopped(t *testing.T) {
 	t.Parallel()
 	r := newRig(t)
 	for _, app := range []*settle.App{app(totals(projection.Inline)), app()} {
-		stop := r.serveWithoutRelay(app)
+		stop := r.Serve(app, func(o *settle.Options) { o.Relay = false })
 		r.Send("counter", "count", "a", count{N: 1})
 		stop()
 	}

@@ -190,3 +190,26 @@ func TestAHandlerThatHangsOnlyOnAStateWithAResendInItSpendsNoAttempt(t *testing.
 	}
 	w.wantLetters()
 }
+
+func TestAResendBesideARetriedCommandChangesNothing(t *testing.T) {
+	w := newWorld(t)
+	paused := newGate(t)
+	r := w.start(running(lists(func(_ *handlers.Context, _ list, item string) error {
+		if item == "retried" && !paused.isOpen() {
+			return errors.Unavailable("not yet")
+		}
+		return nil
+	})))
+	w.ask("first")
+	w.add("b", "retried")
+	testenv.Eventually(t, "a retry", func() bool { return r.metric("settle_retries_total") > 0 })
+	w.Exec(`UPDATE settle.service SET paused_at = now()`)
+	testenv.Eventually(t, "the pause", func() bool { return r.metric("settle_paused") == 1 })
+	paused.open()
+	w.Send("list.add.a", itemBody("first"), wire.HeaderCommandID, "first")
+	w.add("a", "second")
+	w.Exec(`UPDATE settle.service SET paused_at = NULL`)
+	w.Drain()
+	equal(t, "items", append(w.items("a"), w.items("b")...), "first", "second", "retried")
+	w.wantLetters()
+}

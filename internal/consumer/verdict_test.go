@@ -241,7 +241,10 @@ func TestWakeUpSaysWhetherMoreThanEventsAwaitTheRelay(t *testing.T) {
 	next := func() []string { return []string{string(must.Get(wakeUps.NextMsg(testenv.Patience)).Data)} }
 	w.start(setup{parts: []handlers.Part{lists(nil)}})
 	w.add("a", "A1")
-	equal(t, "wake-up after an event", next(), "events 1")
+	equal(t, "wake-up after an event", next(), "events")
+	w.Exec(`DELETE FROM settle.event_outbox; INSERT INTO settle.placing_permits VALUES ('infinity', 0)`)
+	w.add("a", "A2")
+	equal(t, "wake-up after an event that has its position", next(), "events 1")
 	w.Send("list.add.a", "not JSON")
 	equal(t, "wake-up after a dead letter", next(), "")
 }

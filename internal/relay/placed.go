@@ -2,6 +2,7 @@ package relay
 
 import (
 	"context"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/nats-io/nats.go"
@@ -12,6 +13,31 @@ import (
 	"github.com/settle/settle/internal/store/outgoing"
 	"github.com/settle/settle/internal/store/postgres"
 )
+
+// permitFor is how long commits may place their own events after a claim. The first one
+// after that goes through the outbox, and so gets the permit renewed if the relay is still at work.
+const permitFor = 5 * time.Second
+
+// permit lets commits place their own events. Only the sequencer calls it.
+func (t *term) permit(ctx context.Context) error {
+	if time.Since(t.permitted) < permitFor/2 {
+		return nil
+	}
+	t.permitted = time.Now()
+	return t.write(ctx, "let commits place their events", func(b *pgx.Batch) {
+		b.Queue(t.schema.SQL(deletePermits))
+		b.Queue(t.schema.SQL(`INSERT INTO settle.placing_permits VALUES (now() + $1::interval, $2::bigint)`), permitFor, t.eventWatermark.get())
+	})
+}
+
+const deletePermits = `DELETE FROM settle.placing_permits`
+
+// withdrawPermit keeps the log from growing once the term has ended. If it fails, the permit soon expires.
+func (t *term) withdrawPermit(ctx context.Context) {
+	if !t.permitted.IsZero() {
+		_ = t.write(ctx, "stop commits placing their events", func(b *pgx.Batch) { b.Queue(t.schema.SQL(deletePermits)) })
+	}
+}
 
 // hear passes a wake-up on to the workers that it concerns.
 func (t *term) hear(m *nats.Msg) {

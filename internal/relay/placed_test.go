@@ -6,8 +6,10 @@ import (
 	"math"
 	"strconv"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go/jetstream"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/settle/settle/errors"
@@ -40,6 +42,23 @@ func (r *rig) place(db postgres.Querier, count int, want int64) []event.Record {
 	return records
 }
 
+// placeInTurn is place that waits for the log's lock, which a running relay may hold at any moment.
+func (r *rig) placeInTurn(count int) (records []event.Record, placed int64) {
+	b, records := &pgx.Batch{}, r.records(count, "alice", "bob", "carol")
+	b.Queue(r.Schema.SQL(`SELECT pg_advisory_xact_lock('settle.event_log'::regclass::oid::integer, 1)`))
+	eventsql.QueuePlacedEvents(b, r.Schema, records, &placed)
+	r.must(r.Pool.SendBatch(r.t.Context(), b).Close())
+	if placed == 0 {
+		r.t.Fatal("the events went to the outbox")
+	}
+	return records, placed
+}
+
+// permitPlacing stands for a relay that keeps its permit fresh, until a real one gives its own.
+func (r *rig) permitPlacing() {
+	r.exec(`INSERT INTO settle.placing_permits VALUES (now() + interval '1 hour', 0)`)
+}
+
 func (r *rig) announce(placed int64) error {
 	return r.NATS.Publish(outgoing.WakeSubject(r.Namespace), outgoing.WakeUp{Reason: outgoing.WakeForEvents, Placed: placed}.Body())
 }
@@ -59,12 +78,13 @@ func (r *rig) startWithoutPolling() {
 
 func TestPlacedEventsArePublishedOnAWakeUp(t *testing.T) {
 	r := newRig(t)
+	r.permitPlacing()
 	records := r.place(r.Pool, 1, 1)
 	r.startWithoutPolling()
 	r.wantEvents(records)
 	for _, count := range []int{1, eventlog.Few, eventlog.Few + 1, eventlog.MaxBatch + 1} {
-		end := int64(len(records) + count)
-		records = append(records, r.place(r.Pool, count, end)...)
+		more, end := r.placeInTurn(count)
+		records = append(records, more...)
 		r.must(r.announce(end))
 		r.wantEvents(records)
 	}
@@ -72,16 +92,19 @@ func TestPlacedEventsArePublishedOnAWakeUp(t *testing.T) {
 
 func TestPlacedEventsArePublishedIfTheWakeUpIsLost(t *testing.T) {
 	r := newRig(t)
+	r.permitPlacing()
+	first := r.place(r.Pool, 1, 1)
 	r.start()
-	first := r.append(1)
 	r.wantEvents(first)
-	r.wantEvents(first, r.place(r.Pool, 2, 3))
+	second, _ := r.placeInTurn(2)
+	r.wantEvents(first, second)
 }
 
 func TestTheRelayGoesAsFarAsIsAnnouncedAndLogged(t *testing.T) {
 	r := newRig(t)
 	term := r.leasedTerm()
 	term.reconciled.Store(true)
+	r.permitPlacing()
 	r.place(r.Pool, 2, 2)
 	r.place(r.Pool, 1, 3) // which may not have reached a standby
 	for _, step := range []struct{ announced, end int64 }{{2, 2}, {1, 2}, {4, 3}, {math.MaxInt64, 3}} {
@@ -104,6 +127,7 @@ func TestATermTakesUpNoPositionFromAnotherServer(t *testing.T) {
 	r.must(r.Servers.Postgres.Stop())
 	r.must(r.Servers.Postgres.Restart(t.Context()))
 	r.Pool.Reset()
+	r.permitPlacing()
 	r.place(r.Pool, 1, 1)
 	term.announced.Store(1)
 	if _, err := term.followPlaced(t.Context()); errors.CodeOf(err) != errors.CodeLockExpired || term.logEnd.Load() != 0 {
@@ -113,6 +137,7 @@ func TestATermTakesUpNoPositionFromAnotherServer(t *testing.T) {
 
 func TestACommitNeitherPassesTheOutboxNorWaitsForTheLog(t *testing.T) {
 	r := newRig(t)
+	r.permitPlacing()
 	slow := r.begin()
 	first := r.place(slow, 1, 1)
 	second := r.place(r.Pool, 1, 0)
@@ -122,21 +147,49 @@ func TestACommitNeitherPassesTheOutboxNorWaitsForTheLog(t *testing.T) {
 	r.wantEvents(first, second, third)
 }
 
-func TestACommitSeesTheOutboxAfterItsIDsHaveStartedAgain(t *testing.T) {
+func TestOnlyARelayThatIsAtWorkLetsTheLogGrow(t *testing.T) {
 	r := newRig(t)
-	relay, first := r.start(), r.append(1)
-	r.eventually("a watermark", func() bool { return r.Count(`settle.event_watermark WHERE id = 2`) == 1 })
-	r.wantEvents(first)
+	ctx, term := t.Context(), r.leasedTerm()
+	term.reconciled.Store(true)
+	claim := func() {
+		term.permitted = time.Time{}
+		must.Get(term.sequence(ctx))
+	}
+	claim()
+	r.place(r.Pool, 1, 0) // a relay that claims nothing may be blind to the outbox
+	claim()
+	r.exec(`UPDATE settle.placing_permits SET expires_at = expires_at + interval '1 hour'`) // however slow this test is
+	r.place(r.Pool, 1, 2)
+	r.exec(`UPDATE settle.placing_permits SET expires_at = expires_at - interval '1 hour' - $1::interval`, permitFor)
+	r.place(r.Pool, 1, 0)
+}
+
+func TestAStrayThatComesAndGoesWhileNoRelayRunsCostsNoEvent(t *testing.T) {
+	r := newRig(t)
+	name := r.Namespace.EventStream()
+	r.reconfigure(name, func(c *jetstream.StreamConfig) { c.Retention = jetstream.InterestPolicy })
+	must.Get(r.handle(name).CreateConsumer(t.Context(), jetstream.ConsumerConfig{Durable: "reader", FilterSubject: string(r.Namespace) + ".evt.account.deposited.>"}))
+	relay := r.start()
+	r.wantEvents(r.append(1))
+	r.AwaitRows(1, `settle.placing_permits`)
 	relay.stop()
-	second := r.place(r.Pool, 1, 2)
-	r.exec(`TRUNCATE settle.event_outbox RESTART IDENTITY`)
-	third, fourth := r.append(3), r.place(r.Pool, 3, 0)
+	r.must(r.publishStray(nil)) // nobody wants it, so the stream drops it
+	r.place(r.Pool, 2, 0)
 	r.start()
-	r.wantEvents(first, second, third, fourth)
+	r.await(name, 3)
+}
+
+func TestARelayThatKnowsNothingOfTheLogsLockCannotClaim(t *testing.T) {
+	r := newRig(t)
+	_, err := r.Pool.Exec(t.Context(), r.Schema.SQL(`SELECT settle.relay_turn('settle.event_log')`))
+	if postgres.State(err) != "42883" {
+		t.Errorf("the first call of such a relay's claim gave %v", err)
+	}
 }
 
 func TestTheRelayEndsACommitThatFreezesHoldingTheLog(t *testing.T) {
 	r := newRig(t)
+	r.permitPlacing()
 	frozen := r.begin()
 	must.Get(r.tryPlacing(frozen, r.records(1, "dave")))
 	r.start()
@@ -149,6 +202,7 @@ func TestTheRelayEndsACommitThatFreezesHoldingTheLog(t *testing.T) {
 func TestRivalCommitsKeepEachAggregateInOrder(t *testing.T) {
 	const writers, commits = 4, 150
 	r := newRig(t)
+	r.permitPlacing()
 	r.start()
 	var group errgroup.Group
 	for writer := range writers {

@@ -137,7 +137,7 @@ func TestStuckWorkerIsNotAlive(t *testing.T) {
 
 func TestAbandonedTransactionOfItsOwnDoesNotBlockTheRelay(t *testing.T) {
 	r := newRig(t)
-	_, err := r.begin().Exec(t.Context(), r.Schema.SQL(`SELECT settle.relay_turn('settle.event_log')`))
+	_, err := r.begin().Exec(t.Context(), r.Schema.SQL(`SELECT settle.take_turn('settle.event_log')`))
 	r.must(err)
 	r.start()
 	r.wantEvents(r.append(1))

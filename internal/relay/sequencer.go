@@ -82,12 +82,13 @@ func (t *term) sequence(ctx context.Context) (progress, error) {
 	if before < known {
 		return idle, errLogRewound
 	}
-	if appends > 0 {
-		t.eventWatermark.saw(lastID)
-	}
 	t.handOver(known, few)
 	t.logReached(before + events)
-	return progressAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), nil
+	if appends == 0 {
+		return idle, nil
+	}
+	t.eventWatermark.saw(lastID)
+	return progressAfter(appends, appends == maxAppendsPerClaim || events >= maxEventsPerClaim), t.permit(ctx)
 }
 
 // handOver spares the event publisher a read of the events after a position, if it has room for them.

@@ -51,6 +51,8 @@ type term struct {
 	doubt          atomic.Bool  // there has been a sign of loss since the sweep's last urgent pass began
 
 	seen map[string]*seenStream // by name; each belongs to the worker of its stream
+
+	permitted time.Time // when the sequencer last let commits place their events
 }
 
 func newTerm(r *Relay, l lease.Lease) *term {
@@ -64,6 +66,7 @@ func newTerm(r *Relay, l lease.Lease) *term {
 	namespace := r.config.Namespace
 	t.seen = map[string]*seenStream{namespace.CommandStream(): {}, namespace.EventStream(): {}, namespace.DeadLetterStream(): {}}
 	t.sequencer = t.addWorker("sequencer", untilWoken, t.sequence)
+	t.closers = append(t.closers, t.withdrawPermit)
 	if r.conn == nil {
 		t.reconciled.Store(true)
 	} else {
@@ -154,7 +157,7 @@ func (t *term) takeTurn(b *pgx.Batch, table string) {
 	b.Queue(t.schema.SQL("SELECT " + turnCall(table)))
 }
 
-func turnCall(table string) string { return `settle.relay_turn('settle.` + table + `')` }
+func turnCall(table string) string { return `settle.take_turn('settle.` + table + `')` }
 
 func (t *term) commit(ctx context.Context, op string, first *postgres.Calls, queue func(*pgx.Batch)) error {
 	b := &pgx.Batch{}

@@ -74,21 +74,20 @@ func (t *term) raiseWatermarks(ctx context.Context) (progress, error) {
 
 func (t *term) raise(ctx context.Context, w *watermark) error {
 	var (
-		next    = w.next.Load() // before the locks are read
-		now     int64
-		started string
-		file    uint32
-		writers []string
+		next         = w.next.Load() // before the locks are read
+		now          int64
+		tableVersion string
+		writers      []string
 	)
 	err := t.read(ctx, "look for writers of the outbox", func(b *pgx.Batch) {
 		b.Queue(`
 			SELECT extract(epoch FROM now())::bigint,
-			       extract(epoch FROM pg_postmaster_start_time())::text, pg_relation_filenode($1::text::regclass),
+			       concat(extract(epoch FROM pg_postmaster_start_time()), '/', pg_relation_filenode($1::text::regclass)),
 			       ARRAY(SELECT CASE WHEN pid IS NULL THEN $2::text ELSE virtualtransaction END FROM pg_locks
 			             WHERE relation = $1::text::regclass AND mode = 'RowExclusiveLock'
 			               AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))`,
 			t.schema.SQL("settle."+w.table), preparedWriter,
-		).QueryRow(scanInto(&now, &started, &file, &writers))
+		).QueryRow(scanInto(&now, &tableVersion, &writers))
 	})
 	if err != nil {
 		return err
@@ -96,7 +95,7 @@ func (t *term) raise(ctx context.Context, w *watermark) error {
 	if w.byClock {
 		next = now - int64(clockSlack/time.Second)
 	}
-	safe, ok := w.observe(next, fmt.Sprint(started, "/", file), writers)
+	safe, ok := w.observe(next, tableVersion, writers)
 	if !ok {
 		return nil
 	}
@@ -110,24 +109,8 @@ func (t *term) raise(ctx context.Context, w *watermark) error {
 	if lowest != nil {
 		safe = min(safe, *lowest)
 	}
-	if safe <= w.get() {
-		return nil
-	}
-	if w == t.eventWatermark {
-		if err := t.shareWatermark(ctx, file, safe); err != nil {
-			return err
-		}
-	}
-	w.value.Store(safe)
+	w.value.Store(max(safe, w.get()))
 	return nil
-}
-
-// shareWatermark stores the watermark of the events, for the commits that check that none awaits the relay.
-func (t *term) shareWatermark(ctx context.Context, file uint32, id int64) error {
-	return t.write(ctx, "record the start of the outbox", func(b *pgx.Batch) {
-		b.Queue(t.schema.SQL(`DELETE FROM settle.event_watermark WHERE file <> $1::oid OR id < $2::bigint`), file, id)
-		b.Queue(t.schema.SQL(`INSERT INTO settle.event_watermark VALUES ($1::oid, $2::bigint) ON CONFLICT DO NOTHING`), file, id)
-	})
 }
 
 // observe takes in one probe. If it can, it returns a value below which no row

@@ -99,11 +99,12 @@ func TestOpenTransactionNeitherStallsNorSlowsTheRelay(t *testing.T) {
 		return term != nil && term.eventWatermark.get() > dead && term.messageWatermark.get() > dead
 	})
 	relay.stop()
-	const placement = `SELECT settle.place_events($1, $2)`
-	placing := r.pages(placement, "text[], bigint[]", `'{account/a}', '{1}'`)
-	r.exec(`DELETE FROM settle.event_watermark`)
-	if unbounded := r.pages(placement, "text[], bigint[]", `'{account/a}', '{1}'`); unbounded < placing+200 {
-		t.Errorf("a commit that places its events touches %d pages from the watermark, and %d without it", placing, unbounded)
+	placing := func(watermark int64) int {
+		r.exec(`INSERT INTO settle.placing_permits VALUES (now() + interval '1 hour', $1)`, watermark)
+		return r.pages(`SELECT settle.place_events($1, $2)`, "text[], bigint[]", `'{account/a}', '{1}'`)
+	}
+	if bounded, unbounded := placing(term.eventWatermark.get()), placing(0); unbounded < bounded+200 {
+		t.Errorf("a commit that places its events touches %d pages from the watermark, and %d without it", bounded, unbounded)
 	}
 	for name, pages := range map[string][2]int{
 		"events":   {r.claimPages(term.eventWatermark.get()), r.claimPages(0)},

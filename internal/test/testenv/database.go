@@ -36,11 +36,6 @@ func (e *Env) Count(from string, args ...any) int {
 	return Query[int](e, "SELECT count(*) FROM "+from, args...)[0]
 }
 
-// QueueAllEvents is SQL after which every event awaits a relay for its position, as some do when commits overlap.
-const QueueAllEvents = `
-	CREATE OR REPLACE FUNCTION settle.place_events(streams text[], versions bigint[]) RETURNS bigint LANGUAGE sql
-	AS 'INSERT INTO settle.event_outbox (streams, versions) VALUES ($1, $2) RETURNING 0'`
-
 // AwaitRows waits until [Env.Count] gives at least n.
 func (e *Env) AwaitRows(n int, from string, args ...any) {
 	e.T.Helper()
