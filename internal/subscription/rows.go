@@ -117,7 +117,7 @@ func (t target) steps(writes []engine.Write) ([]step, error) {
 			return nil, err
 		}
 		if len(steps) == 0 || !steps[len(steps)-1].continuedBy(w) {
-			steps = append(steps, step{Write: w, table: at})
+			steps = append(steps, step{Write: w, table: at, cells: make([]engine.Cell, 0, len(w.Cells))})
 		}
 		for _, cell := range w.Cells {
 			if !steps[len(steps)-1].merge(cell) {

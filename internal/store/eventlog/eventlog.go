@@ -67,10 +67,18 @@ func End(ctx context.Context, db postgres.Querier, schema postgres.Schema) (end 
 // Positions lists the events with after < position <= through, in order. Each
 // has only its position, stream and version.
 func Positions(ctx context.Context, db postgres.Querier, schema postgres.Schema, source Source, after, through int64) ([]Entry, error) {
-	return postgres.Select(ctx, db, "read the event log", func(row pgx.CollectableRow) (e Entry, err error) {
-		err = row.Scan(&e.Position, postgres.Stream(&e.Stream), &e.Version)
-		return e, err
-	}, schema.SQL(string(source)+` ORDER BY position`), after, through)
+	var (
+		e       Entry
+		entries = make([]Entry, 0, min(max(through-after, 0), 4*MaxBatch))
+		b       = postgres.NewPinnedBatch()
+	)
+	b.Queue(schema.SQL(string(source)+` ORDER BY position`), after, through).
+		Query(postgres.ForEach([]any{&e.Position, postgres.Stream(&e.Stream), &e.Version}, func() error {
+			entries = append(entries, e)
+			return nil
+		}))
+	err := db.SendBatch(ctx, b).Close()
+	return entries, postgres.Classify("read the event log", err)
 }
 
 // Every event is read by the statement selectColumns + DATA + " FROM (SOURCE)" + joinEvents,

@@ -41,7 +41,7 @@ func Pick(ctx context.Context, db postgres.Querier, schema postgres.Schema, logg
 	if err := Load(ctx, db, schema, records, maxData); err != nil {
 		return nil, err
 	}
-	var picked []Entry
+	picked := make([]Entry, 0, len(records))
 	for i := range logged {
 		switch e := &logged[i]; {
 		case wanted[engine.NameOf(&e.Record)]:
