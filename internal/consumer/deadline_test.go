@@ -3,6 +3,7 @@ package consumer
 import (
 	"context"
 	"fmt"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -62,7 +63,7 @@ func TestACallContextBehavesAsWithTimeout(t *testing.T) {
 		})
 		if len(script) < 4 {
 			for _, action := range actions {
-				run(append(script[:len(script):len(script)], action))
+				run(append(slices.Clip(script), action))
 			}
 		}
 	}

@@ -41,7 +41,7 @@ func cloneTexts(v reflect.Value) {
 	case reflect.String:
 		v.SetString(strings.Clone(v.String()))
 	case reflect.Struct:
-		for i := range v.NumField() {
+		for i := range v.NumField() { //nolint:modernize // Fields would describe each field again for every event.
 			cloneTexts(v.Field(i))
 		}
 	default:
