@@ -125,19 +125,24 @@ func TestAReactionsRateHoldsForTheWholeService(t *testing.T) {
 func TestAReactionProbesADeadProviderAndServesTheHealthy(t *testing.T) {
 	t.Parallel()
 	const stuck = 400
-	var mended atomic.Bool
-	p := &provider{answer: func(_ context.Context, id string) error {
+	var (
+		mended atomic.Bool
+		before atomic.Int64 // the calls up to the healthy one, whose success ends the probing
+		p      = &provider{}
+	)
+	p.answer = func(_ context.Context, id string) error {
 		if strings.HasPrefix(id, "stuck") && !mended.Load() {
 			return errors.Unavailable("the provider is down")
 		}
+		before.CompareAndSwap(0, int64(p.count(&p.calls)))
 		return nil
-	}}
+	}
 	stack := settletest.Start(t, p.app(handlers.NewReaction("r")))
 	ringAll(stack, "stuck", stuck)
 	p.await(t, &p.calls, 40)
 	ringAll(stack, "healthy", 1)
 	p.await(t, &p.served, 1)
-	require.Less(t, p.count(&p.calls), stuck, "most of the stuck aggregates should not have been tried")
+	require.Less(t, int(before.Load()), stuck, "most of the stuck aggregates should not have been tried")
 	mended.Store(true)
 	stack.Wait()
 	require.Equal(t, stuck+1, p.count(&p.served))
