@@ -30,7 +30,7 @@ const (
 
 	ceilingInterval = 5 * time.Second // between two counts for a reaction that has reached either
 
-	// laneInterval spaces out the counts that look at each lane, which cost ten times as much as a plain one.
+	// laneInterval spaces out the counts that look at each lane, which cost about three times as much as a plain one.
 	laneInterval = slowestPace / 2
 )
 
